@@ -1,0 +1,1 @@
+//! The traits between an Outrigger node and its backends.

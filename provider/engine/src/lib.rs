@@ -1,0 +1,1 @@
+//! A pod's life, as on a kubelet, for any container runtime.

@@ -1,0 +1,1 @@
+//! OCI images pulled and unpacked into a store that processes share.

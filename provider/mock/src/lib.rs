@@ -1,0 +1,1 @@
+//! An Outrigger backend that runs nothing.
