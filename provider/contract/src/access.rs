@@ -1,0 +1,181 @@
+//! Reaching into a pod: logs, commands, connections and usage.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::{AttemptId, Error, PodUid, Result};
+
+/// What the kubelet API needs of a backend. Every method is optional, and may be called at any time, concurrently.
+///
+/// The engine runs probes and hooks through `exec` and `dial`.
+#[async_trait]
+pub trait Access: Send + Sync {
+    /// An attempt's output. It stays readable after the pod has finished, until the pod is removed.
+    async fn logs(&self, uid: &PodUid, attempt: &AttemptId, request: LogRequest) -> Result<LogBatches> {
+        let _ = (uid, attempt, request);
+        Err(Error::unsupported("logs"))
+    }
+
+    /// Runs `command` in a running container, with its user, variables and working folder.
+    ///
+    /// Dropping [`Process::exit`] before it resolves kills the command.
+    async fn exec(&self, uid: &PodUid, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
+        let _ = (uid, attempt, command, streams);
+        Err(Error::unsupported("exec"))
+    }
+
+    /// Joins the streams of a running container's main process. Dropping the [`Process`] only detaches.
+    async fn attach(&self, uid: &PodUid, attempt: &AttemptId, streams: Streams) -> Result<Process> {
+        let _ = (uid, attempt, streams);
+        Err(Error::unsupported("attach"))
+    }
+
+    /// Opens a TCP connection from inside the pod's network, to `host` (a name or an address) or else to its loopback.
+    async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
+        let _ = (uid, host, port);
+        Err(Error::unsupported("port-forward"))
+    }
+
+    /// The CPU and memory that the node and its running containers use.
+    async fn usage(&self) -> Result<UsageReport> {
+        Err(Error::unsupported("usage"))
+    }
+}
+
+/// Which part of a log to read. The node itself applies `sinceTime`, `timestamps` and `limitBytes`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LogRequest {
+    /// Begin this many records before the end.
+    pub tail: Option<u64>,
+    /// Go on until the attempt has ended and all its output is delivered.
+    pub follow: bool,
+}
+
+/// A line of output, or a piece of a long or unfinished one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LogRecord {
+    /// When it was written.
+    pub time: Timestamp,
+    /// The bytes, ending in a newline if they end a line.
+    pub text: Bytes,
+}
+
+impl LogRecord {
+    /// A record.
+    pub fn new(time: Timestamp, text: impl Into<Bytes>) -> Self {
+        Self { time, text: text.into() }
+    }
+}
+
+/// Records in order, in batches of any size. Read no further ahead than the consumer asks.
+pub type LogBatches = BoxStream<'static, Result<Vec<LogRecord>>>;
+
+/// The streams that a caller wants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Streams {
+    /// Standard input.
+    pub stdin: bool,
+    /// Standard output.
+    pub stdout: bool,
+    /// Standard error. Never set together with `tty`.
+    pub stderr: bool,
+    /// A terminal, whose output is `stdout`.
+    pub tty: bool,
+}
+
+/// A terminal's size in characters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    /// Columns.
+    pub width: u16,
+    /// Rows.
+    pub height: u16,
+}
+
+/// An output stream.
+pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
+/// An input stream. Dropping it is the end of input.
+pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+/// Sets a terminal's size, without blocking.
+pub type Resizer = Box<dyn Fn(TerminalSize) + Send + Sync>;
+
+/// A process that a caller is joined to.
+#[non_exhaustive]
+pub struct Process {
+    /// Set if it was asked for and the process has one.
+    pub stdin: Option<Writer>,
+    /// Set if it was asked for. Ends when the process has ended and its output is delivered.
+    pub stdout: Option<Reader>,
+    /// As `stdout`.
+    pub stderr: Option<Reader>,
+    /// Set if the process has a terminal.
+    pub resize: Option<Resizer>,
+    /// The exit code. Poll it while reading the streams: either may wait for the other.
+    pub exit: BoxFuture<'static, Result<i32>>,
+}
+
+impl Process {
+    /// A process with no streams yet.
+    pub fn new(exit: impl Future<Output = Result<i32>> + Send + 'static) -> Self {
+        Self { stdin: None, stdout: None, stderr: None, resize: None, exit: Box::pin(exit) }
+    }
+}
+
+/// A two-way byte stream. Shutting down its writing half is a TCP half-close.
+pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}
+
+/// CPU and memory at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// CPU time since the start, over all cores.
+    pub cpu: Duration,
+    /// Memory in use that the kernel cannot readily reclaim.
+    pub working_set_bytes: u64,
+}
+
+impl Usage {
+    /// A reading.
+    pub fn new(cpu: Duration, working_set_bytes: u64) -> Self {
+        Self { cpu, working_set_bytes }
+    }
+}
+
+/// The usage of a node and its pods.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UsageReport {
+    /// The whole machine.
+    pub node: Usage,
+    /// The pods that have a running container.
+    pub pods: Vec<PodUsage>,
+}
+
+/// The usage of a pod's running containers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PodUsage {
+    /// The pod.
+    pub uid: PodUid,
+    /// Its running containers.
+    pub containers: Vec<ContainerUsage>,
+}
+
+/// The usage of a running container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ContainerUsage {
+    /// The attempt that runs.
+    pub attempt: AttemptId,
+    /// What it uses.
+    pub usage: Usage,
+}

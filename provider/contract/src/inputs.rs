@@ -1,0 +1,95 @@
+//! The objects of the cluster that a pod refers to.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::{NodeFacts, Result};
+
+/// One pod's view of the cluster. Nothing is fetched until it is asked for; from then on it is kept current.
+///
+/// An error means that the value is not known yet, never that it is absent.
+#[async_trait]
+pub trait Inputs: Send + Sync {
+    /// The pod's node.
+    fn node(&self) -> Arc<NodeFacts>;
+
+    /// Fires when anything that was asked for has changed, has appeared, or is a token due for renewal.
+    fn changes(&self) -> watch::Receiver<()>;
+
+    /// A ConfigMap of the pod's namespace, or `None` if there is none of that name.
+    async fn config_map(&self, name: &str) -> Result<Option<Arc<Data>>>;
+
+    /// A Secret of the pod's namespace, or `None` if there is none of that name.
+    async fn secret(&self, name: &str) -> Result<Option<Arc<Data>>>;
+
+    /// The API server's Service, and with `links` those of the pod's namespace. Headless ones are left out.
+    async fn services(&self, links: bool) -> Result<Vec<ServiceAddress>>;
+
+    /// A service account token bound to the pod. The same one comes back until it is due for renewal.
+    async fn token(&self, request: &TokenRequest) -> Result<Sensitive<Bytes>>;
+
+    /// The folder of the `local` or `hostPath` volume that a claim of the pod's namespace is bound to.
+    ///
+    /// A claim that is bound to any other kind of volume is [rejected](crate::Error::rejected).
+    async fn claim(&self, name: &str) -> Result<PathBuf>;
+}
+
+/// A value that never shows in `Debug` output.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Sensitive<T>(pub T);
+
+impl<T> fmt::Debug for Sensitive<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<redacted>")
+    }
+}
+
+/// The content of a Secret or ConfigMap.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Data {
+    /// The `data`.
+    pub entries: BTreeMap<String, Sensitive<Bytes>>,
+    /// A ConfigMap's `binaryData`, which becomes files but never variables.
+    pub binary: BTreeMap<String, Sensitive<Bytes>>,
+}
+
+/// Where a pod reaches a Service.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceAddress {
+    /// The Service's name.
+    pub name: String,
+    /// Its cluster IP, or the host that stands in for it.
+    pub host: String,
+    /// Its ports, in the order of its spec.
+    pub ports: Vec<ServicePort>,
+}
+
+/// A port of a Service.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServicePort {
+    /// May be empty.
+    pub name: String,
+    /// `TCP`, `UDP` or `SCTP`.
+    pub protocol: String,
+    /// The number.
+    pub port: u16,
+}
+
+/// Which token a projected volume wants.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TokenRequest {
+    /// The API server, if not given.
+    pub audience: Option<String>,
+    /// An hour, if not given.
+    pub expiration_seconds: Option<i64>,
+}

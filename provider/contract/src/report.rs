@@ -1,0 +1,189 @@
+//! What a backend says about a pod: facts, from which the node works out phase and conditions.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// Where one pod's reports, events and spans go. No method blocks or fails.
+pub trait Reporter: Send + Sync {
+    /// Replaces what is known of the pod. The latest report wins; earlier ones may never be published.
+    fn report(&self, report: PodReport);
+
+    /// Records an event on the pod. Repeats are counted and floods are dropped.
+    fn event(&self, event: Event);
+
+    /// Puts a span that has not been entered yet into the pod's trace, under the step that the node began last.
+    ///
+    /// Mark a failure by recording the span's field `otel.status_description`, declared as `tracing::field::Empty`.
+    fn trace(&self, span: tracing::Span) -> tracing::Span {
+        span
+    }
+}
+
+/// A snapshot of a pod.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PodReport {
+    /// Whether the pod's sandbox and network stand.
+    pub sandbox_ready: bool,
+    /// The pod's addresses, the primary one first. The node keeps the last ones when they go.
+    pub ips: Vec<IpAddr>,
+    /// Containers of every kind, in any order. One that is left out is waiting for its first start.
+    pub containers: Vec<ContainerReport>,
+    /// Nothing runs and nothing will start again. Set it when the pod has ended or has been stopped.
+    pub finished: bool,
+    /// What is wrong with the pod as a whole. With `finished` the pod has failed for this reason, whatever its
+    /// containers say; without, the backend is still trying.
+    pub fault: Option<Cause>,
+}
+
+/// A CamelCase reason with a message for people.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    /// Such as `ImagePullBackOff`.
+    pub reason: Box<str>,
+    /// May be empty.
+    pub message: Box<str>,
+}
+
+impl Cause {
+    /// The reason of a pod whose backend has failed.
+    pub const PROVIDER_FAILED: &str = "ProviderFailed";
+
+    /// A cause.
+    pub fn new(reason: &str, message: impl Into<Box<str>>) -> Self {
+        Self { reason: reason.into(), message: message.into() }
+    }
+}
+
+/// A snapshot of a container.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ContainerReport {
+    /// The container's name.
+    pub name: Arc<str>,
+    /// The number of its latest attempt that was started, or 0 before the first: its `restartCount`.
+    pub attempt: u32,
+    /// What it is doing.
+    pub state: ContainerState,
+    /// The end of the latest attempt while it waits to restart, and else of the attempt before.
+    pub last: Option<Box<Exit>>,
+    /// It runs, and its postStart hook and start-up probe have passed.
+    pub started: bool,
+    /// It has started and its readiness probe passes.
+    pub ready: bool,
+    /// The image of its latest attempt as the spec named it. The spec's own if not given.
+    pub image: Option<Arc<str>>,
+    /// That image by digest.
+    pub image_id: Option<Arc<str>>,
+}
+
+impl ContainerReport {
+    /// A container's first attempt. One that runs counts as started and ready.
+    pub fn new(name: impl Into<Arc<str>>, state: ContainerState) -> Self {
+        let runs = matches!(state, ContainerState::Running { .. });
+        Self {
+            name: name.into(),
+            attempt: 0,
+            state,
+            last: None,
+            started: runs,
+            ready: runs,
+            image: None,
+            image_id: None,
+        }
+    }
+}
+
+/// The three states that Kubernetes knows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ContainerState {
+    /// Not running. With no cause, the node shows `ContainerCreating` or `PodInitializing`.
+    Waiting(Option<Cause>),
+    /// Running.
+    Running {
+        /// When this attempt started.
+        since: Timestamp,
+    },
+    /// Ended.
+    Terminated(Box<Exit>),
+}
+
+/// How an attempt ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Exit {
+    /// The exit code; 128 plus the number of a fatal signal.
+    pub code: i32,
+    /// `Completed`, `Error`, `OOMKilled`, `StartError`, `ContainerStatusUnknown`, or a backend's own.
+    pub reason: Box<str>,
+    /// The termination message, or the backend's explanation. May be empty.
+    pub message: Box<str>,
+    /// When the attempt started, if that is known.
+    pub started_at: Option<Timestamp>,
+    /// When the attempt ended, if that is known.
+    pub finished_at: Option<Timestamp>,
+}
+
+impl Exit {
+    /// The reason of an attempt whose outcome was lost.
+    pub const UNKNOWN: &str = "ContainerStatusUnknown";
+
+    /// An ordinary end with `code`.
+    pub fn new(code: i32, started_at: Timestamp, finished_at: Timestamp) -> Self {
+        let reason = if code == 0 { "Completed" } else { "Error" }.into();
+        Self { code, reason, message: "".into(), started_at: Some(started_at), finished_at: Some(finished_at) }
+    }
+
+    /// An attempt whose program could not be started.
+    pub fn start_error(message: impl Into<Box<str>>, at: Timestamp) -> Self {
+        Self { reason: "StartError".into(), message: message.into(), ..Self::new(128, at, at) }
+    }
+
+    /// An attempt whose outcome was lost.
+    pub fn unknown(message: impl Into<Box<str>>) -> Self {
+        Self { code: 137, reason: Self::UNKNOWN.into(), message: message.into(), started_at: None, finished_at: None }
+    }
+}
+
+/// An event's `type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum EventKind {
+    /// Progress.
+    Normal,
+    /// Trouble.
+    Warning,
+}
+
+/// Something that happened to a pod, as `kubectl describe` shows it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Event {
+    /// Progress or trouble.
+    pub kind: EventKind,
+    /// What happened.
+    pub cause: Cause,
+    /// The container that it concerns.
+    pub container: Option<Arc<str>>,
+}
+
+impl Event {
+    /// An event of type `Normal`.
+    pub fn normal(reason: &str, message: impl Into<Box<str>>) -> Self {
+        Self { kind: EventKind::Normal, cause: Cause::new(reason, message), container: None }
+    }
+
+    /// An event of type `Warning`.
+    pub fn warning(reason: &str, message: impl Into<Box<str>>) -> Self {
+        Self { kind: EventKind::Warning, ..Self::normal(reason, message) }
+    }
+
+    /// Ties the event to a container.
+    #[must_use]
+    pub fn of(mut self, container: impl Into<Arc<str>>) -> Self {
+        self.container = Some(container.into());
+        self
+    }
+}

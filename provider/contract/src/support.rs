@@ -1,0 +1,163 @@
+//! What a backend lets pods ask for.
+
+mod needs;
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::PodSpec;
+
+use crate::{Error, Result};
+
+/// Something in a pod's spec that a backend must declare before pods may use it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Feature {
+    /// Init containers, sidecars, ephemeral containers, probes and hooks. The engine declares it for its runtime.
+    Lifecycle,
+    /// `securityContext.privileged`, `procMount: Unmasked`, and added capabilities that give power over the machine.
+    Privileged,
+    /// `hostPath` volumes.
+    HostPath,
+    /// `hostPID`.
+    HostPid,
+    /// `hostIPC`.
+    HostIpc,
+    /// `hostNetwork`.
+    HostNetwork,
+    /// `hostPort`, for a pod with a network of its own.
+    HostPort,
+    /// The image [`host`](crate::Image::HOST).
+    HostImage,
+    /// `shareProcessNamespace`, and an ephemeral container's `targetContainerName`.
+    SharedProcesses,
+    /// `hostUsers: false`.
+    UserNamespace,
+    /// `securityContext.sysctls`.
+    Sysctls,
+    /// The seccomp profile `RuntimeDefault`.
+    Seccomp,
+    /// Seccomp and AppArmor profiles of type `Localhost`, and SELinux options.
+    SecurityProfiles,
+    /// `persistentVolumeClaim` and `ephemeral` volumes.
+    Claims,
+    /// Every other kind of volume (`nfs`, `csi`, `image` and so on), block devices and mount propagation.
+    OtherVolumes,
+    /// `resourceClaims`.
+    ResourceClaims,
+    /// `runtimeClassName`.
+    RuntimeClass,
+}
+
+/// The [`Feature`]s that a backend offers. Any other is refused, so that nothing in a spec is dropped silently.
+#[derive(Clone, Debug, Default)]
+pub struct Support {
+    everything: bool,
+    /// `None` allows; a text refuses, and is the remedy.
+    verdicts: BTreeMap<Feature, Option<Box<str>>>,
+}
+
+impl Support {
+    /// No feature.
+    pub fn none() -> Self {
+        Self::default()
+    }
+
+    /// Every feature, future ones too. For a backend that runs nothing, or hands pods to another kubelet.
+    pub fn all() -> Self {
+        Self { everything: true, ..Self::default() }
+    }
+
+    /// Offers `feature`.
+    #[must_use]
+    pub fn allow(mut self, feature: Feature) -> Self {
+        self.verdicts.insert(feature, None);
+        self
+    }
+
+    /// Offers `feature` if `allowed`, and else refuses it with `remedy`, such as `"set allowHostPath: true"`.
+    #[must_use]
+    pub fn allow_if(mut self, allowed: bool, feature: Feature, remedy: &str) -> Self {
+        self.verdicts.insert(feature, (!allowed).then(|| remedy.into()));
+        self
+    }
+
+    /// Rejects a pod that asks for more than this, naming the fields. Ephemeral containers are not looked at.
+    pub fn check(&self, spec: &PodSpec) -> Result<()> {
+        self.judge(needs::of_pod(spec))
+    }
+
+    /// The same for the container `name` alone, of any kind: images and ephemeral containers change after admission.
+    pub fn check_container(&self, spec: &PodSpec, name: &str) -> Result<()> {
+        self.judge(needs::of_named_container(spec, name))
+    }
+
+    fn judge(&self, needs: Vec<needs::Need>) -> Result<()> {
+        const MOST_NAMED: usize = 8;
+        let refusal = |(feature, field): needs::Need| match self.verdicts.get(&feature) {
+            Some(Some(remedy)) => Some(format!("{field} is not allowed on this node: {remedy}")),
+            None if !self.everything => Some(format!("{field} is not supported by this node's backend")),
+            _ => None,
+        };
+        let refusals: Vec<String> = needs.into_iter().filter_map(refusal).take(MOST_NAMED).collect();
+        if refusals.is_empty() { Ok(()) } else { Err(Error::rejected(refusals.join("; ")).with_reason("Unsupported")) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn spec(mut fields: Value, mut container: Value) -> PodSpec {
+        container["name"] = "main".into();
+        fields["containers"] = json!([container]);
+        serde_json::from_value(fields).unwrap()
+    }
+
+    #[test]
+    fn an_ordinary_pod_needs_nothing() {
+        let volumes = json!({"volumes": [{"name": "t", "projected": {"sources": [{"configMap": {"name": "a"}}]}}]});
+        let strict = json!({"securityContext": {"capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]}}});
+        assert_eq!(Support::none().check(&spec(volumes, strict)), Ok(()));
+    }
+
+    #[test]
+    fn a_refusal_names_the_field() {
+        let cases = [
+            (json!({"hostPID": true}), json!({}), "spec.hostPID"),
+            (
+                json!({"volumes": [{"name": "v", "nfs": {"server": "a", "path": "/"}}]}),
+                json!({}),
+                "spec.volumes[v].nfs",
+            ),
+            (json!({}), json!({"image": "host"}), "spec.containers[main].image"),
+            (json!({}), json!({"securityContext": {"privileged": true}}), "securityContext.privileged"),
+            (json!({}), json!({"securityContext": {"capabilities": {"add": ["cap_sys_admin"]}}}), "capabilities.add"),
+            (json!({}), json!({"ports": [{"containerPort": 1, "hostPort": 1}]}), "hostPort"),
+            (json!({}), json!({"livenessProbe": {}}), "livenessProbe"),
+        ];
+        for (fields, container, field) in cases {
+            let spec = spec(fields, container);
+            let error = Support::none().check(&spec).unwrap_err();
+            assert!(error.to_string().contains(field), "{error}");
+            assert_eq!(Support::all().check(&spec), Ok(()));
+        }
+    }
+
+    #[test]
+    fn a_refusal_gives_the_remedy() {
+        let support = Support::none().allow_if(false, Feature::HostIpc, "set allowHostIPC");
+        let error = support.check(&spec(json!({"hostIPC": true}), json!({}))).unwrap_err();
+        assert_eq!(error.to_string(), "spec.hostIPC is not allowed on this node: set allowHostIPC");
+    }
+
+    #[test]
+    fn a_privileged_ephemeral_container_is_refused_alone() {
+        let debug = json!({"ephemeralContainers": [{"name": "debug", "securityContext": {"privileged": true}}]});
+        let (spec, support) = (spec(debug, json!({})), Support::none().allow(Feature::Lifecycle));
+        assert_eq!(support.check(&spec), Ok(()));
+        assert_eq!(support.check_container(&spec, "main"), Ok(()));
+        assert!(support.check_container(&spec, "debug").is_err());
+    }
+}
