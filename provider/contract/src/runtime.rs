@@ -121,11 +121,15 @@ pub struct Attempt {
     pub started_at: Timestamp,
     /// Its end, [`Exit::unknown`] if it was lost, or `None` while it runs.
     pub exit: Option<Exit>,
+    /// The sandbox that it ran in has been lost or destroyed, whether or not another stands now.
+    ///
+    /// From this the engine knows to run init containers again, and that an ended pod has no sandbox to destroy.
+    pub sandbox_gone: bool,
 }
 
 impl Attempt {
     /// An attempt that runs.
     pub fn new(id: AttemptId, image: Arc<str>, image_id: Arc<str>, started_at: Timestamp) -> Self {
-        Self { id, image, image_id, started_at, exit: None }
+        Self { id, image, image_id, started_at, exit: None, sandbox_gone: false }
     }
 }
