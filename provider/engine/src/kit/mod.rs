@@ -1,0 +1,5 @@
+//! Checks a backend against the contract, with no cluster.
+
+mod inputs;
+
+pub use inputs::MemoryInputs;

@@ -1,0 +1,134 @@
+//! The variables that a kubelet gives a container: service links, then `envFrom`, then `env`.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use futures::future::join;
+use outrigger_contract::k8s::{Container, EnvFromSource, EnvVar, EnvVarSource, Pod};
+use outrigger_contract::{Error, Inputs, NodeFacts, Result, Sensitive, ServiceAddress};
+
+use super::expand::{Budget, expand};
+use super::objects::{Kind, Objects, Reference};
+use super::{downward, namespace, resources, spec, text};
+
+pub(super) type Variables = BTreeMap<String, String>;
+
+pub(super) async fn variables(
+    pod: &Pod,
+    container: &Container,
+    pod_ips: &[IpAddr],
+    inputs: &dyn Inputs,
+    budget: &mut Budget,
+) -> Result<Variables> {
+    let sources = container.env_from.as_deref().unwrap_or_default();
+    let entries = container.env.as_deref().unwrap_or_default();
+    let keyed = entries.iter().filter_map(source_of).filter_map(key_reference).map(|(reference, _)| reference);
+    let references = sources.iter().filter_map(whole_reference).chain(keyed).collect();
+    let links = spec(pod).enable_service_links != Some(false);
+    let (services, objects) = join(inputs.services(links), Objects::fetch(references, inputs)).await;
+
+    let mut variables: Variables = services?.iter().flat_map(service_links).collect();
+    for source in sources {
+        let Some(reference) = whole_reference(source) else { continue };
+        for (key, content) in objects.get(reference)?.iter().flat_map(|data| &data.entries) {
+            let name = format!("{}{key}", text(&source.prefix));
+            budget.spend(name.len() + content.0.len())?;
+            variables.insert(name, as_text(reference, key, content)?);
+        }
+    }
+    let scope = Scope { pod, container, pod_ips, node: &inputs.node(), objects };
+    for entry in entries {
+        let value = match source_of(entry) {
+            None => expand(text(&entry.value), budget, |name| variables.get(name).map(String::as_str))?,
+            Some(source) => {
+                let Some(value) = scope.fetch(&entry.name, source)? else { continue };
+                budget.spend(value.len())?;
+                value
+            }
+        };
+        variables.insert(entry.name.clone(), value);
+    }
+    Ok(variables)
+}
+
+/// All that `valueFrom` can refer to.
+struct Scope<'a> {
+    pod: &'a Pod,
+    container: &'a Container,
+    pod_ips: &'a [IpAddr],
+    node: &'a NodeFacts,
+    objects: Objects<'a>,
+}
+
+impl<'a> Scope<'a> {
+    fn fetch(&self, variable: &str, source: &'a EnvVarSource) -> Result<Option<String>> {
+        if let Some(field) = &source.field_ref {
+            return downward::variable(self.pod, &field.field_path, self.node, self.pod_ips).map(Some);
+        }
+        if let Some(field) = &source.resource_field_ref {
+            return resources::field(self.pod, Some(self.container), field, self.node).map(Some);
+        }
+        let Some((reference, key)) = key_reference(source) else {
+            return Err(Error::retry(format!(
+                "variable {variable} has a valueFrom that this node does not support: use fieldRef, resourceFieldRef, \
+                 configMapKeyRef or secretKeyRef"
+            )));
+        };
+        match self.objects.get(reference)?.and_then(|data| data.entries.get(key)) {
+            Some(content) => as_text(reference, key, content).map(Some),
+            None if reference.optional => Ok(None),
+            None => {
+                let (kind, namespace, name) = (reference.kind, namespace(self.pod), reference.name);
+                Err(Error::retry(format!("couldn't find key {key} in {kind:?} {namespace}/{name}")))
+            }
+        }
+    }
+}
+
+fn source_of(entry: &EnvVar) -> Option<&EnvVarSource> {
+    entry.value_from.as_ref().filter(|_| text(&entry.value).is_empty())
+}
+
+fn whole_reference(source: &EnvFromSource) -> Option<Reference<'_>> {
+    let config_map = source.config_map_ref.as_ref().map(|map| Kind::ConfigMap.named(&map.name, map.optional));
+    config_map.or(source.secret_ref.as_ref().map(|secret| Kind::Secret.named(&secret.name, secret.optional)))
+}
+
+fn key_reference(source: &EnvVarSource) -> Option<(Reference<'_>, &str)> {
+    match (&source.config_map_key_ref, &source.secret_key_ref) {
+        (Some(map), _) => Some((Kind::ConfigMap.named(&map.name, map.optional), &map.key)),
+        (_, Some(secret)) => Some((Kind::Secret.named(&secret.name, secret.optional), &secret.key)),
+        _ => None,
+    }
+}
+
+fn as_text(Reference { kind, name, .. }: Reference, key: &str, content: &Sensitive<Bytes>) -> Result<String> {
+    str::from_utf8(&content.0).map(String::from).map_err(|_| {
+        Error::retry(format!(
+            "key {key} of {kind:?} {name} is not UTF-8, so it cannot be a variable: mount it as a file"
+        ))
+        .with_reason("CreateContainerError")
+    })
+}
+
+fn service_links(service: &ServiceAddress) -> Vec<(String, String)> {
+    let upper = |name: &str| name.to_ascii_uppercase().replace('-', "_");
+    let (name, host) = (upper(&service.name), &service.host);
+    let url_host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+    let mut links = vec![(format!("{name}_SERVICE_HOST"), host.clone())];
+    for (index, port) in service.ports.iter().enumerate() {
+        let (number, protocol) = (port.port.to_string(), port.protocol.to_ascii_lowercase());
+        let url = format!("{protocol}://{url_host}:{number}");
+        if index == 0 {
+            links.extend([(format!("{name}_SERVICE_PORT"), number.clone()), (format!("{name}_PORT"), url.clone())]);
+        }
+        if !port.name.is_empty() {
+            links.push((format!("{name}_SERVICE_PORT_{}", upper(&port.name)), number.clone()));
+        }
+        let prefix = format!("{name}_PORT_{number}_{}", upper(&protocol));
+        let parts = [("", url), ("_PROTO", protocol), ("_PORT", number), ("_ADDR", host.clone())];
+        links.extend(parts.map(|(suffix, value)| (format!("{prefix}{suffix}"), value)));
+    }
+    links
+}

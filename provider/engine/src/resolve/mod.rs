@@ -1,0 +1,71 @@
+//! Turns a pod's references to the cluster into plain values, by the kubelet's rules and with its error texts.
+
+mod container;
+mod dns;
+mod downward;
+mod env;
+mod expand;
+mod names;
+mod objects;
+mod resources;
+#[cfg(test)]
+mod tests;
+mod volumes;
+
+use std::sync::LazyLock;
+
+use futures::future::join_all;
+use outrigger_contract::k8s::{Container, Pod, PodSpec};
+use outrigger_contract::{ImageRequest, Inputs, PodUid};
+
+pub(crate) use self::container::container;
+pub(crate) use self::expand::probe_command;
+pub(crate) use self::names::hostname;
+pub(crate) use self::volumes::volumes;
+
+/// The container `name`, be it a regular, an init or an ephemeral one.
+pub(crate) fn find_container(pod: &Pod, name: &str) -> Option<Container> {
+    lasting_containers(pod).find(|container| container.name == name).cloned().or_else(|| {
+        let ephemeral = spec(pod).ephemeral_containers.iter().flatten().find(|container| container.name == name)?;
+        // Kubernetes keeps the fields of the two types the same.
+        serde_json::to_value(ephemeral).and_then(serde_json::from_value).ok()
+    })
+}
+
+/// The request for `image`. A pull secret that cannot be read is left out, as the image may not need it.
+pub(crate) async fn image_request(uid: &PodUid, pod: &Pod, image: &str, inputs: &dyn Inputs) -> ImageRequest {
+    let named = spec(pod).image_pull_secrets.iter().flatten().filter(|secret| !secret.name.is_empty());
+    let mut request = ImageRequest::new(uid.clone(), image);
+    for secret in join_all(named.map(|secret| inputs.secret(&secret.name))).await.into_iter().flatten().flatten() {
+        let content = secret.entries.get(".dockerconfigjson").or_else(|| secret.entries.get(".dockercfg"));
+        request.credentials.extend(content.cloned());
+    }
+    request
+}
+
+fn spec(pod: &Pod) -> &PodSpec {
+    static EMPTY: LazyLock<PodSpec> = LazyLock::new(PodSpec::default);
+    pod.spec.as_ref().unwrap_or_else(|| &EMPTY)
+}
+
+fn name(pod: &Pod) -> &str {
+    text(&pod.metadata.name)
+}
+
+fn namespace(pod: &Pod) -> &str {
+    text(&pod.metadata.namespace)
+}
+
+/// To Kubernetes, an empty string and a missing one are the same.
+fn text(field: &Option<String>) -> &str {
+    field.as_deref().unwrap_or_default()
+}
+
+fn on_host_network(pod: &Pod) -> bool {
+    spec(pod).host_network == Some(true)
+}
+
+/// The init containers, then the regular ones.
+fn lasting_containers(pod: &Pod) -> impl Iterator<Item = &Container> {
+    spec(pod).init_containers.iter().flatten().chain(&spec(pod).containers)
+}

@@ -1,0 +1,194 @@
+//! What a pod's volumes hold.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Component, Path, PathBuf};
+
+use bytes::Bytes;
+use futures::future::{join, join_all};
+use outrigger_contract::k8s::{self, DownwardAPIVolumeFile, KeyToPath, Pod, ServiceAccountTokenProjection};
+use outrigger_contract::{Error, Inputs, Result, TokenRequest, Volume, VolumeFile, VolumeSource, quantity};
+
+use super::objects::{Kind, Objects, Reference};
+use super::{downward, lasting_containers, name, resources, spec, text};
+use crate::files::check_path;
+
+const DEFAULT_MODE: i32 = 0o644;
+const PRIVATE_MODE: i32 = 0o600;
+/// A Secret or ConfigMap holds 1 MiB, but `items` can repeat a key any number of times, and the files live in memory.
+const LARGEST_VOLUME_MEBIBYTES: usize = 64;
+
+/// Each volume that some container mounts, by name, as it is now.
+pub(crate) async fn volumes(pod: &Pod, inputs: &dyn Inputs) -> Vec<(String, Result<Volume>)> {
+    let ephemeral = spec(pod).ephemeral_containers.iter().flatten().map(|container| &container.volume_mounts);
+    let mounts = lasting_containers(pod).map(|container| &container.volume_mounts).chain(ephemeral);
+    let mounted: HashSet<_> = mounts.flatten().flatten().map(|mount| &mount.name).collect();
+    let mut fetches = Vec::new();
+    for volume in spec(pod).volumes.iter().flatten().filter(|volume| mounted.contains(&volume.name)) {
+        fetches.push(async move { (volume.name.clone(), resolve(pod, volume, inputs).await) });
+    }
+    join_all(fetches).await
+}
+
+/// Whether every mount of the volume is read-only, whatever the mount says.
+pub(super) fn is_read_only(volume: &k8s::Volume) -> bool {
+    projection(volume).is_some() || is_read_only_claim(volume)
+}
+
+fn is_read_only_claim(volume: &k8s::Volume) -> bool {
+    volume.persistent_volume_claim.as_ref().is_some_and(|claim| claim.read_only == Some(true))
+}
+
+async fn resolve(pod: &Pod, volume: &k8s::Volume, inputs: &dyn Inputs) -> Result<Volume> {
+    let source = if let Some((parts, mode)) = projection(volume) {
+        VolumeSource::Files(files(pod, &parts, mode.unwrap_or(DEFAULT_MODE), inputs).await?)
+    } else if let Some(folder) = &volume.empty_dir {
+        let memory = text(&folder.medium) == "Memory";
+        let own = folder.size_limit.as_ref().map(|size| quantity::units(&size.0)).transpose()?.filter(|size| *size > 0);
+        let limit_bytes = if memory { resources::memory_volume_size(pod, own, &inputs.node()) } else { own };
+        VolumeSource::Scratch { memory, limit_bytes }
+    } else if let Some(host) = &volume.host_path {
+        VolumeSource::HostPath { path: host.path.as_str().into(), kind: text(&host.type_).into() }
+    } else if let Some(claim) = &volume.persistent_volume_claim {
+        VolumeSource::Claim(inputs.claim(&claim.claim_name).await?)
+    } else if volume.ephemeral.is_some() {
+        VolumeSource::Claim(inputs.claim(&format!("{}-{}", name(pod), volume.name)).await?)
+    } else {
+        return Err(Error::rejected(format!("volume {} is of a kind that this node cannot mount", volume.name)));
+    };
+    let mut resolved = Volume::new(volume.name.as_str(), source);
+    resolved.group = fs_group(pod).filter(|_| volume.host_path.is_none() && !is_read_only_claim(volume));
+    Ok(resolved)
+}
+
+/// A source of files. Every kind of volume that holds files is a projection of one or more.
+enum Part<'a> {
+    Object(Reference<'a>, &'a [KeyToPath]),
+    Downward(&'a [DownwardAPIVolumeFile]),
+    Token(&'a ServiceAccountTokenProjection),
+}
+
+impl<'a> Part<'a> {
+    fn object(kind: Kind, name: &'a str, optional: Option<bool>, items: &'a Option<Vec<KeyToPath>>) -> Self {
+        Self::Object(kind.named(name, optional), items.as_deref().unwrap_or_default())
+    }
+
+    fn downward(items: &'a Option<Vec<DownwardAPIVolumeFile>>) -> Self {
+        Self::Downward(items.as_deref().unwrap_or_default())
+    }
+}
+
+/// The parts and the default mode of a volume that holds files.
+fn projection(volume: &k8s::Volume) -> Option<(Vec<Part<'_>>, Option<i32>)> {
+    if let Some(map) = &volume.config_map {
+        return Some((vec![Part::object(Kind::ConfigMap, &map.name, map.optional, &map.items)], map.default_mode));
+    }
+    if let Some(secret) = &volume.secret {
+        let part = Part::object(Kind::Secret, text(&secret.secret_name), secret.optional, &secret.items);
+        return Some((vec![part], secret.default_mode));
+    }
+    if let Some(downward) = &volume.downward_api {
+        return Some((vec![Part::downward(&downward.items)], downward.default_mode));
+    }
+    let projected = volume.projected.as_ref()?;
+    let mut parts = Vec::new();
+    for source in projected.sources.iter().flatten() {
+        parts.extend(source.config_map.iter().map(|m| Part::object(Kind::ConfigMap, &m.name, m.optional, &m.items)));
+        parts.extend(source.secret.iter().map(|s| Part::object(Kind::Secret, &s.name, s.optional, &s.items)));
+        parts.extend(source.downward_api.iter().map(|downward| Part::downward(&downward.items)));
+        parts.extend(source.service_account_token.iter().map(Part::Token));
+    }
+    Some((parts, projected.default_mode))
+}
+
+async fn files(pod: &Pod, parts: &[Part<'_>], default_mode: i32, inputs: &dyn Inputs) -> Result<Vec<VolumeFile>> {
+    let (mut references, mut tokens) = (Vec::new(), Vec::new());
+    for part in parts {
+        match part {
+            Part::Object(reference, _) => references.push(*reference),
+            Part::Token(token) => tokens.push(async move {
+                let mut request = TokenRequest::default();
+                request.audience = token.audience.clone().filter(|audience| !audience.is_empty());
+                request.expiration_seconds = token.expiration_seconds;
+                inputs.token(&request).await
+            }),
+            Part::Downward(_) => {}
+        }
+    }
+    let (objects, tokens) = join(Objects::fetch(references, inputs), join_all(tokens)).await;
+    let mut tokens = tokens.into_iter();
+    let mut files = Files { default_mode, by_path: BTreeMap::new(), bytes: 0 };
+    for part in parts {
+        match part {
+            Part::Object(reference, items) => files.add_object(&objects, *reference, items)?,
+            Part::Downward(items) => {
+                for item in *items {
+                    let value = match (&item.field_ref, &item.resource_field_ref) {
+                        (Some(field), _) => downward::metadata(pod, &field.field_path)?,
+                        (_, Some(field)) => resources::field(pod, None, field, &inputs.node())?,
+                        _ => String::new(),
+                    };
+                    files.add(&item.path, item.mode, None, value.into())?;
+                }
+            }
+            Part::Token(token) => {
+                // Where it is known who will read the token, nobody else may.
+                let owner = sole_user(pod);
+                let mode = owner.or(fs_group(pod)).map(|_| PRIVATE_MODE);
+                files.add(&token.path, mode, owner, tokens.next().transpose()?.unwrap_or_default().0)?;
+            }
+        }
+    }
+    Ok(files.by_path.into_values().collect())
+}
+
+/// A volume's files so far. Of two at one path, the later wins.
+struct Files {
+    default_mode: i32,
+    by_path: BTreeMap<PathBuf, VolumeFile>,
+    bytes: usize,
+}
+
+impl Files {
+    fn add(&mut self, path: &str, mode: Option<i32>, owner: Option<u32>, content: Bytes) -> Result<()> {
+        check_path(Path::new(path)).map_err(Error::retry)?;
+        self.bytes += path.len() + content.len();
+        if self.bytes > LARGEST_VOLUME_MEBIBYTES << 20 {
+            return Err(Error::retry(format!("the volume's files come to more than {LARGEST_VOLUME_MEBIBYTES} MiB")));
+        }
+        let path: PathBuf = Path::new(path).components().filter(|part| *part != Component::CurDir).collect();
+        let mut file = VolumeFile::new(&path, mode.unwrap_or(self.default_mode).cast_unsigned() & 0o777, content);
+        file.owner = owner;
+        self.by_path.insert(path, file);
+        Ok(())
+    }
+
+    fn add_object<'a>(&mut self, objects: &Objects<'a>, reference: Reference<'a>, items: &[KeyToPath]) -> Result<()> {
+        let Some(data) = objects.get(reference)? else { return Ok(()) };
+        if items.is_empty() {
+            let mut all = data.entries.iter().chain(&data.binary);
+            return all.try_for_each(|(key, content)| self.add(key, None, None, content.0.clone()));
+        }
+        for KeyToPath { key, mode, path } in items {
+            match (data.entries.get(key).or_else(|| data.binary.get(key)), reference.kind) {
+                (Some(content), _) => self.add(path, *mode, None, content.0.clone())?,
+                _ if reference.optional => {}
+                (_, Kind::Secret) => return Err(Error::retry(format!("references non-existent secret key: {key}"))),
+                _ => return Err(Error::retry(format!("configmap references non-existent config key: {key}"))),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn fs_group(pod: &Pod) -> Option<u32> {
+    spec(pod).security_context.as_ref()?.fs_group?.try_into().ok()
+}
+
+/// The user that every container is told to run as, if there is one.
+fn sole_user(pod: &Pod) -> Option<u32> {
+    let shared = spec(pod).security_context.as_ref().and_then(|context| context.run_as_user);
+    let own = |container: &k8s::Container| container.security_context.as_ref().and_then(|own| own.run_as_user);
+    let mut users = lasting_containers(pod).map(|container| own(container).or(shared));
+    let first = users.next()??;
+    users.all(|user| user == Some(first)).then_some(first)?.try_into().ok()
+}
