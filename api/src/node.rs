@@ -1,0 +1,49 @@
+//! What the API serves.
+
+use std::sync::Arc;
+
+use outrigger_contract::Access;
+use outrigger_contract::k8s::Pod;
+
+/// The node behind the API.
+pub trait Node: Send + Sync + 'static {
+    /// The name of the Node object, on which callers need their rights.
+    fn name(&self) -> &str;
+
+    /// The way into the node's pods.
+    fn access(&self) -> &dyn Access;
+
+    /// A pod of this node, with its latest status.
+    ///
+    /// A container's latest attempt has the number `restartCount`. Its `lastState` is that same attempt while the
+    /// container waits, and else the one before.
+    fn pod(&self, namespace: &str, name: &str) -> Option<Pod>;
+
+    /// Every pod, as [`Node::pod`] gives it. Called where blocking is allowed.
+    fn pods(&self) -> Vec<Pod>;
+
+    /// The node's own metrics, in Prometheus's text format.
+    fn metrics(&self) -> String;
+
+    /// The node's settings, with no secret among them.
+    fn configuration(&self) -> serde_json::Value;
+
+    /// Hears that the number of open log, exec, attach and port-forward streams has changed by `change`.
+    fn count_streams(&self, change: i64);
+}
+
+/// Counts as one open stream for as long as it lives.
+pub(crate) struct OpenStream(Arc<dyn Node>);
+
+impl OpenStream {
+    pub(crate) fn on(node: &Arc<dyn Node>) -> Self {
+        node.count_streams(1);
+        Self(Arc::clone(node))
+    }
+}
+
+impl Drop for OpenStream {
+    fn drop(&mut self) {
+        self.0.count_streams(-1);
+    }
+}

@@ -1,0 +1,177 @@
+//! From a listening socket to admitted requests.
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use http::header::CONNECTION;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::net::sockopt;
+use rustls::pki_types::CertificateDer;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tower::ServiceExt;
+use tracing::{debug, warn};
+
+use crate::routes::{self, Api};
+use crate::streams::Timeouts;
+use crate::{Node, Reviewer, Tls, callers, limits};
+
+/// The pause after a failed `accept`, which usually means that no file descriptor is left.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
+/// The silence after which TCP asks whether the peer's machine is still there.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// The kubelet API of one node.
+pub struct Server {
+    node: Arc<dyn Node>,
+    reviewer: Arc<dyn Reviewer>,
+    tls: Arc<Tls>,
+    timeouts: Timeouts,
+}
+
+impl Server {
+    /// A server with the kubelet's time-outs.
+    pub fn new(node: Arc<dyn Node>, reviewer: Arc<dyn Reviewer>, tls: Arc<Tls>) -> Self {
+        Self { node, reviewer, tls, timeouts: Timeouts::default() }
+    }
+
+    /// How long an exec, attach or port-forward may be silent, and how long its client may take to open its streams.
+    /// Zero is no limit.
+    #[must_use]
+    pub fn stream_timeouts(mut self, idle: Duration, creation: Duration) -> Self {
+        self.timeouts = Timeouts::new(idle, creation);
+        self
+    }
+
+    /// Answers the callers of `listener` until this future is dropped.
+    pub async fn serve(self, listener: TcpListener) -> Infallible {
+        let gate = Arc::new(Gate::new(self));
+        let slots = Arc::new(Semaphore::new(limits::CONNECTIONS));
+        let mut connections = JoinSet::new();
+        let mut full = false;
+        loop {
+            let (socket, address) = tokio::select! {
+                Some(_) = connections.join_next() => continue,
+                accepted = listener.accept() => match accepted {
+                    Ok(accepted) => accepted,
+                    Err(error) => {
+                        warn!(%error, "the kubelet API cannot accept a connection");
+                        sleep(ACCEPT_PAUSE).await;
+                        continue;
+                    }
+                },
+            };
+            let Ok(slot) = Arc::clone(&slots).try_acquire_owned() else {
+                if !std::mem::replace(&mut full, true) {
+                    warn!(limit = limits::CONNECTIONS, "the kubelet API has too many connections, and closes new ones");
+                }
+                continue;
+            };
+            full = false;
+            let gate = Arc::clone(&gate);
+            connections.spawn(async move {
+                if let Err(error) = gate.converse(socket, slot).await {
+                    debug!(%address, %error, "a connection to the kubelet API has failed");
+                }
+            });
+        }
+    }
+}
+
+/// One connection. It rides on each request, so that an upgrade keeps its place among the connections.
+#[derive(Default)]
+pub(crate) struct Peer {
+    certificates: Vec<CertificateDer<'static>>,
+    admitted: AtomicBool,
+    _slot: Option<OwnedSemaphorePermit>,
+}
+
+/// The only way to the routes.
+pub(crate) struct Gate {
+    server: Server,
+    router: Router,
+}
+
+impl Gate {
+    pub(crate) fn new(server: Server) -> Self {
+        Self { router: routes::router(Api::new(Arc::clone(&server.node), server.timeouts)), server }
+    }
+
+    async fn converse(
+        &self,
+        socket: TcpStream,
+        slot: OwnedSemaphorePermit,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+        socket.set_nodelay(true)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, TCP_KEEPALIVE)?;
+        sockopt::set_tcp_keepintvl(&socket, TCP_KEEPALIVE)?;
+        let trial = sleep(limits::STRANGER_TIME);
+        let stream = timeout(limits::HANDSHAKE_TIME, self.server.tls.acceptor().accept(socket)).await??;
+
+        let certificates = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        let peer = &Arc::new(Peer { certificates, admitted: false.into(), _slot: Some(slot) });
+        let service = service_fn(|request: Request<_>| async move {
+            Ok::<_, Infallible>(self.answer(peer, request.map(Body::new)).await)
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(limits::KEEP_ALIVE_TIME)
+            .max_buf_size(limits::REQUEST_HEAD_BYTES)
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades();
+        let still_a_stranger = async {
+            trial.await;
+            !peer.admitted.load(Ordering::Relaxed)
+        };
+        tokio::select! {
+            outcome = connection => Ok(outcome?),
+            true = still_a_stranger => Err("no request was allowed in time".into()),
+        }
+    }
+
+    pub(crate) async fn answer(&self, peer: &Arc<Peer>, request: Request) -> Response {
+        let Server { node, reviewer, tls, .. } = &self.server;
+        let (mut head, body) = request.into_parts();
+        if let Err(refusal) = callers::admit(&**reviewer, node.name(), tls.identify(&peer.certificates), &head).await {
+            return refusal.with_header(CONNECTION, "close").into_response();
+        }
+        peer.admitted.store(true, Ordering::Relaxed);
+        head.extensions.insert(Arc::clone(peer));
+        self.router.clone().oneshot(Request::from_parts(head, body)).await.into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_that_never_shakes_hands_is_dropped() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut caller = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (socket, _) = listener.accept().await.unwrap();
+        let slots = Arc::new(Semaphore::new(1));
+        let start = Instant::now();
+
+        let gate = Gate::new(crate::testing::server());
+        assert!(gate.converse(socket, Arc::clone(&slots).try_acquire_owned().unwrap()).await.is_err());
+        assert_eq!(start.elapsed(), limits::HANDSHAKE_TIME);
+        assert_eq!(caller.read(&mut [0]).await.unwrap(), 0);
+        assert_eq!(slots.available_permits(), 1);
+    }
+}

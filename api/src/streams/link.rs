@@ -1,0 +1,220 @@
+//! The channels of one upgraded connection, whichever transport carries them.
+
+use std::collections::HashMap;
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::maybe_done;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use crate::limits;
+
+/// The most that one piece of data holds, in either direction.
+pub(super) const PIECE_BYTES: usize = 32 << 10;
+/// Pieces that wait for one channel's reader.
+const INPUT_PIECES: usize = 4;
+/// Messages that wait for the socket.
+pub(super) const OUTGOING_MESSAGES: usize = 8;
+/// How long input that arrived before the client left may take to reach the pod.
+const LAST_INPUT_TIME: Duration = Duration::from_secs(1);
+/// How often a client is probed while its socket is not being read.
+const PROBE_PERIOD: Duration = Duration::from_secs(5);
+
+/// What a transport is to send. One that has no word for a message skips it.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Outgoing {
+    Accept(u32),
+    Refuse(u32),
+    Data(u32, Bytes),
+    End(u32),
+    Ping(u32),
+    /// All has been said.
+    Close,
+}
+
+pub(super) struct Link {
+    outgoing: mpsc::Sender<Outgoing>,
+    channels: Mutex<HashMap<u32, Entry>>,
+    last_active: Mutex<Instant>,
+    over: CancellationToken,
+}
+
+struct Entry {
+    /// Gone once the client has ended its half.
+    input: Option<mpsc::Sender<Bytes>>,
+    abandoned: CancellationToken,
+}
+
+impl Link {
+    pub(super) fn new() -> (Arc<Self>, mpsc::Receiver<Outgoing>) {
+        let (outgoing, queue) = mpsc::channel(OUTGOING_MESSAGES);
+        let last_active = Mutex::new(Instant::now());
+        (Arc::new(Self { outgoing, channels: Mutex::default(), last_active, over: CancellationToken::new() }), queue)
+    }
+
+    /// Runs `work` until the client leaves or falls silent.
+    ///
+    /// When the work is done the client closes first: closing a socket that has unread input resets it, which would
+    /// destroy output that a slow reader has yet to get.
+    pub(super) async fn run(
+        &self,
+        transport: impl Future<Output = io::Result<()>>,
+        work: impl Future<Output = ()>,
+        idle: Duration,
+    ) {
+        let mut work = pin!(maybe_done(work));
+        let say_goodbye = async {
+            work.as_mut().await;
+            self.send(Outgoing::Close).await;
+            self.over.cancelled().await;
+        };
+        tokio::select! {
+            outcome = transport => outcome.unwrap_or_else(|error| debug!(%error, "a stream has broken")),
+            () = self.silent_for(idle) => debug!("a stream is closed for being idle"),
+            () = say_goodbye => {}
+        }
+        self.hang_up();
+        let _ = timeout(LAST_INPUT_TIME, work).await;
+    }
+
+    /// Ends the connection without waiting for the client.
+    pub(super) fn hang_up(&self) {
+        self.over.cancel();
+        self.channels.lock().clear();
+    }
+
+    async fn silent_for(&self, idle: Duration) {
+        loop {
+            let deadline = *self.last_active.lock() + idle;
+            if deadline <= Instant::now() {
+                return;
+            }
+            sleep_until(deadline).await;
+        }
+    }
+
+    pub(super) fn note_activity(&self) {
+        *self.last_active.lock() = Instant::now();
+    }
+
+    /// A new channel, unless `id` is taken or too many are open.
+    pub(super) fn open(self: &Arc<Self>, id: u32) -> Option<Channel> {
+        let mut channels = self.channels.lock();
+        if channels.len() >= limits::STREAMS || channels.contains_key(&id) {
+            return None;
+        }
+        let (sender, receiver) = mpsc::channel(INPUT_PIECES);
+        let abandoned = self.over.child_token();
+        channels.insert(id, Entry { input: Some(sender), abandoned: abandoned.clone() });
+        Some(Channel { input: Input(receiver), output: Output { id, link: Arc::clone(self), abandoned } })
+    }
+
+    /// Waits until the channel's reader has room for `data`. Data that nobody will read is dropped.
+    pub(super) async fn deliver(&self, id: u32, mut data: Bytes) {
+        let Some(input) = self.channels.lock().get(&id).and_then(|entry| entry.input.clone()) else { return };
+        while !data.is_empty() {
+            match timeout(PROBE_PERIOD, input.reserve()).await {
+                Ok(Ok(room)) => room.send(data.split_to(data.len().min(PIECE_BYTES))),
+                Ok(Err(_)) => return,
+                // The client's leaving is queued behind its data, so only a failed write can reveal it.
+                Err(_) => self.ping(2),
+            }
+        }
+    }
+
+    pub(super) fn end_input(&self, id: u32) {
+        if let Some(entry) = self.channels.lock().get_mut(&id) {
+            entry.input = None;
+        }
+    }
+
+    pub(super) fn abandon(&self, id: u32) {
+        if let Some(entry) = self.channels.lock().get_mut(&id) {
+            entry.input = None;
+            entry.abandoned.cancel();
+        }
+    }
+
+    /// Sends a ping if there is room. If there is none, data is on its way and serves as well.
+    pub(super) fn ping(&self, id: u32) {
+        let _ = self.outgoing.try_send(Outgoing::Ping(id));
+    }
+
+    /// Whether the message was taken.
+    pub(super) async fn send(&self, message: Outgoing) -> bool {
+        self.outgoing.send(message).await.is_ok()
+    }
+}
+
+/// One two-way stream.
+pub(super) struct Channel {
+    pub(super) input: Input,
+    pub(super) output: Output,
+}
+
+/// What the client sends on a channel. Drop it if it will not be read, or it may hold up the other channels.
+pub(super) struct Input(mpsc::Receiver<Bytes>);
+
+impl Input {
+    pub(super) async fn next(&mut self) -> Option<Bytes> {
+        self.0.recv().await
+    }
+
+    /// Copies until the client ends its half, or `writer` takes no more.
+    pub(super) async fn copy_to(mut self, writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        while let Some(data) = self.next().await {
+            writer.write_all(&data).await?;
+            writer.flush().await?;
+        }
+        Ok(())
+    }
+}
+
+/// The way to the client on a channel. The channel counts as open while this lives.
+pub(super) struct Output {
+    id: u32,
+    link: Arc<Link>,
+    abandoned: CancellationToken,
+}
+
+impl Output {
+    /// Whether the client still listens.
+    pub(super) async fn send(&self, data: impl Into<Bytes>) -> bool {
+        self.link.note_activity();
+        !self.abandoned.is_cancelled() && self.link.send(Outgoing::Data(self.id, data.into())).await
+    }
+
+    /// Copies until `reader` ends or fails, or the client stops listening.
+    pub(super) async fn copy_from(&self, mut reader: impl AsyncRead + Unpin) {
+        let mut buffer = vec![0; PIECE_BYTES];
+        while let Some(Ok(length @ 1..)) = self.abandoned.run_until_cancelled(reader.read(&mut buffer)).await
+            && self.send(Bytes::copy_from_slice(&buffer[..length])).await
+        {}
+    }
+
+    pub(super) async fn end(&self) {
+        if !self.abandoned.is_cancelled() {
+            self.link.send(Outgoing::End(self.id)).await;
+        }
+    }
+
+    /// Resolves when the client has given the channel up, and its last input has had time to reach the pod.
+    pub(super) async fn abandoned(&self) {
+        self.abandoned.cancelled().await;
+        sleep(LAST_INPUT_TIME).await;
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        self.link.channels.lock().remove(&self.id);
+    }
+}

@@ -1,0 +1,148 @@
+//! CPU and memory, in the forms that monitoring reads.
+
+mod series;
+mod summary;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use http::header::CONTENT_TYPE;
+use outrigger_contract::k8s::Pod;
+use outrigger_contract::{AttemptId, PodUid, Timestamp, Usage, UsageReport};
+
+pub(crate) use self::summary::Meter;
+use crate::refusal::Refusal;
+use crate::routes::{Api, PROMETHEUS_TEXT, Shared};
+use crate::target;
+
+pub(crate) async fn summary(State(api): Shared) -> Result<Response, Refusal> {
+    render(api, |api, reading| Json(api.meter.summarize(api.node.name(), reading)).into_response()).await
+}
+
+pub(crate) async fn resource_series(State(api): Shared) -> Result<Response, Refusal> {
+    render(api, |_, reading| ([(CONTENT_TYPE, PROMETHEUS_TEXT)], series::resource(reading)).into_response()).await
+}
+
+pub(crate) async fn cadvisor_series(State(api): Shared) -> Result<Response, Refusal> {
+    render(api, |_, reading| ([(CONTENT_TYPE, PROMETHEUS_TEXT)], series::cadvisor(reading)).into_response()).await
+}
+
+async fn render(api: Arc<Api>, form: fn(&Api, &Reading) -> Response) -> Result<Response, Refusal> {
+    let report = api.node.access().usage().await?;
+    let time = Timestamp::now();
+    Ok(api.render_pods(move |api, pods| form(api, &Reading::new(time, report, &pods))).await)
+}
+
+/// The backend's figures, joined with the names and start times that the node knows.
+struct Reading<'a> {
+    time: Timestamp,
+    node: Usage,
+    pods: Vec<PodReading<'a>>,
+}
+
+struct PodReading<'a> {
+    uid: PodUid,
+    namespace: &'a str,
+    name: &'a str,
+    start_time: Option<Timestamp>,
+    containers: Vec<ContainerReading<'a>>,
+}
+
+struct ContainerReading<'a> {
+    attempt: AttemptId,
+    image: &'a str,
+    start_time: Timestamp,
+    usage: Usage,
+}
+
+impl<'a> Reading<'a> {
+    fn new(time: Timestamp, report: UsageReport, pods: &'a [Pod]) -> Self {
+        let by_uid: HashMap<_, _> = pods.iter().filter_map(|pod| Some((pod.metadata.uid.as_deref()?, pod))).collect();
+        let pods = report.pods.into_iter().filter_map(|used| {
+            let pod = *by_uid.get(used.uid.as_str())?;
+            // A figure without its own attempt's start time would pass for a counter that has run backwards.
+            let containers = used.containers.into_iter().filter_map(|used| {
+                let status = target::status(pod, &used.attempt.container)?;
+                let start_time = status.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0;
+                (target::latest_attempt(status) == used.attempt).then_some(ContainerReading {
+                    attempt: used.attempt,
+                    image: &status.image,
+                    start_time,
+                    usage: used.usage,
+                })
+            });
+            Some(PodReading {
+                uid: used.uid,
+                namespace: pod.metadata.namespace.as_deref()?,
+                name: pod.metadata.name.as_deref()?,
+                start_time: pod.status.as_ref()?.start_time.as_ref().map(|time| time.0),
+                containers: containers.collect(),
+            })
+        });
+        Self { time, node: report.node, pods: pods.filter(|pod| !pod.containers.is_empty()).collect() }
+    }
+}
+
+impl PodReading<'_> {
+    fn usage(&self) -> Usage {
+        self.containers.iter().fold(Usage::default(), |sum, ContainerReading { usage, .. }| {
+            Usage::new(sum.cpu.saturating_add(usage.cpu), sum.working_set_bytes.saturating_add(usage.working_set_bytes))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use outrigger_contract::{ContainerUsage, PodUsage};
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::pod;
+
+    /// At `second`, attempt `number` has used `cpu_seconds`, and so have a pod that is gone and the node.
+    fn reading(pods: &[Pod], second: i64, number: u32, cpu_seconds: u64) -> Reading<'_> {
+        let usage = Usage::new(Duration::from_secs(cpu_seconds), 4096);
+        let container = ContainerUsage { attempt: AttemptId { container: "main".into(), number }, usage };
+        let used = |uid| PodUsage { uid: PodUid::new(uid).unwrap(), containers: vec![container.clone()] };
+        let mut report = UsageReport::default();
+        (report.node, report.pods) = (usage, vec![used("u-1"), used("gone")]);
+        Reading::new(Timestamp::from_second(second).unwrap(), report, pods)
+    }
+
+    #[test]
+    fn series_are_what_metrics_server_reads() {
+        let text = series::resource(&reading(&[pod()], 20, 0, 3));
+        for line in [
+            "node_cpu_usage_seconds_total 3 20000",
+            "node_memory_working_set_bytes 4096 20000",
+            r#"container_cpu_usage_seconds_total{container="main",namespace="n",pod="p"} 3 20000"#,
+            r#"container_memory_working_set_bytes{container="main",namespace="n",pod="p"} 4096 20000"#,
+            r#"container_start_time_seconds{container="main",namespace="n",pod="p"} 10 20000"#,
+            r#"pod_cpu_usage_seconds_total{namespace="n",pod="p"} 3 20000"#,
+        ] {
+            assert_eq!(text.lines().filter(|found| *found == line).count(), 1, "{line} in {text}");
+        }
+    }
+
+    #[test]
+    fn an_attempt_that_the_node_has_not_heard_of_is_left_out() {
+        assert!(reading(&[pod()], 20, 1, 3).pods.is_empty());
+    }
+
+    #[test]
+    fn the_rate_is_since_the_last_reading_or_else_the_start() {
+        let (meter, pods) = (Meter::new(), [pod()]);
+        let cores = |second, cpu_seconds| {
+            let summary = json!(meter.summarize("node", &reading(&pods, second, 0, cpu_seconds)));
+            summary["pods"][0]["containers"][0]["cpu"]["usageNanoCores"].clone()
+        };
+        assert_eq!(cores(20, 1), 100_000_000);
+        assert_eq!(cores(30, 21), 2_000_000_000);
+        assert_eq!(cores(30, 21), 2_000_000_000, "a second caller at the same moment");
+    }
+}
