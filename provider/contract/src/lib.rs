@@ -33,6 +33,6 @@ pub use node::{Backend, NodeFacts, NodeIdentity, NodeProfile, Pressure, Resource
 pub use pod::{AttemptId, DesiredPod, Manifest, PodRef, PodUid, Stop};
 pub use provider::Provider;
 pub use report::{Cause, ContainerReport, ContainerState, Event, EventKind, Exit, PodReport, Reporter};
-pub use runtime::{Attempt, Runtime, Sandbox, Signal, Started};
+pub use runtime::{Attempt, Check, Runtime, Sandbox, Signal, Started};
 pub use spec::{ContainerSpec, Image, ImageRequest, Mount, SandboxSpec, Volume, VolumeFile, VolumeSource};
 pub use support::{Feature, Support};

@@ -77,10 +77,30 @@ pub trait Sandbox: Send + Sync {
     /// Signals the attempt's main process. Succeeds if it has already ended.
     async fn signal(&self, attempt: &AttemptId, signal: Signal) -> Result<()>;
 
+    /// Whether a probe or hook passes, for a runtime that has nothing real to ask. With `None` the engine runs it.
+    fn verdict(&self, attempt: &AttemptId, check: Check) -> Option<bool> {
+        let _ = (attempt, check);
+        None
+    }
+
     /// Kills what is left and frees the network, the volumes and all else but the logs and the record of attempts.
     async fn destroy(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// What the engine runs against a container, through [`Access::exec`] or [`Access::dial`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Check {
+    /// The start-up probe.
+    Startup,
+    /// The liveness probe.
+    Liveness,
+    /// The readiness probe.
+    Readiness,
+    /// A postStart or preStop hook that is not a sleep.
+    Hook,
 }
 
 /// How to end a container.
