@@ -1,7 +1,12 @@
 //! A pod's life, as on a kubelet, for any container runtime.
 
+mod check;
+mod driver;
+mod engine;
 mod files;
 pub mod kit;
+mod machine;
 mod resolve;
 
+pub use engine::Engine;
 pub use files::write_files;

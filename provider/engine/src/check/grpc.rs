@@ -1,0 +1,72 @@
+//! The gRPC health check as a probe.
+
+use http::Request;
+use http_body_util::Full;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prost::Message;
+
+use super::http::{Failure, PROBE_AGENT, exchange, explain, read};
+use super::{Subject, Verdict};
+
+/// `grpc.health.v1.HealthCheckRequest`.
+#[derive(Message)]
+struct Question {
+    #[prost(string, tag = "1")]
+    service: String,
+}
+
+/// `grpc.health.v1.HealthCheckResponse`.
+#[derive(Message)]
+struct Answer {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
+
+/// A message is preceded by a byte for its compression and four for its length.
+const FRAME_HEADER: usize = 5;
+
+pub(super) async fn run(subject: &Subject, port: u16, service: &str) -> Verdict {
+    match ask(subject, port, service).await {
+        Ok(1) => Verdict::Pass,
+        Ok(status) => {
+            let name = match status {
+                2 => "NOT_SERVING",
+                3 => "SERVICE_UNKNOWN",
+                _ => "UNKNOWN",
+            };
+            Verdict::Failure(format!("service unhealthy (responded with {name:?})"))
+        }
+        Err(error) => Verdict::Failure(format!("error: {}", explain(&*error))),
+    }
+}
+
+async fn ask(subject: &Subject, port: u16, service: &str) -> Result<i32, Failure> {
+    let address = subject.address(None, port);
+    let question = Question { service: service.into() }.encode_to_vec();
+    let frame = [&[0], &u32::try_from(question.len())?.to_be_bytes()[..], &question].concat();
+    let request = Request::post(format!("http://{address}/grpc.health.v1.Health/Check"))
+        .header("content-type", "application/grpc")
+        .header("te", "trailers")
+        .header("user-agent", PROBE_AGENT)
+        .body(Full::new(bytes::Bytes::from(frame)))?;
+    let dialled = subject.dial(None, port).await;
+    let connection = dialled.map_err(|error| format!("failed to connect service at {address:?}: {error}"))?;
+    let (mut sender, connection) =
+        hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(connection)).await?;
+    exchange(connection, async {
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let (message, trailers) = read(body).await?;
+        // A call that fails at once has its status among the headers.
+        let field = |name| trailers.get(name).or(head.headers.get(name)).and_then(|value| value.to_str().ok());
+        match (field("grpc-status"), field("grpc-message").unwrap_or_default()) {
+            (Some("0"), _) => Ok(Answer::decode(message.get(FRAME_HEADER..).unwrap_or_default())?.status),
+            (Some("12"), why) => {
+                Err(format!("this server does not implement the grpc health protocol (grpc.health.v1.Health): {why}")
+                    .into())
+            }
+            (Some(code), why) => Err(format!("health rpc probe failed: rpc error: code = {code} desc = {why}").into()),
+            (None, _) => Err(format!("health rpc probe failed: the reply (HTTP {}) is not gRPC", head.status).into()),
+        }
+    })
+    .await
+}

@@ -1,0 +1,92 @@
+//! The pod as the cluster is to see it.
+
+use outrigger_contract::{ContainerReport, ContainerState, Exit, PodReport};
+
+use super::Machine;
+use super::container::Container;
+use super::plan::{RestartPolicy, Role};
+use super::sandbox::Phase;
+
+const MESSAGE_BYTES_PER_CONTAINER: usize = 4096;
+const MESSAGE_BYTES_PER_POD: usize = 12 * 1024;
+const NEVER_RAN: &str = "The container could not be located when the pod was terminated";
+
+/// Cuts a termination message to its share among `containers`.
+pub(super) fn limit_message(exit: &mut Exit, containers: usize) {
+    let message = &exit.message;
+    // As on a kubelet: the end of the file is read, and the start of that is kept.
+    let tail = &message[message.ceil_char_boundary(message.len().saturating_sub(MESSAGE_BYTES_PER_CONTAINER))..];
+    let kept = &tail[..tail.floor_char_boundary(MESSAGE_BYTES_PER_POD / containers.max(1))];
+    if kept.len() < message.len() {
+        exit.message = kept.into();
+    }
+}
+
+impl Machine {
+    /// `None` while the pod's end is being completed, so that its last exit and its end arrive together.
+    pub(crate) fn report(&self) -> Option<PodReport> {
+        let closing = self.ending.as_ref().is_some_and(|ending| {
+            ending.silent || self.sandbox.phase == Phase::Destroying || !self.containers.iter().any(Container::is_alive)
+        });
+        if closing && !self.finished {
+            return None;
+        }
+        let mut report = PodReport::default();
+        report.finished = self.finished;
+        report.sandbox_ready = self.sandbox.shown && !self.finished;
+        if self.sandbox.shown {
+            report.ips = self.sandbox.ips.to_vec();
+        }
+        report.fault = match &self.ending {
+            Some(ending) if self.finished => ending.fault.clone(),
+            _ => self.sandbox.fault.as_deref().cloned(),
+        };
+        let cut_short = self.finished && self.was_initialized();
+        let containers = self.containers.iter();
+        report.containers =
+            containers.filter_map(|it| it.report(self.plan.restart, self.ending.is_some(), cut_short)).collect();
+        Some(report)
+    }
+
+    fn was_initialized(&self) -> bool {
+        let regular_ran = |container: &Container| container.plan.role == Role::Regular && container.latest.is_some();
+        !self.containers.iter().any(Container::holds_the_rest) || self.containers.iter().any(regular_ran)
+    }
+}
+
+impl Container {
+    /// `cut_short`: the pod has finished, and a regular container that never ran counts as failed.
+    fn report(&self, policy: RestartPolicy, ending: bool, cut_short: bool) -> Option<ContainerReport> {
+        let run = self.run().filter(|run| !run.in_post_start);
+        let waiting = || ContainerState::Waiting(self.trouble.as_deref().cloned());
+        let mut attempt = self.latest.as_ref().map_or(0, |latest| latest.number);
+        let (state, last) = match (&self.exit, run) {
+            // The API server lets a success be taken back only under `Always`, so a rerun in a new sandbox is not shown.
+            (Some(exit), _) if self.plan.role == Role::Init && policy != RestartPolicy::Always && exit.code == 0 => {
+                (ContainerState::Terminated(exit.clone()), &self.earlier_exit)
+            }
+            (_, Some(run)) => (ContainerState::Running { since: run.since }, &self.exit),
+            (_, None) if self.run().is_some() => (waiting(), &self.exit),
+            (Some(exit), None) if ending || (self.trouble.is_none() && !self.replace) => {
+                (ContainerState::Terminated(exit.clone()), &self.earlier_exit)
+            }
+            (None, None) if cut_short && self.plan.role == Role::Regular => {
+                (ContainerState::Terminated(Box::new(Exit::unknown(NEVER_RAN))), &None)
+            }
+            (None, None) if self.trouble.is_none() => return None,
+            (_, None) => (waiting(), &self.exit),
+        };
+        let shows_run = matches!(state, ContainerState::Running { .. });
+        if self.run().is_some() && !shows_run {
+            attempt = attempt.saturating_sub(1);
+        }
+        let mut report = ContainerReport::new(self.plan.name.clone(), state);
+        (report.attempt, report.last) = (attempt, last.clone());
+        report.started = shows_run && run.is_some_and(|run| run.started);
+        report.ready = report.started && self.plan.role != Role::Init && run.is_some_and(|run| run.ready);
+        if let Some(latest) = &self.latest {
+            (report.image, report.image_id) = (Some(latest.image.clone()), latest.image_id.clone());
+        }
+        Some(report)
+    }
+}
