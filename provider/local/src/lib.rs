@@ -1,1 +1,5 @@
 //! An Outrigger backend that runs OCI containers with no daemon.
+
+mod cni;
+mod logs;
+mod seccomp;
