@@ -1,0 +1,102 @@
+//! Control planes: one that all tests share, and private ones for tests that break or reconfigure theirs.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::control_plane::{ControlPlane, Options, Program, answers};
+use super::machine::{HOST, free_port, log_folder, scratch};
+use super::node::{Backend, NodeBuilder};
+use super::{Shared, output};
+
+/// A start takes seconds of CPU, which the other tests' deadlines would pay for.
+static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(3);
+
+/// The control plane that all tests share.
+pub(crate) async fn shared() -> Result<&'static Cluster> {
+    static CLUSTER: Shared<Cluster> = Shared::new();
+    CLUSTER.get(Cluster::start("shared-cluster", 6443, &[], None)).await
+}
+
+/// A client certificate, and a kubeconfig with it.
+#[derive(Clone, Debug)]
+pub(crate) struct Identity {
+    pub(crate) kubeconfig: PathBuf,
+    pub(crate) certificate: PathBuf,
+    pub(crate) key: PathBuf,
+}
+
+/// A control plane, which ends when it is dropped.
+pub(crate) struct Cluster {
+    /// Has full rights.
+    pub(crate) client: kube::Client,
+    /// Has full rights.
+    pub(crate) kubeconfig: PathBuf,
+    /// The CA of the API server, of its clients, and of approved signing requests.
+    pub(crate) ca_file: PathBuf,
+    /// The API server's port on [`HOST`].
+    pub(crate) port: u16,
+    plane: ControlPlane,
+    _turn: Option<SemaphorePermit<'static>>,
+}
+
+impl Cluster {
+    /// A control plane of the test's own. `{ca}` in a flag for its API server stands for [`Self::ca_file`].
+    pub(crate) async fn private(api_server_flags: &[&str]) -> Result<Self> {
+        let turn = PRIVATE_CLUSTERS.acquire().await?;
+        Self::start("cluster", free_port(), api_server_flags, Some(turn)).await
+    }
+
+    async fn start(name: &str, port: u16, flags: &[&str], turn: Option<SemaphorePermit<'static>>) -> Result<Self> {
+        let plane = ControlPlane::start(&Options {
+            state: scratch(name),
+            logs: log_folder(name)?,
+            address: (HOST, port).into(),
+            etcd_ports: [free_port(), free_port()],
+            api_server_flags: flags.iter().map(|&flag| flag.to_owned()).collect(),
+        })
+        .await?;
+        let ca_file = plane.issuer.authority.pair.certificate.clone();
+        Ok(Self {
+            client: plane.client.clone(),
+            kubeconfig: plane.kubeconfig.clone(),
+            ca_file,
+            port,
+            plane,
+            _turn: turn,
+        })
+    }
+
+    /// Credentials for any user. The group `system:masters` has full rights.
+    pub(crate) fn user(&self, name: &str, group: &str) -> Result<Identity> {
+        let pair = self.plane.issuer.client(name, group)?;
+        Ok(Identity { kubeconfig: self.plane.issuer.kubeconfig(&pair)?, certificate: pair.certificate, key: pair.key })
+    }
+
+    /// The files of a certificate and key for a server on [`HOST`], from the cluster's CA.
+    pub(crate) fn serving_certificate(&self, name: &str) -> Result<(PathBuf, PathBuf)> {
+        let pair = self.plane.issuer.authority.issue(name, None, &[HOST.to_string()])?;
+        Ok((pair.certificate, pair.key))
+    }
+
+    pub(crate) fn api_server(&self) -> &Program {
+        &self.plane.api_server
+    }
+
+    /// Waits until the API server is ready, as after starting it again.
+    pub(crate) async fn ready(&self) -> Result<()> {
+        Program::wait_until(&self.plane.programs(), async || answers(&self.client, "/readyz").await).await
+    }
+
+    /// Runs kubectl with full rights. It must succeed.
+    pub(crate) async fn kubectl(&self, args: &[&str]) -> Result<String> {
+        let kubeconfig = format!("--kubeconfig={}", self.kubeconfig.display());
+        output("kubectl", &[&[kubeconfig.as_str()], args].concat()).await
+    }
+
+    /// A node of the test's own.
+    pub(crate) fn node(&self, backend: Backend) -> NodeBuilder<'_> {
+        NodeBuilder::new(self, backend)
+    }
+}

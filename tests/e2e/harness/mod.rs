@@ -1,0 +1,46 @@
+//! Real control planes, a registry and nodes for tests, started on demand on a machine of namespaces.
+
+pub(crate) mod case;
+mod cluster;
+#[path = "../../../src/dev/control_plane/mod.rs"]
+mod control_plane;
+mod machine;
+mod node;
+mod registry;
+mod runner;
+
+use anyhow::{Context, Result, ensure};
+pub(crate) use rustix::process::Signal;
+
+pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, until, within};
+pub(crate) use self::cluster::{Cluster, Identity, shared};
+pub(crate) use self::control_plane::{Launch, Program, answers, connect};
+pub(crate) use self::machine::{HOST, free_port, is_root, log_file, scratch};
+pub(crate) use self::node::{Backend, Node, local, mock};
+pub(crate) use self::registry::{REGISTRY, registry};
+pub(crate) use self::runner::{Test, main, test};
+
+/// The program under test.
+pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_outrigger");
+
+/// Runs a program that must succeed, and returns its standard output.
+pub(crate) async fn output(program: &str, args: &[&str]) -> Result<String> {
+    let ran = tokio::process::Command::new(program).args(args).kill_on_drop(true).output().await;
+    let ran = ran.with_context(|| format!("cannot run {program}; `make tools` installs it"))?;
+    ensure!(ran.status.success(), "{program} {}: {}", args.join(" "), String::from_utf8_lossy(&ran.stderr));
+    Ok(String::from_utf8(ran.stdout)?)
+}
+
+/// Something that all tests share, started by the first that needs it. A failure is not tried again.
+struct Shared<T>(tokio::sync::OnceCell<Result<T, String>>);
+
+impl<T> Shared<T> {
+    const fn new() -> Self {
+        Self(tokio::sync::OnceCell::const_new())
+    }
+
+    async fn get(&self, start: impl Future<Output = Result<T>>) -> Result<&T> {
+        let started = self.0.get_or_init(async || start.await.map_err(|error| format!("{error:#}"))).await;
+        started.as_ref().map_err(|error| anyhow::anyhow!("{error}"))
+    }
+}

@@ -1,0 +1,102 @@
+//! A real registry with the test images, all made of one static busybox.
+//!
+//! | Image | What is in it |
+//! |---|---|
+//! | `busybox:1` | The applets, the user `app` (1234:4321, also in group 5555) and the command `sh` |
+//! | `pause:1` | The same, with an entry point that waits for SIGTERM |
+//! | `configured:1` | The same, with an entry point, a command, a variable, a working folder and a user |
+//! | `layered:1` | The same, with two more layers whose whiteouts shape `/data` |
+
+use std::path::Path;
+use std::{fs, io};
+
+use anyhow::Result;
+use tar::EntryType;
+use tokio::net::TcpStream;
+
+use super::machine::{log_file, scratch, tools};
+use super::{Launch, Program, Shared, output};
+
+pub(crate) const REGISTRY: &str = "localhost:5000";
+const ADDRESS: &str = "127.0.0.1:5000";
+
+/// Waits until the registry serves the images. A `local` node does so before it starts.
+pub(crate) async fn registry() -> Result<()> {
+    static SERVER: Shared<Program> = Shared::new();
+    SERVER.get(start()).await.map(drop)
+}
+
+async fn start() -> Result<Program> {
+    let server = Launch::new("crane", log_file("registry")).args(["registry", "serve"]).flag("address", ADDRESS);
+    let server = server.start().await?;
+    Program::wait_until(&[&server], async || TcpStream::connect(ADDRESS).await.is_ok()).await?;
+
+    let folder = scratch("layers");
+    let busybox = fs::read(tools().join("bin/busybox"))?;
+    let applets = output("busybox", &["--list"]).await?;
+    let applets: Vec<_> = applets.lines().filter(|&name| name != "busybox").map(|name| format!("bin/{name}")).collect();
+    let mut base = vec![
+        Entry::File("bin/busybox", &busybox),
+        Entry::File("etc/passwd", b"root:x:0:0::/root:/bin/sh\napp:x:1234:4321::/home/app:/bin/sh\n"),
+        Entry::File("etc/group", b"root:x:0:\napp:x:4321:\nextra:x:5555:app\n"),
+    ];
+    base.extend(applets.iter().map(|path| Entry::Applet(path)));
+    let base = layer(&folder.join("base"), &["bin", "etc", "tmp", "root", "var", "home", "home/app"], &base)?;
+    let data = |name, files: [(&str, &[u8]); 3]| {
+        layer(&folder.join(name), &["data", "data/opaque"], &files.map(|(path, content)| Entry::File(path, content)))
+    };
+    let lower = data("lower", [("data/kept", b"kept\n"), ("data/gone", b"gone\n"), ("data/opaque/old", b"old\n")])?;
+    let upper =
+        data("upper", [("data/.wh.gone", b""), ("data/opaque/.wh..wh..opq", b""), ("data/opaque/new", b"new\n")])?;
+
+    let (plain, busybox) = (format!("{REGISTRY}/base:1"), format!("{REGISTRY}/busybox:1"));
+    let platform = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
+    let pause = "--entrypoint=sh,-c,trap 'exit 0' TERM INT; sleep 2147483647 & wait";
+    let configured =
+        ["--entrypoint=echo,entry", "--cmd=default", "--env=FROM_IMAGE=image", "--workdir=/home/app", "--user=app"];
+    push("base", &["append", "--oci-empty-base", "-f", &base]).await?;
+    push("busybox", &["mutate", &plain, "--set-platform", platform, "--env=PATH=/bin", "--cmd=sh"]).await?;
+    push("pause", &["mutate", &busybox, pause]).await?;
+    push("configured", &[&["mutate", &busybox][..], &configured].concat()).await?;
+    push("layered", &["append", "-b", &busybox, "-f", &lower, "-f", &upper]).await?;
+    Ok(server)
+}
+
+async fn push(name: &str, crane_args: &[&str]) -> Result<()> {
+    output("crane", &[crane_args, &["-t", &format!("{REGISTRY}/{name}:1")]].concat()).await.map(drop)
+}
+
+enum Entry<'a> {
+    File(&'a str, &'a [u8]),
+    /// A link to `busybox`.
+    Applet(&'a str),
+}
+
+/// Writes a layer and returns its path.
+fn layer(path: &Path, folders: &[&str], entries: &[Entry]) -> io::Result<String> {
+    let header = |kind, mode, size: usize| {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_size(size as u64);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(0);
+        header
+    };
+    let mut archive = tar::Builder::new(fs::File::create(path)?);
+    for &folder in folders {
+        let mode = if folder == "tmp" { 0o1777 } else { 0o755 };
+        archive.append_data(&mut header(EntryType::Directory, mode, 0), folder, io::empty())?;
+    }
+    for entry in entries {
+        match *entry {
+            Entry::File(path, data) => {
+                archive.append_data(&mut header(EntryType::Regular, 0o755, data.len()), path, data)
+            }
+            Entry::Applet(path) => archive.append_link(&mut header(EntryType::Symlink, 0o755, 0), path, "busybox"),
+        }?;
+    }
+    archive.finish()?;
+    Ok(path.display().to_string())
+}
