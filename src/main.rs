@@ -1,3 +1,5 @@
 //! The `outrigger` program.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    outrigger::main()
+}

@@ -26,7 +26,8 @@ pub trait Backend: Send + Sync + 'static {
     /// Lists every pod that the backend still holds anything of for `node`, finished ones too.
     ///
     /// Runs before any pod is handed over, and is repeated until it succeeds; a [rejection](crate::Error::rejected) ends
-    /// the node. Return a complete inventory or an error: what is listed and no longer wanted gets removed.
+    /// the node. Asked again, while pods run, whenever the node has had to list its pods anew. Return a complete inventory
+    /// or an error: what is listed and no longer wanted gets removed.
     async fn recover(&self, node: &NodeIdentity) -> Result<Vec<PodRef>> {
         let _ = node;
         Ok(Vec::new())

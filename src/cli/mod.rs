@@ -1,0 +1,148 @@
+//! The command line.
+
+pub(crate) mod backends;
+pub(crate) mod duration;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use clap::{Parser, Subcommand};
+use outrigger_contract::Provider;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::backends::{BackendName, Setup};
+use crate::node::{self, NodeOptions};
+use crate::telemetry::{self, LogOptions};
+
+/// A virtual kubelet. With no command, it runs a node.
+#[derive(Parser)]
+#[command(name = "outrigger", version, args_conflicts_with_subcommands = true, args_override_self = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// The backend that runs the pods.
+    #[arg(long, value_enum, default_value = "local")]
+    provider: BackendName,
+    #[command(flatten)]
+    node: NodeOptions,
+    #[command(flatten)]
+    log: LogOptions,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Prints the version.
+    Version,
+}
+
+/// A virtual kubelet.
+#[derive(Parser)]
+#[command(args_override_self = true)]
+struct CustomArguments {
+    #[command(flatten)]
+    node: NodeOptions,
+    #[command(flatten)]
+    log: LogOptions,
+}
+
+/// The `outrigger` program, with its built-in backends. Call it first in `main`, before any thread is started.
+pub fn main() -> ExitCode {
+    #[cfg(feature = "local")]
+    if let Some(code) = outrigger_local::dispatch() {
+        return code;
+    }
+    let Arguments { command, provider, node, log } = parse();
+    execute(&log, async move {
+        match command {
+            None => serve(node, provider.keeps_state(), |setup| provider.open(setup)).await,
+            Some(Command::Version) => {
+                println!("outrigger {}", env!("CARGO_PKG_VERSION"));
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    })
+}
+
+/// Runs a node on a backend of your own, with the flags of the `outrigger` program, until SIGTERM or SIGINT.
+///
+/// Call it from a synchronous `main`. It starts tokio, and calls `open` inside it.
+pub fn main_with<P: Provider>(open: impl FnOnce(&Setup) -> outrigger_contract::Result<P>) -> ExitCode {
+    let CustomArguments { node, log } = parse();
+    execute(&log, serve(node, true, |setup| Ok(Arc::new(open(setup)?))))
+}
+
+async fn serve(
+    options: NodeOptions,
+    keeps_state: bool,
+    open: impl FnOnce(&Setup) -> anyhow::Result<Arc<dyn Provider>>,
+) -> anyhow::Result<ExitCode> {
+    node::run(options, keeps_state, open, interrupted()?).await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Resolves at the first SIGTERM or SIGINT after this call.
+pub(crate) fn interrupted() -> anyhow::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+fn parse<T: Parser>() -> T {
+    T::try_parse().unwrap_or_else(|error| {
+        if !error.use_stderr() || error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+            error.exit();
+        }
+        let text = error.render().to_string();
+        let cause = text.split("\nUsage:").next().and_then(|text| text.split("\nFor more information").next());
+        eprintln!("{} (see --help)", one_line(cause.unwrap_or(&text)));
+        std::process::exit(error.exit_code())
+    })
+}
+
+fn execute(log: &LogOptions, work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+    let run = || {
+        // It fails only if the embedding program has chosen a provider already.
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        raise_open_file_limit();
+        let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+        let telemetry = telemetry::start(log, runtime.handle())?;
+        let outcome = runtime.block_on(work);
+        telemetry.flush();
+        runtime.shutdown_background();
+        outcome
+    };
+    run().unwrap_or_else(|error: anyhow::Error| {
+        eprintln!("error: {}", one_line(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
+}
+
+/// Each watched Secret and each stream holds a socket, and the usual soft limit is 1,024.
+fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // A refusal leaves the lower limit, which small nodes never reach.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+fn one_line(text: &str) -> String {
+    text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn no_two_flags_collide() {
+        Arguments::command().debug_assert();
+        CustomArguments::command().debug_assert();
+    }
+}

@@ -1,0 +1,163 @@
+//! The connection to the API server: every request has a deadline and is counted.
+
+use std::fmt::Debug;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, anyhow};
+use futures::{Stream, StreamExt, TryFutureExt};
+use kube::client::{Body, ClientBuilder};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::runtime::watcher;
+use kube::{Api, Client, Config, Resource};
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+use tower::{BoxError, ServiceBuilder};
+
+use crate::metrics::Metrics;
+use crate::retry::Backoff;
+
+/// How long the API server may take to begin a reply.
+const REPLY_DEADLINE: Duration = Duration::from_secs(15);
+/// How long a connection may be silent. Above the 290 s after which a watch is renewed.
+const SILENCE_LIMIT: Duration = Duration::from_secs(310);
+
+/// Reads `path`; else `$KUBECONFIG` or `~/.kube/config`; else the service account of the pod that this runs in.
+pub(crate) async fn configuration(path: Option<&Path>) -> anyhow::Result<Config> {
+    let in_cluster = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    let file = match path {
+        Some(path) => Kubeconfig::read_from(path).map_err(|error| anyhow!("kubeconfig {}: {error}", path.display()))?,
+        None => match Kubeconfig::read() {
+            Ok(file) => file,
+            Err(kube::config::KubeconfigError::ReadConfig(..) | kube::config::KubeconfigError::FindPath) if in_cluster => {
+                return Config::incluster().map_err(|error| anyhow!("the pod's service account: {error}"));
+            }
+            Err(error) => return Err(anyhow!("no usable kubeconfig, pass --kubeconfig: {error}")),
+        },
+    };
+    let name = path.map_or("in use".into(), Path::to_string_lossy);
+    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+        .await
+        .map_err(|error| anyhow!("kubeconfig {name}: {error}"))
+}
+
+/// A client that never retries by itself: each caller knows how long its request matters.
+pub(crate) fn connect(mut config: Config, metrics: Arc<Metrics>) -> anyhow::Result<Client> {
+    config.default_retry = false;
+    config.connect_timeout = Some(Duration::from_secs(10));
+    config.read_timeout = Some(SILENCE_LIMIT);
+    let agent = http::HeaderValue::from_static(concat!("outrigger/", env!("CARGO_PKG_VERSION")));
+    config.headers.push((http::header::USER_AGENT, agent));
+    let layers = ServiceBuilder::new().layer_fn(move |inner| Measured { inner, metrics: metrics.clone() });
+    let builder = ClientBuilder::try_from(config).context("the kubeconfig's credentials cannot be used")?;
+    Ok(builder.with_layer(&layers).build())
+}
+
+struct Measured<S> {
+    inner: S,
+    metrics: Arc<Metrics>,
+}
+
+impl<S, B> tower::Service<http::Request<Body>> for Measured<S>
+where
+    S: tower::Service<http::Request<Body>, Response = http::Response<B>, Error = BoxError>,
+    S::Future: Send + 'static,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = futures::future::BoxFuture<'static, Result<S::Response, BoxError>>;
+
+    fn poll_ready(&mut self, context: &mut std::task::Context<'_>) -> std::task::Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let (method, began, metrics) = (request.method().clone(), Instant::now(), self.metrics.clone());
+        let reply = tokio::time::timeout(REPLY_DEADLINE, self.inner.call(request));
+        Box::pin(async move {
+            let reply = reply.unwrap_or_else(|_| Err("the API server did not answer in time".into())).await;
+            let status = reply.as_ref().ok().map(http::Response::status);
+            let code = status.as_ref().map_or("none", http::StatusCode::as_str);
+            metrics.api_requests.with_label_values(&[method.as_str(), code]).observe(began.elapsed().as_secs_f64());
+            reply
+        })
+    }
+}
+
+/// Bounds a whole call, its reply's body included.
+pub(crate) async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+    let late = |_| Err(kube::Error::Service("the API server did not finish its answer in time".into()));
+    tokio::time::timeout(2 * REPLY_DEADLINE, call).await.unwrap_or_else(late)
+}
+
+/// The HTTP status of a refusal.
+pub(crate) fn code(error: &kube::Error) -> Option<u16> {
+    match error {
+        kube::Error::Api(status) => Some(status.code),
+        _ => None,
+    }
+}
+
+/// Whether the failure is the API server's or the network's, and no verdict on this one request.
+pub(crate) fn is_outage(error: &kube::Error) -> bool {
+    code(error).is_none_or(|code| code == 429 || code >= 500)
+}
+
+/// One line: the API server's own message, or the deepest cause.
+pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let deepest = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let status = deepest.downcast_ref::<Box<kube::core::Status>>();
+    status.map_or_else(|| deepest.to_string(), |status| status.message.clone())
+}
+
+/// Lists and watches without end. After each failure, which is passed on, it pauses before it tries again.
+pub(crate) fn watch<K>(
+    api: Api<K>,
+    config: watcher::Config,
+) -> impl Stream<Item = Result<watcher::Event<K>, String>> + Send + Unpin + use<K>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let start = (watcher(api, config).boxed(), Backoff::api(), None::<Instant>, false);
+    futures::stream::unfold(start, |(mut events, mut backoff, failed_at, must_pause)| async move {
+        if must_pause {
+            backoff.pause().await;
+        }
+        match events.next().await? {
+            Ok(event) => Some((Ok(event), (events, backoff, failed_at, false))),
+            Err(error) => {
+                // By time, since a list that fails again and again also yields events.
+                if failed_at.is_some_and(|at| at.elapsed() > Duration::from_secs(60)) {
+                    backoff.reset();
+                }
+                Some((Err(explain(&error)), (events, backoff, Some(Instant::now()), true)))
+            }
+        }
+    })
+    .boxed()
+}
+
+/// The object of one name as it changes: `None` while there is none.
+pub(crate) fn watch_one<K>(api: Api<K>, name: &str) -> impl Stream<Item = Result<Option<K>, String>> + Send + use<K>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let mut listed = None;
+    watch(api, watcher::Config::default().fields(&format!("metadata.name={name}"))).filter_map(move |event| {
+        std::future::ready(match event {
+            Ok(watcher::Event::Init) => {
+                listed = None;
+                None
+            }
+            Ok(watcher::Event::InitApply(object)) => {
+                listed = Some(object);
+                None
+            }
+            Ok(watcher::Event::InitDone) => Some(Ok(listed.take())),
+            Ok(watcher::Event::Apply(object)) => Some(Ok(Some(object))),
+            Ok(watcher::Event::Delete(_)) => Some(Ok(None)),
+            Err(error) => Some(Err(error)),
+        })
+    })
+}

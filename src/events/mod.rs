@@ -1,0 +1,129 @@
+//! Records events through core `v1`, the only events API that a node's identity may use.
+
+mod correlator;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client};
+use outrigger_contract::{Event, EventKind, PodRef};
+use serde_json::json;
+use tokio::sync::mpsc;
+
+use self::correlator::{Correlator, Series};
+use crate::cluster;
+use crate::metrics::Metrics;
+use crate::retry::Backoff;
+
+/// One pod's events go through one lane, in order.
+const LANES: usize = 4;
+/// Events past this many in a lane are dropped and counted.
+const LANE_CAPACITY: usize = 1024;
+/// About a minute of an outage.
+const MOST_TRIES: usize = 24;
+
+struct Queued {
+    pod: PodRef,
+    /// Such as `spec.containers{main}`.
+    field_path: Option<String>,
+    event: Event,
+    at: Timestamp,
+}
+
+/// Sends events in the background. Recording never blocks.
+pub(crate) struct Events {
+    lanes: Vec<mpsc::Sender<Box<Queued>>>,
+    hasher: RandomState,
+    metrics: Arc<Metrics>,
+}
+
+impl Events {
+    /// `component` and `host` are the events' source.
+    pub(crate) fn start(client: &Client, component: &'static str, host: &str, metrics: &Arc<Metrics>) -> Self {
+        let lane = |_| {
+            let (queue, queued) = mpsc::channel(LANE_CAPACITY);
+            let sender = Sender { client: client.clone(), component, host: host.to_owned(), metrics: metrics.clone() };
+            tokio::spawn(sender.run(queued));
+            queue
+        };
+        Self { lanes: (0..LANES).map(lane).collect(), hasher: RandomState::new(), metrics: metrics.clone() }
+    }
+
+    pub(crate) fn record(&self, pod: &PodRef, field_path: Option<String>, event: Event) {
+        let lane = &self.lanes[self.hasher.hash_one(&pod.uid) as usize % LANES];
+        if lane.try_send(Box::new(Queued { pod: pod.clone(), field_path, event, at: Timestamp::now() })).is_err() {
+            self.metrics.count_error("event");
+        }
+    }
+}
+
+struct Sender {
+    client: Client,
+    component: &'static str,
+    host: String,
+    metrics: Arc<Metrics>,
+}
+
+impl Sender {
+    async fn run(self, mut queue: mpsc::Receiver<Box<Queued>>) {
+        let mut correlator = Correlator::default();
+        while let Some(queued) = queue.recv().await {
+            let Some(series) = correlator.admit(&queued.pod.uid, &queued.event, queued.at) else { continue };
+            let mut backoff = Backoff::api();
+            for tries in 1.. {
+                match cluster::in_time(self.send(&queued, &series)).await {
+                    Err(error) if cluster::is_outage(&error) && tries < MOST_TRIES => backoff.pause().await,
+                    // 409: an earlier try arrived after all.
+                    Err(error) if cluster::code(&error) != Some(409) => {
+                        self.metrics.count_error("event");
+                        tracing::debug!("an event of pod {} was dropped: {}", queued.pod.name, cluster::explain(&error));
+                        break;
+                    }
+                    _ => break,
+                }
+            }
+        }
+    }
+
+    async fn send(&self, queued: &Queued, series: &Series) -> kube::Result<()> {
+        let Queued { pod, field_path, event, at } = queued;
+        let api: Api<core::Event> = Api::namespaced(self.client.clone(), &pod.namespace);
+        let stem = pod.name[..pod.name.floor_char_boundary(230)].trim_end_matches(['-', '.']);
+        let name = format!("{stem}.{:x}", series.id);
+        if series.count > 1 {
+            let patch = json!({"count": series.count, "lastTimestamp": Time(*at), "message": series.message});
+            match api.patch_metadata(&name, &PatchParams::default(), &Patch::Merge(patch)).await {
+                // It has expired.
+                Err(error) if cluster::code(&error) == Some(404) => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+        let object = core::Event {
+            metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
+            involved_object: core::ObjectReference {
+                api_version: Some("v1".into()),
+                kind: Some("Pod".into()),
+                namespace: Some(pod.namespace.to_string()),
+                name: Some(pod.name.to_string()),
+                uid: Some(pod.uid.to_string()),
+                field_path: field_path.clone(),
+                resource_version: None,
+            },
+            type_: Some(if event.kind == EventKind::Normal { "Normal" } else { "Warning" }.into()),
+            reason: Some(event.cause.reason.to_string()),
+            message: Some(series.message.clone()),
+            count: Some(series.count),
+            first_timestamp: Some(Time(series.first)),
+            last_timestamp: Some(Time(*at)),
+            source: Some(core::EventSource { component: Some(self.component.into()), host: Some(self.host.clone()) }),
+            reporting_component: Some(self.component.into()),
+            reporting_instance: Some(self.host.clone()),
+            ..core::Event::default()
+        };
+        api.create(&PostParams::default(), &object).await.map(drop)
+    }
+}

@@ -1,0 +1,138 @@
+//! Secrets and ConfigMaps: one watch for each name that is in use, shared by its pods.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::{Api, Client};
+use outrigger_contract::{Data, PodRef, PodUid, Result, Sensitive};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Known;
+use crate::cluster;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Kind {
+    ConfigMap,
+    Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Key {
+    kind: Kind,
+    namespace: Arc<str>,
+    name: Arc<str>,
+}
+
+type Content = Known<Option<Arc<Data>>>;
+
+struct Watched {
+    content: watch::Receiver<Content>,
+    pods: HashMap<PodUid, watch::Sender<()>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+pub(super) struct Objects {
+    client: Client,
+    watched: Mutex<HashMap<Key, Watched>>,
+}
+
+/// One pod's interest in one object. The watch ends with the last.
+pub(super) struct Subscription {
+    objects: Arc<Objects>,
+    key: Key,
+    pod: PodUid,
+    content: watch::Receiver<Content>,
+}
+
+impl Objects {
+    pub(super) fn new(client: Client) -> Arc<Self> {
+        Arc::new(Self { client, watched: Mutex::default() })
+    }
+
+    pub(super) fn subscribe(self: &Arc<Self>, kind: Kind, pod: &PodRef, name: &str, changed: watch::Sender<()>) -> Subscription {
+        let key = Key { kind, namespace: pod.namespace.clone(), name: name.into() };
+        let mut all = self.watched.lock();
+        let watched = all.entry(key.clone()).or_insert_with(|| {
+            let (publisher, content) = watch::channel(Known::Unknown(None));
+            let task = tokio::spawn(self.clone().follow(key.clone(), publisher));
+            Watched { content, pods: HashMap::new(), _task: AbortOnDropHandle::new(task) }
+        });
+        watched.pods.insert(pod.uid.clone(), changed);
+        Subscription { objects: self.clone(), key, pod: pod.uid.clone(), content: watched.content.clone() }
+    }
+
+    async fn follow(self: Arc<Self>, key: Key, publisher: watch::Sender<Content>) {
+        let began = tokio::time::Instant::now();
+        let mut versions = self.versions(&key);
+        while let Some(version) = versions.next().await {
+            let content = match version {
+                Ok(data) => Known::Value(data.map(Arc::new)),
+                Err(error) => {
+                    publisher.send_modify(|known| known.note_failure(error));
+                    continue;
+                }
+            };
+            let before = publisher.send_replace(content.clone());
+            // A prompt first answer is no change: those who asked are still waiting for it.
+            let awaited = matches!(before, Known::Unknown(_)) && began.elapsed() < super::FIRST_ANSWER_LIMIT / 2;
+            if before != content && !awaited {
+                let all = self.watched.lock();
+                all.get(&key).iter().flat_map(|watched| watched.pods.values()).for_each(|pod| pod.send_replace(()));
+            }
+        }
+    }
+
+    fn versions(&self, key: &Key) -> BoxStream<'static, Result<Option<Data>, String>> {
+        let client = self.client.clone();
+        match key.kind {
+            Kind::ConfigMap => cluster::watch_one(Api::<ConfigMap>::namespaced(client, &key.namespace), &key.name)
+                .map_ok(|found| found.map(of_config_map))
+                .boxed(),
+            Kind::Secret => cluster::watch_one(Api::<Secret>::namespaced(client, &key.namespace), &key.name)
+                .map_ok(|found| found.map(of_secret))
+                .boxed(),
+        }
+    }
+}
+
+impl Subscription {
+    pub(super) async fn current(&self) -> Result<Option<Arc<Data>>> {
+        let what = format!("{:?} {}/{}", self.key.kind, self.key.namespace, self.key.name);
+        super::read(self.content.clone(), &what, Clone::clone).await
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut all = self.objects.watched.lock();
+        if let Some(watched) = all.get_mut(&self.key) {
+            watched.pods.remove(&self.pod);
+            if watched.pods.is_empty() {
+                all.remove(&self.key);
+            }
+        }
+    }
+}
+
+fn entries<T>(map: Option<BTreeMap<String, T>>, bytes: fn(T) -> Bytes) -> BTreeMap<String, Sensitive<Bytes>> {
+    map.into_iter().flatten().map(|(key, value)| (key, Sensitive(bytes(value)))).collect()
+}
+
+pub(crate) fn of_config_map(map: ConfigMap) -> Data {
+    let mut data = Data::default();
+    data.entries = entries(map.data, Bytes::from);
+    data.binary = entries(map.binary_data, |value| value.0.into());
+    data
+}
+
+pub(crate) fn of_secret(secret: Secret) -> Data {
+    let mut data = Data::default();
+    data.entries = entries(secret.data, |value| value.0.into());
+    data
+}

@@ -1,0 +1,64 @@
+//! What the rest of the process knows of its Node.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use outrigger_contract::Resources;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, timeout};
+
+use super::lease::LeaseGate;
+
+/// How long a read counts as fresh, and how long it may take.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+
+/// The Node as the API server has it, with what others have added.
+#[derive(Debug, PartialEq)]
+pub(crate) struct NodeView {
+    pub(crate) uid: String,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) allocatable: Resources,
+}
+
+impl NodeView {
+    pub(super) fn of(node: &Node) -> Arc<Self> {
+        Arc::new(Self {
+            uid: node.metadata.uid.clone().unwrap_or_default(),
+            labels: node.metadata.labels.clone().unwrap_or_default(),
+            allocatable: node.status.as_ref().and_then(|status| status.allocatable.clone()).unwrap_or_default(),
+        })
+    }
+}
+
+pub(crate) struct NodeHandle {
+    pub(crate) ips: Vec<IpAddr>,
+    pub(crate) lease: LeaseGate,
+    /// Why the backend cannot list its pods, which is an outage too.
+    pub(crate) inventory_failure: watch::Sender<Option<String>>,
+    pub(super) name: String,
+    pub(super) api: Api<Node>,
+    pub(super) view: watch::Sender<Arc<NodeView>>,
+    pub(super) last_read: Mutex<Option<Instant>>,
+}
+
+impl NodeHandle {
+    pub(crate) fn view(&self) -> Arc<NodeView> {
+        self.view.borrow().clone()
+    }
+
+    /// The view after a read of the Node, unless there has just been one or the API server is slow.
+    pub(crate) async fn fresh_view(&self) -> Arc<NodeView> {
+        let mut last_read = self.last_read.lock().await;
+        if last_read.is_none_or(|at| at.elapsed() > FRESH_FOR) {
+            if let Ok(Ok(node)) = timeout(FRESH_FOR, self.api.get(&self.name)).await {
+                self.view.send_replace(NodeView::of(&node));
+            }
+            *last_read = Some(Instant::now());
+        }
+        self.view()
+    }
+}

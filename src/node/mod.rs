@@ -1,0 +1,161 @@
+//! A node from start to stop: it registers, keeps its lease, and runs the pod synchronizer and the kubelet API.
+
+mod handle;
+mod lease;
+mod object;
+mod options;
+mod registrar;
+mod root;
+mod startup;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use outrigger_contract::{NodeFacts, NodeIdentity, Provider};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+pub(crate) use self::handle::{NodeHandle, NodeView};
+use self::object::{Blueprint, Health};
+use self::options::EventLevel;
+pub(crate) use self::options::NodeOptions;
+use self::registrar::Registrar;
+use self::root::Root;
+use self::startup::Patience;
+use crate::cli::backends::Setup;
+use crate::cluster;
+use crate::events::Events;
+use crate::inputs::Sources;
+use crate::metrics::Metrics;
+use crate::pods::{Parts, Synchronizer};
+use crate::readiness::Readiness;
+
+/// A node that has started. Dropping it stops the node and leaves its pods running.
+struct Running {
+    tasks: JoinSet<anyhow::Result<()>>,
+    pods: Arc<Synchronizer>,
+    _root: Option<Root>,
+}
+
+/// Runs a node until `stop` resolves. A backend that does not keep state gets a root folder only if one is named.
+pub(crate) async fn run(
+    options: NodeOptions,
+    keeps_state: bool,
+    open: impl FnOnce(&Setup) -> anyhow::Result<Arc<dyn Provider>>,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let mut stop = std::pin::pin!(stop);
+    let mut node = tokio::select! {
+        node = start(options, keeps_state, open) => node?,
+        () = &mut stop => return Ok(()),
+    };
+    let outcome = tokio::select! {
+        Some(ended) = node.tasks.join_next() => ended?,
+        () = stop => Ok(()),
+    };
+    node.tasks.shutdown().await;
+    node.pods.close_spans();
+    outcome
+}
+
+async fn start(
+    options: NodeOptions,
+    keeps_state: bool,
+    open: impl FnOnce(&Setup) -> anyhow::Result<Arc<dyn Provider>>,
+) -> anyhow::Result<Running> {
+    // All that can be wrong on this machine is found before the cluster hears of the node.
+    let name = options.nodename.clone();
+    let mut facts = startup::facts(&options)?;
+    let config = cluster::configuration(options.kubeconfig.as_deref()).await?;
+    let server = config.cluster_url.clone();
+    let metrics = Arc::new(Metrics::new()?);
+    let client = cluster::connect(config, metrics.clone())?;
+    let root_dir = std::path::absolute(options.root_dir.clone().unwrap_or_else(|| root::default_path(&name)))?;
+    let root = (keeps_state || options.root_dir.is_some()).then(|| Root::lock(&root_dir, &name)).transpose()?;
+    let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
+    let provider = open(&setup)?;
+    let port = 10250; // SERVING-BIND
+
+    let patience = Patience::new(&server, options.startup_timeout, root.as_ref().is_some_and(Root::is_claimed));
+    let cluster = patience.insist("reach the API server", async || startup::cluster_id(&client).await).await?;
+    let identity = NodeIdentity::new(cluster, &name);
+    root.iter().try_for_each(|root| root.claim(&identity))?;
+    facts.ips = startup::node_ips(&options.node_ip, &server).await?;
+
+    let mut health = Health::default();
+    registrar::examine(&*provider, &mut health).await;
+    let blueprint = Blueprint {
+        name: name.clone(),
+        backend: provider.name().to_owned(),
+        labels: options.node_labels.iter().cloned().collect(),
+        tainted: !options.disable_taint,
+        ips: facts.ips.clone(),
+        port,
+    };
+    let api: Api<Node> = Api::all(client.clone());
+    let mut registrar = Registrar { api: api.clone(), blueprint, metrics: metrics.clone(), reported: Timestamp::UNIX_EPOCH };
+    let node = patience.insist(&format!("register node {name}"), async || registrar.register(&health).await).await?;
+    tracing::info!("node {name} is registered with the backend {}, and listens on port {port}", provider.name());
+
+    let handle = NodeHandle {
+        ips: facts.ips.clone(),
+        lease: Default::default(),
+        inventory_failure: Default::default(),
+        name: name.clone(),
+        api,
+        view: watch::Sender::new(NodeView::of(&node)),
+        last_read: Default::default(),
+    };
+    let mut tasks = JoinSet::new();
+    let facts = keep_registered(&mut tasks, registrar, node, &handle, facts, &provider, health);
+    let lease = lease::renew_forever(client.clone(), name.clone(), handle.view.subscribe(), handle.lease.clone(), metrics.clone());
+    tasks.spawn(endless(lease));
+
+    let pods = Synchronizer::new(Parts {
+        client: client.clone(),
+        provider: provider.clone(),
+        identity,
+        node: handle,
+        sources: Arc::new(Sources::new(client.clone(), facts, options.pod_api_server.clone())),
+        events: Events::start(&client, "kubelet", &name, &metrics),
+        normal_events: options.events.map_or(provider.name() != "mock", |level| level == EventLevel::All),
+        metrics: metrics.clone(),
+        namespace: options.namespace.clone(),
+        workers: options.pod_sync_workers.into(),
+    });
+    let readiness = Readiness::default();
+    tasks.spawn(pods.clone().run(&readiness));
+    // SERVING-SERVE
+    Ok(Running { tasks, pods, _root: root })
+}
+
+/// Starts the tasks that look after the Node, and returns its facts as they change.
+fn keep_registered(
+    tasks: &mut JoinSet<anyhow::Result<()>>,
+    registrar: Registrar,
+    node: Node,
+    handle: &NodeHandle,
+    mut facts: NodeFacts,
+    provider: &Arc<dyn Provider>,
+    health: Health,
+) -> watch::Receiver<Arc<NodeFacts>> {
+    facts.allocatable = handle.view().allocatable.clone();
+    let (facts_publisher, facts) = watch::channel(Arc::new(facts));
+    let view_publisher = handle.view.clone();
+    let publish = move |node: &Node| {
+        let view = NodeView::of(node);
+        facts_publisher.send_modify(|facts| Arc::make_mut(facts).allocatable = view.allocatable.clone());
+        view_publisher.send_replace(view);
+    };
+    let (health_publisher, health) = watch::channel(health);
+    tasks.spawn(endless(registrar::examine_forever(provider.clone(), health_publisher, handle.inventory_failure.subscribe())));
+    tasks.spawn(endless(registrar.maintain(node, health, publish)));
+    facts
+}
+
+async fn endless(task: impl Future<Output = ()>) -> anyhow::Result<()> {
+    task.await;
+    Ok(())
+}

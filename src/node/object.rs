@@ -1,0 +1,237 @@
+//! What the Node object should hold, and the patches that make it so. No I/O.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use outrigger_contract::{NodeProfile, Pressure, Resources, quantity};
+use serde_json::{Value, json};
+
+/// The release of the kubelet that pods behave as on.
+const KUBELET_VERSION: &str = concat!("v1.34.3-outrigger-", env!("CARGO_PKG_VERSION"));
+const REPORT_PERIOD: SignedDuration = SignedDuration::from_mins(5);
+const OUTAGE: &str = "BackendUnavailable";
+const NO_OUTAGE: &str = "BackendAvailable";
+
+/// What never changes while the process runs.
+pub(super) struct Blueprint {
+    pub(super) name: String,
+    pub(super) backend: String,
+    pub(super) labels: BTreeMap<String, String>,
+    pub(super) tainted: bool,
+    pub(super) ips: Vec<IpAddr>,
+    pub(super) port: u16,
+}
+
+/// The backend's last word.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Health {
+    /// `None` until it has first answered.
+    pub(super) profile: Option<NodeProfile>,
+    pub(super) outage: Option<String>,
+}
+
+impl Health {
+    fn architecture(&self) -> &str {
+        let own = match std::env::consts::ARCH {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            "powerpc64" => "ppc64le",
+            other => other,
+        };
+        self.profile.as_ref().and_then(|profile| profile.architecture.as_deref()).unwrap_or(own)
+    }
+
+    fn capacity(&self) -> Resources {
+        let usual = [("cpu", "20"), ("memory", "100Gi"), ("pods", "110")];
+        let mut capacity: Resources = usual.map(|(name, amount)| (name.to_owned(), Quantity(amount.into()))).into();
+        capacity.extend(self.profile.iter().flat_map(|profile| profile.capacity.clone()));
+        capacity
+    }
+
+    /// Type, status, reason and message.
+    fn conditions(&self, has_had_outage: bool) -> Vec<(&'static str, bool, &'static str, &str)> {
+        let under = |pressure| self.profile.as_ref().is_some_and(|profile| profile.pressure.contains(&pressure));
+        let mut conditions = vec![
+            match under(Pressure::Memory) {
+                true => ("MemoryPressure", true, "KubeletHasInsufficientMemory", "kubelet has insufficient memory available"),
+                false => ("MemoryPressure", false, "KubeletHasSufficientMemory", "kubelet has sufficient memory available"),
+            },
+            match under(Pressure::Disk) {
+                true => ("DiskPressure", true, "KubeletHasDiskPressure", "kubelet has disk pressure"),
+                false => ("DiskPressure", false, "KubeletHasNoDiskPressure", "kubelet has no disk pressure"),
+            },
+            match under(Pressure::Pids) {
+                true => ("PIDPressure", true, "KubeletHasInsufficientPID", "kubelet has insufficient PID available"),
+                false => ("PIDPressure", false, "KubeletHasSufficientPID", "kubelet has sufficient PID available"),
+            },
+            ("Ready", true, "KubeletReady", "kubelet is posting ready status"),
+        ];
+        // The cluster turns this condition into a NoSchedule taint. An unready node's pods would be evicted.
+        match &self.outage {
+            Some(message) => conditions.push(("NetworkUnavailable", true, OUTAGE, message)),
+            None if has_had_outage => conditions.push(("NetworkUnavailable", false, NO_OUTAGE, "the backend answers")),
+            None => {}
+        }
+        conditions
+    }
+}
+
+impl Blueprint {
+    fn labels(&self, health: &Health) -> BTreeMap<String, String> {
+        let usual = [
+            ("type", "virtual-kubelet"),
+            ("kubernetes.io/hostname", &self.name),
+            ("kubernetes.io/os", "linux"),
+            ("kubernetes.io/arch", health.architecture()),
+        ];
+        let mut labels: BTreeMap<String, String> = usual.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        labels.extend(health.profile.iter().flat_map(|profile| profile.labels.clone()));
+        labels.extend(self.labels.clone());
+        labels
+    }
+
+    /// The whole object, for its first write: a node may set its taints only then.
+    pub(super) fn node(&self, health: &Health, now: Timestamp) -> Value {
+        let taint = json!({"key": "virtual-kubelet.io/provider", "value": self.backend, "effect": "NoSchedule"});
+        let provider_id = health.profile.as_ref().and_then(|profile| profile.provider_id.as_ref());
+        json!({
+            "metadata": {"name": self.name, "labels": self.labels(health)},
+            "spec": {"taints": self.tainted.then_some([taint]), "providerID": provider_id},
+            "status": self.status(health, &Node::default(), now),
+        })
+    }
+
+    /// Sets the labels that `current` lacks, and removes none.
+    pub(super) fn label_patch(&self, health: &Health, current: &Node) -> Option<Value> {
+        let mut labels = self.labels(health);
+        labels.retain(|key, value| current.metadata.labels.as_ref().and_then(|labels| labels.get(key)) != Some(value));
+        (!labels.is_empty()).then(|| json!({"metadata": {"labels": labels}}))
+    }
+
+    /// A strategic merge patch of the status fields that the node owns, if one differs or a report is due.
+    pub(super) fn status_patch(&self, health: &Health, current: &Node, reported: Timestamp, now: Timestamp) -> Option<Value> {
+        let (mut wanted, mut has) = (self.status(health, current, now), json!(current.status));
+        let mut compared = wanted.clone();
+        [&mut compared, &mut has].into_iter().for_each(normalize);
+        if covers(&has, &compared) && has["addresses"] == compared["addresses"] && now.duration_since(reported) < REPORT_PERIOD {
+            return None;
+        }
+        wanted["addresses"].as_array_mut()?.push(json!({"$patch": "replace"}));
+        Some(json!({"status": wanted}))
+    }
+
+    fn status(&self, health: &Health, current: &Node, now: Timestamp) -> Value {
+        let existing = |name: &str| -> Option<&NodeCondition> {
+            current.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == name)
+        };
+        let reason = existing("NetworkUnavailable").and_then(|condition| condition.reason.as_deref());
+        let condition = |(name, value, reason, message): (&str, bool, &str, &str)| {
+            let status = if value { "True" } else { "False" };
+            let since = existing(name).filter(|old| old.status == status).and_then(|old| old.last_transition_time.clone());
+            json!({
+                "type": name, "status": status, "reason": reason, "message": message,
+                "lastHeartbeatTime": Time(now), "lastTransitionTime": since.unwrap_or(Time(now)),
+            })
+        };
+        let mut status = json!({
+            "conditions": health.conditions(matches!(reason, Some(OUTAGE | NO_OUTAGE))).into_iter().map(condition).collect::<Value>(),
+            // No Hostname address: the API server would prefer it, and could not resolve it.
+            "addresses": self.ips.iter().map(|ip| json!({"type": "InternalIP", "address": ip})).collect::<Value>(),
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self.port}},
+            "nodeInfo": {
+                "architecture": health.architecture(),
+                "operatingSystem": "linux",
+                "osImage": "Outrigger",
+                "kernelVersion": rustix::system::uname().release().to_string_lossy(),
+                "kubeletVersion": KUBELET_VERSION,
+                "containerRuntimeVersion": format!("{}://{}", self.backend, env!("CARGO_PKG_VERSION")),
+            },
+        });
+        // A backend that is out from the start leaves the capacity as it was.
+        if health.profile.is_some() || current.status.is_none() {
+            status["capacity"] = json!(health.capacity());
+            status["allocatable"] = status["capacity"].clone();
+        }
+        status
+    }
+}
+
+/// Drops heartbeat times, and puts amounts into one form: the API server rewrites `1000` as `1k`.
+fn normalize(status: &mut Value) {
+    for condition in status.get_mut("conditions").and_then(Value::as_array_mut).into_iter().flatten() {
+        condition["lastHeartbeatTime"] = Value::Null;
+    }
+    for key in ["capacity", "allocatable"] {
+        for amount in status.get_mut(key).and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut()) {
+            if let Some(Ok(millis)) = amount.as_str().map(quantity::millis) {
+                *amount = millis.to_string().into();
+            }
+        }
+    }
+}
+
+/// Whether `whole` has all that `part` has.
+fn covers(whole: &Value, part: &Value) -> bool {
+    match (whole, part) {
+        (_, Value::Object(fields)) => fields.iter().all(|(key, value)| covers(&whole[key], value)),
+        (Value::Array(all), Value::Array(items)) => items.iter().all(|item| all.iter().any(|one| covers(one, item))),
+        _ => whole == part,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn blueprint() -> Blueprint {
+        let (name, backend, ips) = ("n".into(), "mock".into(), vec!["10.0.0.1".parse().unwrap()]);
+        Blueprint { name, backend, labels: BTreeMap::new(), tainted: true, ips, port: 10250 }
+    }
+
+    fn healthy() -> Health {
+        Health { profile: Some(NodeProfile::default()), outage: None }
+    }
+
+    fn patch_after(health: &Health, second: i64, change: impl FnOnce(&mut Value)) -> Option<Value> {
+        let mut node = blueprint().node(&healthy(), at(0));
+        change(&mut node["status"]);
+        blueprint().status_patch(health, &serde_json::from_value(node).unwrap(), at(0), at(second))
+    }
+
+    #[test]
+    fn others_fields_and_spellings_cause_no_write_until_a_report_is_due() {
+        let by_others = |status: &mut Value| {
+            status["capacity"]["example.com/dongle"] = "4".into();
+            status["capacity"]["cpu"] = "20000m".into();
+            status["conditions"].as_array_mut().unwrap().insert(0, json!({"type": "KernelDeadlock", "status": "False"}));
+        };
+        assert_eq!(patch_after(&healthy(), 299, by_others), None);
+        let due = patch_after(&healthy(), 300, by_others).unwrap().to_string();
+        assert!(!due.contains("dongle") && !due.contains("KernelDeadlock"), "{due}");
+    }
+
+    #[test]
+    fn a_ready_condition_that_the_node_controller_overwrote_is_restored() {
+        let patch = patch_after(&healthy(), 9, |status| status["conditions"][3]["status"] = "Unknown".into()).unwrap();
+        let conditions = &patch["status"]["conditions"];
+        assert_eq!((&conditions[3]["status"], &conditions[3]["lastTransitionTime"]), (&json!("True"), &json!(at(9))));
+        assert_eq!(conditions[0]["lastTransitionTime"], json!(at(0)));
+    }
+
+    #[test]
+    fn a_backend_outage_leaves_the_node_ready_and_is_taken_back() {
+        let out = patch_after(&Health { profile: None, outage: Some("down".into()) }, 9, |_| ()).unwrap()["status"].take();
+        assert_eq!([&out["conditions"][3]["status"], &out["conditions"][4]["status"]], ["True", "True"]);
+        assert_eq!(out.get("capacity"), None);
+        let back = patch_after(&healthy(), 19, |status| status["conditions"] = out["conditions"].clone()).unwrap();
+        assert_eq!(back["status"]["conditions"][4]["status"], "False");
+    }
+}

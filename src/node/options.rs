@@ -1,0 +1,78 @@
+//! The flags of a node.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::cli::duration;
+use crate::inputs::ApiAddress;
+
+#[derive(clap::Args, Clone, Debug)]
+pub(crate) struct NodeOptions {
+    /// The backend's settings, in JSON or YAML.
+    #[arg(long, value_name = "FILE")]
+    pub(super) provider_config: Option<PathBuf>,
+    /// The node's name.
+    #[arg(long, value_name = "NAME", env = "DEFAULT_NODE_NAME", default_value = "virtual-kubelet", value_parser = dns_name)]
+    pub(super) nodename: String,
+    /// How to reach the API server [default: $KUBECONFIG, ~/.kube/config, or the service account of the pod that this runs in]
+    #[arg(long, value_name = "FILE")]
+    pub(super) kubeconfig: Option<PathBuf>,
+    /// Where pods, images and certificates are kept [default: /var/lib/outrigger/NAME for root, else ~/.local/state/outrigger/NAME]
+    #[arg(long, value_name = "DIR")]
+    pub(super) root_dir: Option<PathBuf>,
+    /// The address at which the API server reaches the node; two for dual stack [default: the one that leads to the API server]
+    #[arg(long, value_name = "IP", env = "VKUBELET_POD_IP", value_delimiter = ',')]
+    pub(super) node_ip: Vec<IpAddr>,
+    /// More labels for the node.
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
+    pub(super) node_labels: Vec<(String, String)>,
+    /// Registers the node without its taint, so that any pod may be scheduled to it.
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = clap::ArgAction::Set)]
+    pub(super) disable_taint: bool,
+    /// Runs only the pods of this namespace.
+    #[arg(long, value_name = "NAME", value_parser = dns_name)]
+    pub(super) namespace: Option<String>,
+    /// How many pods are handed to the backend at a time.
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(super) pod_sync_workers: u16,
+    /// The cluster's DNS servers, for pods' resolv.conf.
+    #[arg(long, value_name = "IP", value_delimiter = ',')]
+    pub(super) cluster_dns: Vec<IpAddr>,
+    /// The cluster's DNS domain.
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
+    pub(super) cluster_domain: String,
+    /// The resolver file that pods' own start from; empty for none [default: /etc/resolv.conf]
+    #[arg(long, value_name = "FILE", value_parser = |path: &str| Ok::<_, String>(PathBuf::from(path)))]
+    pub(super) resolv_conf: Option<PathBuf>,
+    /// Where pods reach the API server, if they cannot route to its Service.
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub(super) pod_api_server: Option<ApiAddress>,
+    /// Which of pods' events to post [default: warning for the mock, else all]
+    #[arg(long, value_enum)]
+    pub(super) events: Option<EventLevel>,
+    /// How long the start waits for the API server; 0 is without end [default: 10s at first, and 0 once the root folder has been used]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    pub(super) startup_timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum EventLevel {
+    All,
+    Warning,
+}
+
+fn dns_name(name: &str) -> Result<String, &'static str> {
+    let is_label = |label: &str| {
+        let is_plain = label.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
+        is_plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
+    };
+    // The name is also the value of a label, which holds no more.
+    let is_valid = name.len() <= 63 && name.split('.').all(is_label);
+    is_valid.then(|| name.to_owned()).ok_or("use at most 63 lower-case letters, digits, dashes and dots")
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.trim().is_empty());
+    pair.map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned())).ok_or("write KEY=VALUE")
+}

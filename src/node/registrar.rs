@@ -1,0 +1,123 @@
+//! Keeps the Node object in being and its status true.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use kube::api::{Patch, PatchParams, PostParams};
+use outrigger_contract::Provider;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::object::{Blueprint, Health};
+use crate::cluster;
+use crate::metrics::Metrics;
+use crate::retry::Backoff;
+
+const PERIOD: Duration = Duration::from_secs(10);
+const PROFILE_LIMIT: Duration = Duration::from_secs(30);
+/// Bounds the rate of writes, should another controller fight over a field.
+const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
+
+pub(super) struct Registrar {
+    pub(super) api: Api<Node>,
+    pub(super) blueprint: Blueprint,
+    pub(super) metrics: Arc<Metrics>,
+    pub(super) reported: Timestamp,
+}
+
+/// Asks the backend how it is, and notes the answer in `health`.
+pub(super) async fn examine(provider: &dyn Provider, health: &mut Health) {
+    match timeout(PROFILE_LIMIT, provider.profile()).await {
+        Ok(Ok(profile)) => *health = Health { profile: Some(profile), outage: None },
+        Ok(Err(error)) => health.outage = Some(error.to_string()),
+        Err(_) => health.outage = Some("the backend does not answer".into()),
+    }
+}
+
+pub(super) async fn examine_forever(
+    provider: Arc<dyn Provider>,
+    publisher: watch::Sender<Health>,
+    inventory_failure: watch::Receiver<Option<String>>,
+) {
+    loop {
+        sleep(PERIOD).await;
+        let mut health = publisher.borrow().clone();
+        let was_out = health.outage.is_some();
+        examine(&*provider, &mut health).await;
+        health.outage = health.outage.or_else(|| inventory_failure.borrow().clone());
+        match &health.outage {
+            Some(message) if !was_out => tracing::warn!("the backend is out, so the node takes no new pods: {message}"),
+            None if was_out => tracing::info!("the backend is back"),
+            _ => {}
+        }
+        publisher.send_replace(health);
+    }
+}
+
+impl Registrar {
+    /// Creates the Node, or takes over the one of its name.
+    pub(super) async fn register(&mut self, health: &Health) -> kube::Result<Node> {
+        let Some(mut node) = self.api.get_opt(&self.blueprint.name).await? else {
+            self.reported = Timestamp::now();
+            let node = serde_json::from_value(self.blueprint.node(health, self.reported)).map_err(kube::Error::SerdeError)?;
+            return self.api.create(&PostParams::default(), &node).await;
+        };
+        if let Some(patch) = self.blueprint.label_patch(health, &node) {
+            node = self.api.patch(&self.blueprint.name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        }
+        self.report(health, node).await
+    }
+
+    async fn report(&mut self, health: &Health, node: Node) -> kube::Result<Node> {
+        let now = Timestamp::now();
+        let Some(patch) = self.blueprint.status_patch(health, &node, self.reported, now) else { return Ok(node) };
+        let node = self.api.patch_status(&self.blueprint.name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
+        self.reported = now;
+        Ok(node)
+    }
+
+    /// Repairs the Node whenever it or the backend's health changes, and passes each version to `publish`.
+    pub(super) async fn maintain(mut self, node: Node, mut health: watch::Receiver<Health>, publish: impl Fn(&Node)) {
+        let mut versions = cluster::watch_one(self.api.clone(), &self.blueprint.name).boxed();
+        let (mut current, mut backoff, mut retry_at) = (Some(node), Backoff::api(), None);
+        loop {
+            tokio::select! {
+                Some(version) = versions.next() => match version {
+                    Ok(node) => current = node,
+                    Err(_) => continue,
+                },
+                Ok(()) = health.changed() => {}
+                () = sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {}
+            }
+            current.iter().for_each(&publish);
+            let (health, reported) = (health.borrow_and_update().clone(), self.reported);
+            let outcome = match current.clone() {
+                Some(node) => cluster::in_time(self.report(&health, node)).await,
+                None => cluster::in_time(self.register(&health)).await,
+            };
+            retry_at = match outcome {
+                Ok(node) => {
+                    publish(current.insert(node));
+                    backoff.reset();
+                    None
+                }
+                Err(error) => {
+                    self.metrics.count_error("node");
+                    if cluster::code(&error) == Some(404) {
+                        current = None;
+                    } else if !cluster::is_outage(&error) {
+                        tracing::warn!("cannot update node {}: {}", self.blueprint.name, cluster::explain(&error));
+                    }
+                    Some(Instant::now() + backoff.next())
+                }
+            };
+            if self.reported != reported {
+                sleep(SHORTEST_PERIOD).await;
+            }
+        }
+    }
+}

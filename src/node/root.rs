@@ -1,0 +1,102 @@
+//! The root folder belongs to one process at a time, and to one node of one cluster for good.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, bail, ensure};
+use outrigger_contract::NodeIdentity;
+use serde::{Deserialize, Serialize};
+
+const FORMAT: u32 = 1;
+const OWNER_FILE: &str = "owner.json";
+
+#[derive(Serialize, Deserialize)]
+struct Owner {
+    version: u32,
+    #[serde(default)]
+    cluster: String,
+    #[serde(default)]
+    node: String,
+}
+
+pub(super) struct Root {
+    path: PathBuf,
+    owner: Option<Owner>,
+    _lock: File,
+}
+
+pub(super) fn default_path(node: &str) -> PathBuf {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let own = || variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
+    let base = if rustix::process::geteuid().is_root() { None } else { own() };
+    base.unwrap_or_else(|| "/var/lib".into()).join("outrigger").join(node)
+}
+
+impl Root {
+    pub(super) fn lock(path: &Path, node: &str) -> anyhow::Result<Self> {
+        let lock = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(path).context("cannot create it; choose another --root-dir")?;
+            let lock = File::create(path.join("lock")).context("cannot write to it; choose another --root-dir")?;
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) => bail!("another process is using it; stop that one, or choose another --root-dir"),
+                other => other.context("cannot lock it")?,
+            }
+            let owner = match std::fs::read(path.join(OWNER_FILE)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => None,
+                text => Some(serde_json::from_slice::<Owner>(&text?).with_context(|| {
+                    format!("{OWNER_FILE} is damaged; delete it if the folder is this node's")
+                })?),
+            };
+            if let Some(owner) = &owner {
+                ensure!(owner.version == FORMAT, "it has format {}, from a newer release; run that release", owner.version);
+                ensure!(owner.node == node, "it belongs to node {}, not {node}; choose another --root-dir", owner.node);
+            }
+            Ok(Self { path: path.to_owned(), owner, _lock: lock })
+        };
+        lock().with_context(|| format!("root folder {}", path.display()))
+    }
+
+    pub(super) fn is_claimed(&self) -> bool {
+        self.owner.is_some()
+    }
+
+    /// With another cluster's list of pods, everything here would be taken for an orphan and removed.
+    pub(super) fn claim(&self, identity: &NodeIdentity) -> anyhow::Result<()> {
+        let claim = || match &self.owner {
+            Some(owner) if owner.cluster == identity.cluster => Ok(()),
+            Some(_) => bail!("it belongs to another cluster; choose another --root-dir, or delete {OWNER_FILE} to give up its pods"),
+            None => {
+                let owner = Owner { version: FORMAT, cluster: identity.cluster.clone(), node: identity.node.clone() };
+                let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
+                file.write_all(&serde_json::to_vec(&owner)?)?;
+                file.as_file().sync_all()?;
+                file.persist(self.path.join(OWNER_FILE))?;
+                Ok(File::open(&self.path)?.sync_all()?)
+            }
+        };
+        claim().with_context(|| format!("root folder {}", self.path.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_root_folder_refuses_a_second_process_another_node_and_another_cluster() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = |cluster: &str, node: &str| {
+            let root = Root::lock(folder.path(), node)?;
+            root.claim(&NodeIdentity::new(cluster, node)).map(|()| root)
+        };
+        let refusal = |cluster, node| format!("{:#}", open(cluster, node).err().unwrap());
+        let first = open("c", "n").unwrap();
+        assert!(refusal("c", "n").contains("another process"));
+        drop(first);
+        assert!(refusal("c", "m").contains("belongs to node n"));
+        assert!(refusal("d", "n").contains("another cluster"));
+        assert!(open("c", "n").unwrap().is_claimed());
+    }
+}

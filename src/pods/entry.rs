@@ -1,0 +1,181 @@
+//! One pod: its state behind a lock, and all that must follow each change to it.
+
+use std::sync::{Arc, Weak};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use outrigger_contract::{DesiredPod, Event, EventKind, PodRef, PodReport, Reporter, Stop};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tracing::Span;
+
+use super::state::{ApiStep, BackendStep, Object, State};
+use super::status::Phase;
+use super::steps::Steps;
+use super::{Synchronizer, api_lane, backend_lane};
+use crate::inputs::PodInputs;
+
+pub(super) struct Entry {
+    pub(super) id: PodRef,
+    pub(super) sync: Arc<Synchronizer>,
+    this: Weak<Self>,
+    inputs: Arc<PodInputs>,
+    inner: Mutex<Inner>,
+    pub(super) backend_news: Notify,
+    pub(super) api_news: Notify,
+}
+
+pub(super) struct Inner {
+    pub(super) state: State,
+    pub(super) steps: Steps,
+    pub(super) backend_lane_runs: bool,
+    pub(super) api_lane_runs: bool,
+    /// The version of the pod that the ledger counts.
+    charged: Option<outrigger_contract::Manifest>,
+    /// The phase that the metrics count it under.
+    counted: Option<Phase>,
+}
+
+impl Entry {
+    /// Enters the pod in the node's table and ledger, and starts its work.
+    pub(super) fn start(sync: &Arc<Synchronizer>, state: State, pod: &Pod) -> Arc<Self> {
+        let id = state.manifest.id().clone();
+        let annotation = pod.metadata.annotations.as_ref().and_then(|annotations| annotations.get("traceparent"));
+        let steps = Steps::new(&state, annotation.map(String::as_str), &sync.parts.identity.node);
+        let charged = pod.spec.as_ref().filter(|_| state.occupies_node()).map(|spec| {
+            sync.ledger.lock().add(spec);
+            state.manifest.clone()
+        });
+        let entry = Arc::new_cyclic(|this| Self {
+            id: id.clone(),
+            sync: sync.clone(),
+            this: this.clone(),
+            inputs: Arc::new(PodInputs::new(sync.parts.sources.clone(), state.manifest.clone())),
+            inner: Mutex::new(Inner { state, steps, backend_lane_runs: false, api_lane_runs: false, charged, counted: None }),
+            backend_news: Notify::new(),
+            api_news: Notify::new(),
+        });
+        let mut table = sync.table.write();
+        table.by_uid.insert(id.uid, entry.clone());
+        table.by_name.insert((id.namespace, id.name), entry.clone());
+        drop(table);
+        entry.update(|_| ());
+        entry
+    }
+
+    /// Changes the pod's state, and sets off whatever that calls for.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
+        let mut inner = self.inner.lock();
+        let outcome = change(&mut inner);
+        let Inner { state, steps, .. } = &mut *inner;
+        steps.follow(state, &self.sync);
+        self.keep_accounts(&mut inner);
+        self.wake_lanes(&mut inner);
+        outcome
+    }
+
+    /// For what cannot give either lane new work.
+    pub(super) fn with<T>(&self, act: impl FnOnce(&mut Inner) -> T) -> T {
+        act(&mut self.inner.lock())
+    }
+
+    fn keep_accounts(&self, inner: &mut Inner) {
+        let state = &inner.state;
+        if let Some(manifest) = inner.charged.take_if(|_| !state.occupies_node()) {
+            self.sync.ledger.lock().subtract(&manifest.parse().spec.unwrap_or_default());
+        }
+        if state.report.finished {
+            self.inputs.release();
+        }
+        let phase = (state.object != Object::Gone).then_some(state.phase);
+        if phase != inner.counted {
+            let count = |phase: Phase| self.sync.parts.metrics.pods.with_label_values(&[phase.name()]);
+            std::mem::replace(&mut inner.counted, phase).map(count).inspect(|count| count.dec());
+            phase.map(count).inspect(|count| count.inc());
+        }
+        if state.object == Object::Gone {
+            let mut table = self.sync.table.write();
+            let name = (self.id.namespace.clone(), self.id.name.clone());
+            if table.by_name.get(&name).is_some_and(|entry| entry.id.uid == self.id.uid) {
+                table.by_name.remove(&name);
+            }
+            if state.is_cleared() {
+                table.by_uid.remove(&self.id.uid);
+            }
+        }
+    }
+
+    fn wake_lanes(&self, inner: &mut Inner) {
+        let Some(this) = self.this.upgrade() else { return };
+        let now = Timestamp::now();
+        if inner.backend_lane_runs {
+            self.backend_news.notify_one();
+        } else if inner.state.backend_step(now) != BackendStep::Rest {
+            inner.backend_lane_runs = true;
+            self.sync.runtime.spawn(backend_lane::run(this.clone()));
+        }
+        if inner.api_lane_runs {
+            self.api_news.notify_one();
+        } else if inner.state.api_step(now) != ApiStep::Rest {
+            inner.api_lane_runs = true;
+            self.sync.runtime.spawn(api_lane::run(this));
+        }
+    }
+
+    pub(super) fn desired(self: &Arc<Self>, inner: &Inner) -> DesiredPod {
+        let state = &inner.state;
+        let mut desired = DesiredPod::new(state.manifest.clone(), state.start_time, self.inputs.clone(), self.clone());
+        desired.stop = state.stop_by.map(Stop::by);
+        desired.prior = state.adopting.then(|| state.report.clone());
+        desired.traceparent = inner.steps.trace.for_containers().map(Into::into);
+        desired
+    }
+
+    pub(super) fn pod(&self) -> Box<Pod> {
+        let parts = &self.sync.parts;
+        self.with(|inner| inner.state.pod(parts.provider.name(), &parts.node.ips, Timestamp::now()))
+    }
+
+    pub(super) fn close_spans(&self) {
+        self.with(|inner| inner.steps.close());
+    }
+
+    /// Names the pod on a span that has its parent already.
+    pub(super) fn identify(&self, span: Span) -> Span {
+        crate::telemetry::identify(span, &self.id, &self.sync.parts.identity.node)
+    }
+}
+
+/// Waits for news, or until `at`.
+pub(super) async fn wait_until(news: &Notify, at: Timestamp) {
+    let left = at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
+    let _ = tokio::time::timeout(left, news.notified()).await;
+}
+
+impl Reporter for Entry {
+    fn report(&self, report: PodReport) {
+        self.update(|inner| inner.state.take_report(report, &self.sync.parts.node.ips));
+    }
+
+    fn event(&self, event: Event) {
+        if event.kind == EventKind::Normal && !self.sync.parts.normal_events {
+            return;
+        }
+        let field_path = event.container.as_deref().map(|name| {
+            let spec = self.with(|inner| inner.state.manifest.clone()).parse().spec.unwrap_or_default();
+            let list = if spec.init_containers.iter().flatten().any(|container| container.name == name) {
+                "initContainers"
+            } else if spec.ephemeral_containers.iter().flatten().any(|container| container.name == name) {
+                "ephemeralContainers"
+            } else {
+                "containers"
+            };
+            format!("spec.{list}{{{name}}}")
+        });
+        self.sync.parts.events.record(&self.id, field_path, event);
+    }
+
+    fn trace(&self, span: Span) -> Span {
+        self.with(|inner| inner.steps.trace).adopt(span, &self.id, &self.sync.parts.identity.node)
+    }
+}

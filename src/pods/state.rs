@@ -1,0 +1,283 @@
+//! What the node knows of one pod, and what follows from it. No I/O and no clock: the time is passed in.
+
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use outrigger_contract::{Cause, Manifest, PodReport};
+
+use super::observed::{Observed, Past, Revision};
+use super::status::{self, Facts, Gates, Phase, Transitions};
+
+/// A first `Pending` is held back this long, so that a quick start costs one write.
+const PENDING_HOLD: Duration = Duration::from_millis(500);
+/// A backend that has not ended a pod this long after its deadline is told to remove it.
+const STOP_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum BackendStep {
+    Apply,
+    Remove,
+    WaitUntil(Timestamp),
+    Rest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ApiStep {
+    /// Write the status, if it differs from the API server's.
+    Publish,
+    Delete,
+    WaitUntil(Timestamp),
+    Rest,
+}
+
+/// How far the pod's object has come on its way out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Object {
+    Live,
+    Deleting,
+    /// Its grace period is 0: it goes, or only finalizers keep it.
+    Released,
+    Gone,
+}
+
+pub(super) struct State {
+    pub(super) manifest: Manifest,
+    pub(super) start_time: Timestamp,
+    pub(super) report: Arc<PodReport>,
+    /// Until the backend has taken the pod, `report` is what an earlier process published.
+    pub(super) adopting: bool,
+    pub(super) phase: Phase,
+    pub(super) object: Object,
+    pub(super) stop_by: Option<Timestamp>,
+    /// The backend may have something of the pod.
+    held: bool,
+    rejected: bool,
+    /// The failure of the last `apply`, while it is being retried.
+    failure: Option<Box<Cause>>,
+    must_apply: bool,
+    must_publish: bool,
+    /// The API server has the status that the pod ends with.
+    end_published: bool,
+    hold_until: Option<Timestamp>,
+    published: Revision,
+    gates: Gates,
+    transitions: Transitions,
+}
+
+fn later(at: Timestamp, by: Duration) -> Timestamp {
+    at.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+impl State {
+    /// `held` says whether the backend's inventory has the pod.
+    pub(super) fn new(observed: Observed, past: Past, held: bool, now: Timestamp) -> Self {
+        let finished = past.prior.as_ref().is_some_and(|prior| prior.finished);
+        let mut state = Self {
+            manifest: observed.manifest.clone(),
+            start_time: past.start_time.unwrap_or(now),
+            adopting: past.prior.is_some(),
+            rejected: finished && past.prior.as_ref().is_some_and(|prior| prior.containers.is_empty()),
+            report: Arc::new(past.prior.unwrap_or_default()),
+            phase: observed.phase,
+            object: Object::Live,
+            // Part of the grace period may have passed while no process of the node ran.
+            stop_by: observed.deletion.map(|deletion| deletion.ends_at.max(now)),
+            held,
+            failure: None,
+            must_apply: !finished,
+            must_publish: false,
+            end_published: finished,
+            hold_until: past.start_time.is_none().then(|| later(now, PENDING_HOLD)),
+            published: observed.revision,
+            gates: observed.gates.clone(),
+            transitions: past.transitions,
+        };
+        // An adopted pod keeps its status until the backend says otherwise.
+        state.must_publish = !state.adopting;
+        state.observe(observed, false, now);
+        state
+    }
+
+    /// Takes in a newer version of the object. After a relist, trusts it whatever its version: etcd may have been restored.
+    pub(super) fn observe(&mut self, observed: Observed, relisted: bool, now: Timestamp) {
+        let has_changed = observed.manifest != self.manifest;
+        if has_changed || observed.manifest.generation() != self.manifest.generation() {
+            self.must_publish |= !self.adopting;
+            self.must_apply |= has_changed;
+            self.manifest = observed.manifest;
+        }
+        if observed.gates != self.gates {
+            (self.gates, self.must_publish) = (observed.gates, true);
+        }
+        if relisted || observed.revision.version > self.published.version {
+            self.must_publish |= observed.revision.fingerprint != self.published.fingerprint;
+            self.published = observed.revision;
+        }
+        if let Some(deletion) = observed.deletion {
+            self.object = self.object.max(if deletion.grace.is_zero() { Object::Released } else { Object::Deleting });
+            self.stop_within(deletion.grace, now);
+        }
+        if observed.phase.is_final() && !self.report.finished {
+            // Someone else has ended the pod, and a final phase never changes.
+            self.phase = observed.phase;
+            self.stop_within(observed.grace, now);
+        }
+    }
+
+    pub(super) fn note_gone(&mut self, now: Timestamp) {
+        self.object = Object::Gone;
+        self.stop_within(Duration::ZERO, now);
+    }
+
+    fn stop_within(&mut self, grace: Duration, now: Timestamp) {
+        let deadline = later(now, grace);
+        if self.stop_by.is_none_or(|earlier| deadline < earlier) {
+            (self.stop_by, self.must_apply) = (Some(deadline), true);
+        }
+    }
+
+    /// Takes in the backend's word, unless the pod has finished already.
+    pub(super) fn take_report(&mut self, mut report: PodReport, host_ips: &[IpAddr]) {
+        if self.report.finished {
+            return;
+        }
+        if report.ips.is_empty() {
+            report.ips = if report.sandbox_ready { host_ips.to_vec() } else { self.report.ips.clone() };
+        }
+        let phase = status::phase(&self.manifest.parse().spec.unwrap_or_default(), &report);
+        report.finished |= phase.is_final();
+        if !self.phase.is_final() {
+            self.phase = phase;
+        }
+        report.containers.shrink_to_fit();
+        (self.report, self.adopting, self.must_publish) = (Arc::new(report), false, true);
+    }
+
+    /// Ends the pod without the backend's word. Nothing of it may be running.
+    fn finish(&mut self, fault: Option<Cause>) {
+        let mut report = PodReport::clone(&self.report);
+        (report.finished, report.sandbox_ready) = (true, false);
+        report.fault = fault.or(report.fault);
+        self.failure = None;
+        self.take_report(report, &[]);
+    }
+
+    /// Fails a pod that was not admitted.
+    pub(super) fn reject(&mut self, cause: Cause) {
+        self.rejected = self.report.containers.is_empty();
+        self.finish(Some(cause));
+    }
+
+    pub(super) fn backend_step(&self, now: Timestamp) -> BackendStep {
+        if self.report.finished {
+            // The status goes first: once the backend has forgotten the pod, a crash would lose its exit codes.
+            let may_go = self.object == Object::Gone || (self.object != Object::Live && self.end_published);
+            return if self.held && may_go { BackendStep::Remove } else { BackendStep::Rest };
+        }
+        let is_refused = self.failure.is_some() && !self.must_apply;
+        let give_up_at = self.stop_by.map(|deadline| later(deadline, STOP_PATIENCE));
+        if is_refused || give_up_at.is_some_and(|at| at <= now) {
+            BackendStep::Remove
+        } else if self.must_apply {
+            BackendStep::Apply
+        } else {
+            give_up_at.map_or(BackendStep::Rest, BackendStep::WaitUntil)
+        }
+    }
+
+    pub(super) fn begin_apply(&mut self) {
+        (self.held, self.must_apply) = (true, false);
+    }
+
+    pub(super) fn note_applied(&mut self) {
+        self.must_publish |= self.failure.take().is_some();
+    }
+
+    /// After a permanent failure the pod is removed from the backend, and only then shown as failed.
+    pub(super) fn note_apply_failed(&mut self, cause: Cause, permanent: bool) {
+        (self.failure, self.must_apply, self.must_publish) = (Some(Box::new(cause)), !permanent, true);
+    }
+
+    pub(super) fn note_removed(&mut self) {
+        self.held = false;
+        let fault = self.failure.take();
+        self.finish(fault.map(|cause| *cause));
+    }
+
+    pub(super) fn api_step(&self, now: Timestamp) -> ApiStep {
+        let is_quiet = self.phase == Phase::Pending && self.fault().is_none();
+        match self.hold_until {
+            _ if self.object == Object::Gone => ApiStep::Rest,
+            Some(until) if self.must_publish && is_quiet && now < until => ApiStep::WaitUntil(until),
+            _ if self.must_publish => ApiStep::Publish,
+            _ if self.object == Object::Deleting && self.end_published && !self.held => ApiStep::Delete,
+            _ => ApiStep::Rest,
+        }
+    }
+
+    /// The status to write, or `None` if the API server has it.
+    pub(super) fn begin_publish(&mut self, backend: &str, host_ips: &[IpAddr], now: Timestamp) -> Option<Publication> {
+        (self.must_publish, self.hold_until) = (false, None);
+        let status = self.pod(backend, host_ips, now).status?;
+        let publication = Publication { fingerprint: status::fingerprint(&status), status, is_end: self.report.finished };
+        if publication.fingerprint == self.published.fingerprint {
+            self.end_published = publication.is_end;
+            return None;
+        }
+        Some(publication)
+    }
+
+    pub(super) fn note_published(&mut self, publication: &Publication, resource_version: Option<&str>) {
+        let written = Revision::new(resource_version, publication.fingerprint);
+        if written.version >= self.published.version {
+            self.published = written;
+        } else {
+            self.must_publish |= written.fingerprint != self.published.fingerprint;
+        }
+        self.end_published = publication.is_end;
+    }
+
+    /// A write that failed may still have arrived, so nothing is known of the API server's status.
+    pub(super) fn note_publish_failed(&mut self) {
+        (self.must_publish, self.published.fingerprint) = (true, 0);
+    }
+
+    /// The pod with the status that the node gives it.
+    pub(super) fn pod(&mut self, backend: &str, host_ips: &[IpAddr], now: Timestamp) -> Box<Pod> {
+        let mut pod = self.manifest.parse();
+        let Self { report, phase, rejected, start_time, gates, transitions, failure, .. } = self;
+        let facts = Facts { report, phase: *phase, rejected: *rejected, backend, host_ips, start_time: *start_time, gates };
+        let mut status = status::compute(&pod, &facts, transitions, now);
+        if let Some(cause) = failure {
+            (status.reason, status.message) = (Some(cause.reason.to_string()), Some(cause.message.to_string()));
+        }
+        pod.status = Some(status);
+        pod
+    }
+
+    pub(super) fn fault(&self) -> Option<&Cause> {
+        self.failure.as_deref().or(self.report.fault.as_ref())
+    }
+
+    /// Whether the pod counts against the node's capacity.
+    pub(super) fn occupies_node(&self) -> bool {
+        !self.report.finished && self.object != Object::Gone
+    }
+
+    /// Whether the backend has nothing left of a pod that is on its way out.
+    pub(super) fn is_cleared(&self) -> bool {
+        self.report.finished && !self.held && self.object >= Object::Released
+    }
+}
+
+pub(super) struct Publication {
+    pub(super) status: PodStatus,
+    fingerprint: u64,
+    is_end: bool,
+}

@@ -1,0 +1,203 @@
+//! Follows the pods that are bound to the node, and admits new ones.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use kube::Api;
+use kube::runtime::watcher::{self, Event};
+use outrigger_contract::{Cause, ContainerState, PodRef, PodUid, Reporter};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::field::Empty;
+use tracing::{Instrument, Span, info_span};
+
+use super::entry::Entry;
+use super::observed::{Observed, Past};
+use super::state::State;
+use super::{Synchronizer, admission, orphans};
+use crate::readiness::{Awaited, Readiness};
+use crate::{cluster, telemetry};
+
+/// A page is parsed whole, so its size sets the peak of memory.
+const PAGE_SIZE: u32 = 100;
+
+/// A list under way. New pods wait for its end, when those that have gone have made room.
+struct Listing {
+    span: Span,
+    seen: HashSet<PodUid>,
+    new: Vec<(Observed, Past)>,
+}
+
+impl Synchronizer {
+    /// Runs without end, unless the backend rejects the node.
+    pub(crate) fn run(self: Arc<Self>, readiness: &Readiness) -> impl Future<Output = anyhow::Result<()>> + use<> {
+        self.follow(readiness.wait_for("the backend's inventory"), Some(readiness.wait_for("the list of pods")))
+    }
+
+    async fn follow(self: Arc<Self>, recovery: Awaited, mut first_list: Option<Awaited>) -> anyhow::Result<()> {
+        let mut listing = Some(self.begin_listing());
+        let span = listing.as_ref().map_or_else(Span::none, |listing| listing.span.clone());
+        let held = orphans::inventory(&self).instrument(span).await.context("the backend cannot serve this node")?;
+        let mut first_inventory: Option<HashMap<PodUid, PodRef>> = Some(held.into_iter().map(|pod| (pod.uid.clone(), pod)).collect());
+        drop(recovery);
+
+        let (client, node) = (self.parts.client.clone(), &self.parts.identity.node);
+        let api: Api<Pod> = match &self.parts.namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        let mut events = cluster::watch(api, watcher::Config::default().fields(&format!("spec.nodeName={node}")).page_size(PAGE_SIZE));
+        let mut _later_inventory = None;
+        let mut last_failure = None;
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::Init) => {
+                    let listing = listing.get_or_insert_with(|| self.begin_listing());
+                    (listing.seen, listing.new) = Default::default();
+                }
+                Ok(Event::InitApply(pod)) => {
+                    if let (Some(listing), Some(uid)) = (&mut listing, uid_of(&pod)) {
+                        listing.seen.insert(uid);
+                        listing.new.extend(self.observe(pod, true));
+                    }
+                }
+                Ok(Event::InitDone) => {
+                    let Some(listing) = listing.take() else { continue };
+                    _later_inventory = self.reconcile(listing, first_inventory.take()).await;
+                    (last_failure, _) = (None, first_list.take());
+                }
+                Ok(Event::Apply(pod)) => {
+                    if let Some((observed, past)) = self.observe(pod, false) {
+                        self.admit(observed, past, false).await;
+                    }
+                }
+                Ok(Event::Delete(pod)) => {
+                    if let Some(entry) = uid_of(&pod).and_then(|uid| self.entry(&uid)) {
+                        entry.update(|inner| inner.state.note_gone(Timestamp::now()));
+                    }
+                }
+                Err(error) => {
+                    self.parts.metrics.count_error("watch");
+                    if last_failure.as_ref() != Some(&error) {
+                        tracing::warn!("cannot watch the pods of node {node}, trying again: {error}");
+                    }
+                    if let Some(listing) = listing.take() {
+                        telemetry::fail(&listing.span, &error);
+                    }
+                    last_failure = Some(error);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_listing(&self) -> Listing {
+        let span = info_span!(
+            parent: None,
+            "node.reconcile",
+            k8s.node.name = self.parts.identity.node,
+            pods.listed = Empty,
+            pods.new = Empty,
+            pods.gone = Empty,
+            pods.held = Empty,
+            pods.orphaned = Empty,
+            otel.status_description = Empty,
+        );
+        Listing { span, seen: HashSet::new(), new: Vec::new() }
+    }
+
+    /// Passes a version of a known pod on to its entry, or returns a pod that is new.
+    fn observe(&self, pod: Pod, relisted: bool) -> Option<(Observed, Past)> {
+        let entry = self.entry(&uid_of(&pod)?);
+        let past = entry.is_none().then(|| Past::of(&pod));
+        let observed = Observed::new(pod).inspect_err(|error| tracing::warn!("a pod is ignored: {error}")).ok()?;
+        match entry {
+            Some(entry) => {
+                entry.update(|inner| inner.state.observe(observed, relisted, Timestamp::now()));
+                None
+            }
+            None => Some((observed, past?)),
+        }
+    }
+
+    /// Brings the node in line with a complete list. After a relist, returns the task that asks the backend anew.
+    async fn reconcile(
+        self: &Arc<Self>,
+        listing: Listing,
+        inventory: Option<HashMap<PodUid, PodRef>>,
+    ) -> Option<AbortOnDropHandle<()>> {
+        let Listing { span, seen, mut new } = listing;
+        let gone: Vec<Arc<Entry>> = self.entries().into_iter().filter(|entry| !seen.contains(&entry.id.uid)).collect();
+        gone.iter().for_each(|entry| entry.update(|inner| inner.state.note_gone(Timestamp::now())));
+        for (field, count) in [("pods.listed", seen.len()), ("pods.new", new.len()), ("pods.gone", gone.len())] {
+            span.record(field, count as i64);
+        }
+
+        let is_held = |observed: &Observed| inventory.as_ref().is_some_and(|held| held.contains_key(&observed.manifest.id().uid));
+        // Pods that have begun keep their room; the others get what is left, oldest first.
+        new.sort_by_key(|(observed, past)| (!is_held(observed) && !has_begun(past), past.created));
+        for (observed, past) in new {
+            let held = is_held(&observed);
+            self.admit(observed, past, held).await;
+        }
+
+        let (sync, counted) = (self.clone(), span.clone());
+        let reap = move |held: Vec<PodRef>| {
+            counted.record("pods.held", held.len() as i64);
+            counted.record("pods.orphaned", orphans::reap(&sync, held) as i64);
+        };
+        if let Some(held) = inventory {
+            reap(held.into_values().collect());
+            return None;
+        }
+        let sync = self.clone();
+        let later = async move { orphans::inventory(&sync).await.map_or((), reap) };
+        Some(AbortOnDropHandle::new(tokio::spawn(later.instrument(span))))
+    }
+
+    async fn admit(self: &Arc<Self>, observed: Observed, past: Past, held: bool) {
+        let pod = observed.manifest.parse();
+        let has_begun = has_begun(&past);
+        let mut state = State::new(observed, past, held, Timestamp::now());
+        let refusal = match &pod.spec {
+            Some(spec) if !held && state.occupies_node() && state.stop_by.is_none() => self.judge(spec, has_begun).await.err(),
+            _ => None,
+        };
+        if let Some(cause) = &refusal {
+            state.reject(cause.clone());
+        }
+        let entry = Entry::start(self, state, &pod);
+        if let Some(Cause { reason, message }) = refusal {
+            entry.event(outrigger_contract::Event::warning(&reason, admission::detail(&message)));
+        }
+    }
+
+    async fn judge(&self, spec: &PodSpec, has_begun: bool) -> Result<(), Cause> {
+        self.support.check(spec).map_err(|error| admission::rejection(error.reason().unwrap_or_default(), &error.to_string()))?;
+        if has_begun {
+            return Ok(());
+        }
+        let node = &self.parts.node;
+        let fits = |view: &crate::node::NodeView| {
+            admission::check_placement(spec, &self.parts.identity.node, &view.labels)?;
+            self.ledger.lock().check(spec, &view.allocatable)
+        };
+        // The scheduler may have seen a new label or resource before our watch has.
+        match fits(&node.view()) {
+            Ok(()) => Ok(()),
+            Err(_) => fits(&*node.fresh_view().await),
+        }
+    }
+}
+
+fn uid_of(pod: &Pod) -> Option<PodUid> {
+    PodUid::new(pod.metadata.uid.as_deref()?).ok()
+}
+
+fn has_begun(past: &Past) -> bool {
+    let mut containers = past.prior.iter().flat_map(|prior| &prior.containers);
+    containers.any(|container| container.last.is_some() || !matches!(container.state, ContainerState::Waiting(_)))
+}

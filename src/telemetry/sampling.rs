@@ -1,0 +1,78 @@
+//! What the SDK needs so that a pod's UID can be its trace id.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use opentelemetry::trace::{Link, SpanKind};
+use opentelemetry::{Context, KeyValue, SpanId, TraceId};
+use opentelemetry_sdk::trace::{Config, IdGenerator, RandomIdGenerator, SamplingResult, ShouldSample};
+
+thread_local! {
+    static CHOSEN: Cell<Option<TraceId>> = const { Cell::new(None) };
+}
+
+/// Root spans that start inside `start` get `id`. The SDK offers no other way to choose it.
+pub(super) fn with_trace_id<T>(id: TraceId, start: impl FnOnce() -> T) -> T {
+    CHOSEN.set(Some(id));
+    let started = start();
+    CHOSEN.set(None);
+    started
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ChosenIds(RandomIdGenerator);
+
+impl IdGenerator for ChosenIds {
+    fn new_trace_id(&self) -> TraceId {
+        CHOSEN.get().unwrap_or_else(|| self.0.new_trace_id())
+    }
+
+    fn new_span_id(&self) -> SpanId {
+        self.0.new_span_id()
+    }
+}
+
+/// Ratio samplers read the top of an id's lower half, where a UUID has its two fixed variant bits: a ratio under 0.5
+/// would keep no pod at all. This shows them the random bits that follow.
+#[derive(Clone, Debug)]
+pub(super) struct Evenly(Arc<dyn ShouldSample>);
+
+impl Evenly {
+    pub(super) fn from_environment() -> Self {
+        Self(Config::default().sampler.into())
+    }
+}
+
+impl ShouldSample for Evenly {
+    fn should_sample(
+        &self,
+        parent: Option<&Context>,
+        id: TraceId,
+        name: &str,
+        kind: &SpanKind,
+        attributes: &[KeyValue],
+        links: &[Link],
+    ) -> SamplingResult {
+        let id = TraceId::from(u128::from_be_bytes(id.to_bytes()).rotate_left(2));
+        self.0.should_sample(parent, id, name, kind, attributes, links)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use opentelemetry_sdk::trace::{Sampler, SamplingDecision};
+
+    use super::*;
+
+    #[test]
+    fn a_ratio_keeps_its_share_of_uuids() {
+        let sampler = Evenly(Arc::new(Sampler::TraceIdRatioBased(0.1)));
+        let mut random = fastrand::Rng::with_seed(1);
+        let kept = (0..10_000)
+            .map(|_| TraceId::from(random.u128(..) & !(0b11 << 62) | 0b10 << 62))
+            .map(|id| sampler.should_sample(None, id, "", &SpanKind::Internal, &[], &[]).decision)
+            .filter(|decision| *decision == SamplingDecision::RecordAndSample)
+            .count();
+        assert!((900..1100).contains(&kept), "{kept}");
+    }
+}
