@@ -30,7 +30,9 @@ pub(crate) async fn configuration(path: Option<&Path>) -> anyhow::Result<Config>
         Some(path) => Kubeconfig::read_from(path).map_err(|error| anyhow!("kubeconfig {}: {error}", path.display()))?,
         None => match Kubeconfig::read() {
             Ok(file) => file,
-            Err(kube::config::KubeconfigError::ReadConfig(..) | kube::config::KubeconfigError::FindPath) if in_cluster => {
+            Err(kube::config::KubeconfigError::ReadConfig(..) | kube::config::KubeconfigError::FindPath)
+                if in_cluster =>
+            {
                 return Config::incluster().map_err(|error| anyhow!("the pod's service account: {error}"));
             }
             Err(error) => return Err(anyhow!("no usable kubeconfig, pass --kubeconfig: {error}")),

@@ -38,7 +38,10 @@ impl Metrics {
             provider_calls: add(&registry, HistogramVec::new(calls, &["call"])?)?,
             api_requests: add(&registry, HistogramVec::new(requests, &["method", "code"])?)?,
             errors: add(&registry, IntCounterVec::new(errors, &["operation"])?)?,
-            open_streams: add(&registry, IntGauge::new("open_streams", "Open logs, exec, attach and port-forward calls.")?)?,
+            open_streams: add(
+                &registry,
+                IntGauge::new("open_streams", "Open logs, exec, attach and port-forward calls.")?,
+            )?,
             registry,
         })
     }

@@ -59,7 +59,9 @@ impl BackendName {
                 Ok(Arc::new(crate::Engine::new(mock)))
             }
             #[cfg(not(all(feature = "local", feature = "mock")))]
-            _ => anyhow::bail!("node {}: this build leaves that backend out; enable its cargo feature", setup.node_name),
+            _ => {
+                anyhow::bail!("node {}: this build leaves that backend out; enable its cargo feature", setup.node_name)
+            }
         }
     }
 }

@@ -107,6 +107,10 @@ fn parse<T: Parser>() -> T {
 fn execute(log: &LogOptions, work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
     let run = || {
         // It fails only if the embedding program has chosen a provider already.
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but builds in seconds with a C compiler alone"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         raise_open_file_limit();
         let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;

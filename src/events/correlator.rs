@@ -58,7 +58,8 @@ impl Correlator {
         history.last = now;
 
         let text = &event.cause.message[..event.cause.message.floor_char_boundary(MOST_MESSAGE_BYTES)];
-        let (reason, exact) = (self.hasher.hash_one(&event.cause.reason), self.hasher.hash_one((&event.container, text)));
+        let (reason, exact) =
+            (self.hasher.hash_one(&event.cause.reason), self.hasher.hash_one((&event.container, text)));
         let is_recent = |seen: &&Seen| seen.reason == reason && now.duration_since(seen.last) < SIMILAR_WINDOW;
         let similar: Vec<Option<u64>> = history.series.iter().filter(is_recent).map(|seen| seen.message).collect();
         let combine = !similar.contains(&Some(exact)) && (similar.contains(&None) || similar.len() + 1 >= MOST_SIMILAR);

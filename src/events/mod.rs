@@ -80,7 +80,11 @@ impl Sender {
                     // 409: an earlier try arrived after all.
                     Err(error) if cluster::code(&error) != Some(409) => {
                         self.metrics.count_error("event");
-                        tracing::debug!("an event of pod {} was dropped: {}", queued.pod.name, cluster::explain(&error));
+                        tracing::debug!(
+                            "an event of pod {} was dropped: {}",
+                            queued.pod.name,
+                            cluster::explain(&error)
+                        );
                         break;
                     }
                     _ => break,

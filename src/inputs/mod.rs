@@ -106,7 +106,8 @@ impl Inputs for PodInputs {
     }
 
     async fn token(&self, request: &TokenRequest) -> Result<Sensitive<Bytes>> {
-        let (fresh, changed) = self.held(|held| (held.tokens.get(request).and_then(Token::fresh), held.changed.clone()));
+        let (fresh, changed) =
+            self.held(|held| (held.tokens.get(request).and_then(Token::fresh), held.changed.clone()));
         if let Some(token) = fresh {
             return Ok(token);
         }
@@ -138,7 +139,9 @@ async fn fetch<T, F: Future<Output = kube::Result<T>>>(what: &str, request: impl
     loop {
         match cluster::in_time(request()).await {
             Ok(value) => return Ok(value),
-            Err(error) if matches!(cluster::code(&error), Some(403 | 429)) && tries < MOST_TRIES => backoff.pause().await,
+            Err(error) if matches!(cluster::code(&error), Some(403 | 429)) && tries < MOST_TRIES => {
+                backoff.pause().await
+            }
             Err(error) => return Err(Error::retry(format!("failed to fetch {what}: {}", cluster::explain(&error)))),
         }
         tries += 1;

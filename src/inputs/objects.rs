@@ -55,7 +55,13 @@ impl Objects {
         Arc::new(Self { client, watched: Mutex::default() })
     }
 
-    pub(super) fn subscribe(self: &Arc<Self>, kind: Kind, pod: &PodRef, name: &str, changed: watch::Sender<()>) -> Subscription {
+    pub(super) fn subscribe(
+        self: &Arc<Self>,
+        kind: Kind,
+        pod: &PodRef,
+        name: &str,
+        changed: watch::Sender<()>,
+    ) -> Subscription {
         let key = Key { kind, namespace: pod.namespace.clone(), name: name.into() };
         let mut all = self.watched.lock();
         let watched = all.entry(key.clone()).or_insert_with(|| {

@@ -122,7 +122,8 @@ mod tests {
 
     #[test]
     fn an_api_address_is_a_host_with_an_optional_port() {
-        let cases = [("api.example", "api.example", 443), ("https://10.0.0.1:6443/", "10.0.0.1", 6443), ("[::1]:8", "::1", 8)];
+        let cases =
+            [("api.example", "api.example", 443), ("https://10.0.0.1:6443/", "10.0.0.1", 6443), ("[::1]:8", "::1", 8)];
         for (text, host, port) in cases {
             assert_eq!(text.parse(), Ok(ApiAddress { host: host.into(), port }));
         }

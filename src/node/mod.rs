@@ -95,7 +95,8 @@ async fn start(
         port,
     };
     let api: Api<Node> = Api::all(client.clone());
-    let mut registrar = Registrar { api: api.clone(), blueprint, metrics: metrics.clone(), reported: Timestamp::UNIX_EPOCH };
+    let mut registrar =
+        Registrar { api: api.clone(), blueprint, metrics: metrics.clone(), reported: Timestamp::UNIX_EPOCH };
     let node = patience.insist(&format!("register node {name}"), async || registrar.register(&health).await).await?;
     tracing::info!("node {name} is registered with the backend {}, and listens on port {port}", provider.name());
 
@@ -110,7 +111,13 @@ async fn start(
     };
     let mut tasks = JoinSet::new();
     let facts = keep_registered(&mut tasks, registrar, node, &handle, facts, &provider, health);
-    let lease = lease::renew_forever(client.clone(), name.clone(), handle.view.subscribe(), handle.lease.clone(), metrics.clone());
+    let lease = lease::renew_forever(
+        client.clone(),
+        name.clone(),
+        handle.view.subscribe(),
+        handle.lease.clone(),
+        metrics.clone(),
+    );
     tasks.spawn(endless(lease));
 
     let pods = Synchronizer::new(Parts {
@@ -150,7 +157,11 @@ fn keep_registered(
         view_publisher.send_replace(view);
     };
     let (health_publisher, health) = watch::channel(health);
-    tasks.spawn(endless(registrar::examine_forever(provider.clone(), health_publisher, handle.inventory_failure.subscribe())));
+    tasks.spawn(endless(registrar::examine_forever(
+        provider.clone(),
+        health_publisher,
+        handle.inventory_failure.subscribe(),
+    )));
     tasks.spawn(endless(registrar.maintain(node, health, publish)));
     facts
 }

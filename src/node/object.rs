@@ -57,8 +57,15 @@ impl Health {
         let under = |pressure| self.profile.as_ref().is_some_and(|profile| profile.pressure.contains(&pressure));
         let mut conditions = vec![
             match under(Pressure::Memory) {
-                true => ("MemoryPressure", true, "KubeletHasInsufficientMemory", "kubelet has insufficient memory available"),
-                false => ("MemoryPressure", false, "KubeletHasSufficientMemory", "kubelet has sufficient memory available"),
+                true => (
+                    "MemoryPressure",
+                    true,
+                    "KubeletHasInsufficientMemory",
+                    "kubelet has insufficient memory available",
+                ),
+                false => {
+                    ("MemoryPressure", false, "KubeletHasSufficientMemory", "kubelet has sufficient memory available")
+                }
             },
             match under(Pressure::Disk) {
                 true => ("DiskPressure", true, "KubeletHasDiskPressure", "kubelet has disk pressure"),
@@ -113,11 +120,20 @@ impl Blueprint {
     }
 
     /// A strategic merge patch of the status fields that the node owns, if one differs or a report is due.
-    pub(super) fn status_patch(&self, health: &Health, current: &Node, reported: Timestamp, now: Timestamp) -> Option<Value> {
+    pub(super) fn status_patch(
+        &self,
+        health: &Health,
+        current: &Node,
+        reported: Timestamp,
+        now: Timestamp,
+    ) -> Option<Value> {
         let (mut wanted, mut has) = (self.status(health, current, now), json!(current.status));
         let mut compared = wanted.clone();
         [&mut compared, &mut has].into_iter().for_each(normalize);
-        if covers(&has, &compared) && has["addresses"] == compared["addresses"] && now.duration_since(reported) < REPORT_PERIOD {
+        if covers(&has, &compared)
+            && has["addresses"] == compared["addresses"]
+            && now.duration_since(reported) < REPORT_PERIOD
+        {
             return None;
         }
         wanted["addresses"].as_array_mut()?.push(json!({"$patch": "replace"}));
@@ -131,7 +147,8 @@ impl Blueprint {
         let reason = existing("NetworkUnavailable").and_then(|condition| condition.reason.as_deref());
         let condition = |(name, value, reason, message): (&str, bool, &str, &str)| {
             let status = if value { "True" } else { "False" };
-            let since = existing(name).filter(|old| old.status == status).and_then(|old| old.last_transition_time.clone());
+            let since =
+                existing(name).filter(|old| old.status == status).and_then(|old| old.last_transition_time.clone());
             json!({
                 "type": name, "status": status, "reason": reason, "message": message,
                 "lastHeartbeatTime": Time(now), "lastTransitionTime": since.unwrap_or(Time(now)),
@@ -211,7 +228,10 @@ mod tests {
         let by_others = |status: &mut Value| {
             status["capacity"]["example.com/dongle"] = "4".into();
             status["capacity"]["cpu"] = "20000m".into();
-            status["conditions"].as_array_mut().unwrap().insert(0, json!({"type": "KernelDeadlock", "status": "False"}));
+            status["conditions"]
+                .as_array_mut()
+                .unwrap()
+                .insert(0, json!({"type": "KernelDeadlock", "status": "False"}));
         };
         assert_eq!(patch_after(&healthy(), 299, by_others), None);
         let due = patch_after(&healthy(), 300, by_others).unwrap().to_string();
@@ -228,7 +248,8 @@ mod tests {
 
     #[test]
     fn a_backend_outage_leaves_the_node_ready_and_is_taken_back() {
-        let out = patch_after(&Health { profile: None, outage: Some("down".into()) }, 9, |_| ()).unwrap()["status"].take();
+        let out =
+            patch_after(&Health { profile: None, outage: Some("down".into()) }, 9, |_| ()).unwrap()["status"].take();
         assert_eq!([&out["conditions"][3]["status"], &out["conditions"][4]["status"]], ["True", "True"]);
         assert_eq!(out.get("capacity"), None);
         let back = patch_after(&healthy(), 19, |status| status["conditions"] = out["conditions"].clone()).unwrap();

@@ -63,7 +63,8 @@ impl Registrar {
     pub(super) async fn register(&mut self, health: &Health) -> kube::Result<Node> {
         let Some(mut node) = self.api.get_opt(&self.blueprint.name).await? else {
             self.reported = Timestamp::now();
-            let node = serde_json::from_value(self.blueprint.node(health, self.reported)).map_err(kube::Error::SerdeError)?;
+            let node =
+                serde_json::from_value(self.blueprint.node(health, self.reported)).map_err(kube::Error::SerdeError)?;
             return self.api.create(&PostParams::default(), &node).await;
         };
         if let Some(patch) = self.blueprint.label_patch(health, &node) {
@@ -75,7 +76,8 @@ impl Registrar {
     async fn report(&mut self, health: &Health, node: Node) -> kube::Result<Node> {
         let now = Timestamp::now();
         let Some(patch) = self.blueprint.status_patch(health, &node, self.reported, now) else { return Ok(node) };
-        let node = self.api.patch_status(&self.blueprint.name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
+        let node =
+            self.api.patch_status(&self.blueprint.name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
         self.reported = now;
         Ok(node)
     }

@@ -37,20 +37,31 @@ pub(super) fn default_path(node: &str) -> PathBuf {
 impl Root {
     pub(super) fn lock(path: &Path, node: &str) -> anyhow::Result<Self> {
         let lock = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(path).context("cannot create it; choose another --root-dir")?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(path)
+                .context("cannot create it; choose another --root-dir")?;
             let lock = File::create(path.join("lock")).context("cannot write to it; choose another --root-dir")?;
             match lock.try_lock() {
-                Err(TryLockError::WouldBlock) => bail!("another process is using it; stop that one, or choose another --root-dir"),
+                Err(TryLockError::WouldBlock) => {
+                    bail!("another process is using it; stop that one, or choose another --root-dir")
+                }
                 other => other.context("cannot lock it")?,
             }
             let owner = match std::fs::read(path.join(OWNER_FILE)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => None,
-                text => Some(serde_json::from_slice::<Owner>(&text?).with_context(|| {
-                    format!("{OWNER_FILE} is damaged; delete it if the folder is this node's")
-                })?),
+                text => Some(
+                    serde_json::from_slice::<Owner>(&text?)
+                        .with_context(|| format!("{OWNER_FILE} is damaged; delete it if the folder is this node's"))?,
+                ),
             };
             if let Some(owner) = &owner {
-                ensure!(owner.version == FORMAT, "it has format {}, from a newer release; run that release", owner.version);
+                ensure!(
+                    owner.version == FORMAT,
+                    "it has format {}, from a newer release; run that release",
+                    owner.version
+                );
                 ensure!(owner.node == node, "it belongs to node {}, not {node}; choose another --root-dir", owner.node);
             }
             Ok(Self { path: path.to_owned(), owner, _lock: lock })
@@ -66,7 +77,9 @@ impl Root {
     pub(super) fn claim(&self, identity: &NodeIdentity) -> anyhow::Result<()> {
         let claim = || match &self.owner {
             Some(owner) if owner.cluster == identity.cluster => Ok(()),
-            Some(_) => bail!("it belongs to another cluster; choose another --root-dir, or delete {OWNER_FILE} to give up its pods"),
+            Some(_) => bail!(
+                "it belongs to another cluster; choose another --root-dir, or delete {OWNER_FILE} to give up its pods"
+            ),
             None => {
                 let owner = Owner { version: FORMAT, cluster: identity.cluster.clone(), node: identity.node.clone() };
                 let mut file = tempfile::NamedTempFile::new_in(&self.path)?;

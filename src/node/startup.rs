@@ -30,7 +30,11 @@ impl Patience {
         Self { server: server.to_string(), deadline: limit.map(|limit| Instant::now() + limit) }
     }
 
-    pub(super) async fn insist<T>(&self, to: &str, mut request: impl AsyncFnMut() -> kube::Result<T>) -> anyhow::Result<T> {
+    pub(super) async fn insist<T>(
+        &self,
+        to: &str,
+        mut request: impl AsyncFnMut() -> kube::Result<T>,
+    ) -> anyhow::Result<T> {
         // An API server that has just started refuses what it will allow in a moment.
         const REFUSAL_LIMIT: Duration = Duration::from_secs(5);
         let (mut backoff, mut refused_since) = (Backoff::new(Duration::from_millis(100), Duration::from_secs(2)), None);
@@ -44,7 +48,8 @@ impl Patience {
                 let is_news = std::mem::replace(&mut cause, cluster::explain(&error)) != cause;
                 match cluster::code(&error) {
                     _ if cluster::is_outage(&error) => refused_since = None,
-                    Some(403 | 404 | 409) if refused_since.get_or_insert_with(Instant::now).elapsed() < REFUSAL_LIMIT => {}
+                    Some(403 | 404 | 409)
+                        if refused_since.get_or_insert_with(Instant::now).elapsed() < REFUSAL_LIMIT => {}
                     _ => return None,
                 }
                 if is_news && self.deadline.is_none() {

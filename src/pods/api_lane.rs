@@ -49,7 +49,11 @@ pub(super) async fn run(entry: Arc<Entry>) {
                 let sync = &entry.sync;
                 let writer = sync.turn("api", &sync.writers).await;
                 sync.parts.node.lease.goes_first().await;
-                let outcome = if step == ApiStep::Delete { Box::pin(delete(&entry)).await } else { Box::pin(publish(&entry)).await };
+                let outcome = if step == ApiStep::Delete {
+                    Box::pin(delete(&entry)).await
+                } else {
+                    Box::pin(publish(&entry)).await
+                };
                 match outcome.map_err(|error| cluster::is_outage(&error)) {
                     Ok(()) => backoff.reset(),
                     Err(is_outage) => {
@@ -94,7 +98,8 @@ async fn delete(entry: &Entry) -> kube::Result<()> {
     });
     let Some(step) = step else { return Ok(()) };
     let this_pod = Preconditions { uid: Some(entry.id.uid.to_string()), resource_version: None };
-    let request = requests(entry).delete(&entry.id.name, &DeleteParams::default().grace_period(0).preconditions(this_pod));
+    let request =
+        requests(entry).delete(&entry.id.name, &DeleteParams::default().grace_period(0).preconditions(this_pod));
     let span = entry.identify(info_span!(parent: &step, "api.delete", otel.status_description = Empty));
     send(entry, "delete", request, &step).instrument(span).await?;
     entry.update(|inner| inner.state.object = inner.state.object.max(Object::Released));

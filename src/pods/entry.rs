@@ -51,7 +51,14 @@ impl Entry {
             sync: sync.clone(),
             this: this.clone(),
             inputs: Arc::new(PodInputs::new(sync.parts.sources.clone(), state.manifest.clone())),
-            inner: Mutex::new(Inner { state, steps, backend_lane_runs: false, api_lane_runs: false, charged, counted: None }),
+            inner: Mutex::new(Inner {
+                state,
+                steps,
+                backend_lane_runs: false,
+                api_lane_runs: false,
+                charged,
+                counted: None,
+            }),
             backend_news: Notify::new(),
             api_news: Notify::new(),
         });

@@ -15,7 +15,8 @@ pub(super) async fn inventory(sync: &Synchronizer) -> Result<Vec<PodRef>> {
     let (parts, mut backoff) = (&sync.parts, Backoff::backend());
     loop {
         let span = info_span!("provider.recover", otel.status_description = Empty);
-        let outcome = backend_lane::call(sync, "recover", None, parts.provider.recover(&parts.identity)).instrument(span).await;
+        let outcome =
+            backend_lane::call(sync, "recover", None, parts.provider.recover(&parts.identity)).instrument(span).await;
         parts.node.inventory_failure.send_replace(outcome.as_ref().err().map(ToString::to_string));
         match outcome {
             Ok(mut held) => {
@@ -30,8 +31,12 @@ pub(super) async fn inventory(sync: &Synchronizer) -> Result<Vec<PodRef>> {
 
 /// Starts to remove what the node does not know, and returns how many pods that is. Call it only after a full list.
 pub(super) fn reap(sync: &Arc<Synchronizer>, held: impl IntoIterator<Item = PodRef>) -> usize {
-    let orphans = held.into_iter().filter(|pod| sync.entry(&pod.uid).is_none());
-    orphans.map(|pod| tokio::spawn(remove(sync.clone(), pod))).count()
+    let mut orphans = 0;
+    for pod in held.into_iter().filter(|pod| sync.entry(&pod.uid).is_none()) {
+        tokio::spawn(remove(sync.clone(), pod));
+        orphans += 1;
+    }
+    orphans
 }
 
 async fn remove(sync: Arc<Synchronizer>, pod: PodRef) {
@@ -41,7 +46,11 @@ async fn remove(sync: Arc<Synchronizer>, pod: PodRef) {
     let mut backoff = Backoff::backend();
     while sync.entry(&pod.uid).is_none() {
         let worker = sync.turn("backend", &sync.workers).await;
-        let span = telemetry::identify(info_span!(parent: &step, "provider.remove", otel.status_description = Empty), &pod, node);
+        let span = telemetry::identify(
+            info_span!(parent: &step, "provider.remove", otel.status_description = Empty),
+            &pod,
+            node,
+        );
         match backend_lane::remove(&sync, worker, &pod.uid).instrument(span).await {
             Ok(()) => return,
             Err(error) => telemetry::fail(&step, &error.to_string()),

@@ -225,7 +225,8 @@ impl State {
     pub(super) fn begin_publish(&mut self, backend: &str, host_ips: &[IpAddr], now: Timestamp) -> Option<Publication> {
         (self.must_publish, self.hold_until) = (false, None);
         let status = self.pod(backend, host_ips, now).status?;
-        let publication = Publication { fingerprint: status::fingerprint(&status), status, is_end: self.report.finished };
+        let publication =
+            Publication { fingerprint: status::fingerprint(&status), status, is_end: self.report.finished };
         if publication.fingerprint == self.published.fingerprint {
             self.end_published = publication.is_end;
             return None;
@@ -252,7 +253,8 @@ impl State {
     pub(super) fn pod(&mut self, backend: &str, host_ips: &[IpAddr], now: Timestamp) -> Box<Pod> {
         let mut pod = self.manifest.parse();
         let Self { report, phase, rejected, start_time, gates, transitions, failure, .. } = self;
-        let facts = Facts { report, phase: *phase, rejected: *rejected, backend, host_ips, start_time: *start_time, gates };
+        let facts =
+            Facts { report, phase: *phase, rejected: *rejected, backend, host_ips, start_time: *start_time, gates };
         let mut status = status::compute(&pod, &facts, transitions, now);
         if let Some(cause) = failure {
             (status.reason, status.message) = (Some(cause.reason.to_string()), Some(cause.message.to_string()));

@@ -50,7 +50,9 @@ impl Steps {
     /// Opens and ends the lasting spans as `state` moves on.
     pub(super) fn follow(&mut self, state: &State, sync: &Synchronizer) {
         let is_deleted = state.object != Object::Live;
-        if let Some(span) = self.create.take_if(|_| state.phase != Phase::Pending || is_deleted || trouble(state).is_some()) {
+        if let Some(span) =
+            self.create.take_if(|_| state.phase != Phase::Pending || is_deleted || trouble(state).is_some())
+        {
             describe(&span, state);
             match trouble(state) {
                 Some(Cause { reason, message }) => {
@@ -92,7 +94,9 @@ fn describe(span: &Span, state: &State) {
 fn trouble(state: &State) -> Option<Cause> {
     let of_containers = || {
         state.report.containers.iter().find_map(|container| match &container.state {
-            ContainerState::Waiting(Some(cause)) if !matches!(&*cause.reason, "ContainerCreating" | "PodInitializing") => {
+            ContainerState::Waiting(Some(cause))
+                if !matches!(&*cause.reason, "ContainerCreating" | "PodInitializing") =>
+            {
                 Some(cause.clone())
             }
             ContainerState::Terminated(exit) if &*exit.reason == "StartError" => {

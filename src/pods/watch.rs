@@ -41,7 +41,8 @@ impl Synchronizer {
         let mut listing = Some(self.begin_listing());
         let span = listing.as_ref().map_or_else(Span::none, |listing| listing.span.clone());
         let held = orphans::inventory(&self).instrument(span).await.context("the backend cannot serve this node")?;
-        let mut first_inventory: Option<HashMap<PodUid, PodRef>> = Some(held.into_iter().map(|pod| (pod.uid.clone(), pod)).collect());
+        let mut first_inventory: Option<HashMap<PodUid, PodRef>> =
+            Some(held.into_iter().map(|pod| (pod.uid.clone(), pod)).collect());
         drop(recovery);
 
         let (client, node) = (self.parts.client.clone(), &self.parts.identity.node);
@@ -49,7 +50,10 @@ impl Synchronizer {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         };
-        let mut events = cluster::watch(api, watcher::Config::default().fields(&format!("spec.nodeName={node}")).page_size(PAGE_SIZE));
+        let mut events = cluster::watch(
+            api,
+            watcher::Config::default().fields(&format!("spec.nodeName={node}")).page_size(PAGE_SIZE),
+        );
         let mut _later_inventory = None;
         let mut last_failure = None;
         while let Some(event) = events.next().await {
@@ -136,7 +140,8 @@ impl Synchronizer {
             span.record(field, count as i64);
         }
 
-        let is_held = |observed: &Observed| inventory.as_ref().is_some_and(|held| held.contains_key(&observed.manifest.id().uid));
+        let is_held =
+            |observed: &Observed| inventory.as_ref().is_some_and(|held| held.contains_key(&observed.manifest.id().uid));
         // Pods that have begun keep their room; the others get what is left, oldest first.
         new.sort_by_key(|(observed, past)| (!is_held(observed) && !has_begun(past), past.created));
         for (observed, past) in new {
@@ -163,7 +168,9 @@ impl Synchronizer {
         let has_begun = has_begun(&past);
         let mut state = State::new(observed, past, held, Timestamp::now());
         let refusal = match &pod.spec {
-            Some(spec) if !held && state.occupies_node() && state.stop_by.is_none() => self.judge(spec, has_begun).await.err(),
+            Some(spec) if !held && state.occupies_node() && state.stop_by.is_none() => {
+                self.judge(spec, has_begun).await.err()
+            }
             _ => None,
         };
         if let Some(cause) = &refusal {
@@ -176,7 +183,9 @@ impl Synchronizer {
     }
 
     async fn judge(&self, spec: &PodSpec, has_begun: bool) -> Result<(), Cause> {
-        self.support.check(spec).map_err(|error| admission::rejection(error.reason().unwrap_or_default(), &error.to_string()))?;
+        self.support
+            .check(spec)
+            .map_err(|error| admission::rejection(error.reason().unwrap_or_default(), &error.to_string()))?;
         if has_begun {
             return Ok(());
         }

@@ -107,7 +107,8 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn otlp_variable(suffix: &str) -> Option<String> {
-    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{suffix}")).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{suffix}")))
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{suffix}"))
+        .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{suffix}")))
 }
 
 /// Export is on once an endpoint is given or `OTEL_TRACES_EXPORTER` asks for it.
@@ -130,9 +131,8 @@ fn exporter(runtime: &tokio::runtime::Handle) -> anyhow::Result<Option<SpanExpor
             if endpoint.is_some_and(|endpoint| endpoint.starts_with("https:")) {
                 use opentelemetry_otlp::tonic_types::transport::{Certificate, ClientTlsConfig};
                 let tls = match otlp_variable("CERTIFICATE") {
-                    Some(path) => {
-                        ClientTlsConfig::new().ca_certificate(Certificate::from_pem(std::fs::read(&path).context(path)?))
-                    }
+                    Some(path) => ClientTlsConfig::new()
+                        .ca_certificate(Certificate::from_pem(std::fs::read(&path).context(path)?)),
                     None => ClientTlsConfig::new().with_enabled_roots(),
                 };
                 builder = builder.with_tls_config(tls);

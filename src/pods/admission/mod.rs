@@ -46,12 +46,16 @@ impl Ledger {
         let demand = Demand::of(spec);
         for (name, wanted) in demand.millis.iter().filter(|(_, wanted)| **wanted > 0) {
             // As on a kubelet, a resource that the node does not list is someone else's to hand out.
-            let Some(capacity) = allocatable.get(name).and_then(|amount| quantity::millis(&amount.0).ok()) else { continue };
+            let Some(capacity) = allocatable.get(name).and_then(|amount| quantity::millis(&amount.0).ok()) else {
+                continue;
+            };
             let used = self.millis.get(name).copied().unwrap_or_default();
             if used.saturating_add(*wanted) > capacity {
-                let [wanted, used, capacity] = [*wanted, used, capacity].map(|n| if name == "cpu" { n } else { n / 1000 });
-                let message =
-                    format!("Node didn't have enough resource: {name}, requested: {wanted}, used: {used}, capacity: {capacity}");
+                let [wanted, used, capacity] =
+                    [*wanted, used, capacity].map(|n| if name == "cpu" { n } else { n / 1000 });
+                let message = format!(
+                    "Node didn't have enough resource: {name}, requested: {wanted}, used: {used}, capacity: {capacity}"
+                );
                 return Err(rejection(&format!("OutOf{name}"), &message));
             }
         }
@@ -101,7 +105,8 @@ mod tests {
 
     #[test]
     fn a_pod_fits_again_once_another_has_left() {
-        let (large, mut ledger) = (spec(json!({"resources": {"requests": {"cpu": "600m", "a/b": "1"}}})), Ledger::default());
+        let (large, mut ledger) =
+            (spec(json!({"resources": {"requests": {"cpu": "600m", "a/b": "1"}}})), Ledger::default());
         assert_eq!(verdict(&ledger, &large), None);
         ledger.add(&large);
         let message = "Node didn't have enough resource: cpu, requested: 600, used: 600, capacity: 1000";
@@ -114,7 +119,8 @@ mod tests {
 
     #[test]
     fn a_host_port_is_held_for_its_protocol() {
-        let port = |protocol: &str, ip: &str| spec(json!({"ports": [{"hostPort": 53, "protocol": protocol, "hostIP": ip}]}));
+        let port =
+            |protocol: &str, ip: &str| spec(json!({"ports": [{"hostPort": 53, "protocol": protocol, "hostIP": ip}]}));
         let mut ledger = Ledger::default();
         ledger.add(&port("TCP", "10.0.0.1"));
         assert_eq!(&*verdict(&ledger, &port("TCP", "")).unwrap().reason, "NodePorts");

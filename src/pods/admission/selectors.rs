@@ -6,7 +6,8 @@ use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodS
 
 pub(super) fn matches_node(spec: &PodSpec, name: &str, labels: &BTreeMap<String, String>) -> bool {
     let term_holds = |term: &NodeSelectorTerm| {
-        let on_labels = term.match_expressions.iter().flatten().map(|rule| holds(rule, labels.get(&rule.key).map(|v| &**v)));
+        let on_labels =
+            term.match_expressions.iter().flatten().map(|rule| holds(rule, labels.get(&rule.key).map(|v| &**v)));
         let on_name = term.match_fields.iter().flatten().map(|rule| holds(rule, Some(name)));
         let mut verdicts = on_labels.chain(on_name).peekable();
         verdicts.peek().is_some() && verdicts.all(|verdict| verdict)
@@ -41,11 +42,15 @@ mod tests {
     #[test]
     fn any_term_may_hold_and_all_of_its_rules_must() {
         let labels = BTreeMap::from([("size".to_owned(), "10".to_owned())]);
-        let rule = |key: &str, operator: &str, value: &str| json!({"key": key, "operator": operator, "values": [value]});
+        let rule =
+            |key: &str, operator: &str, value: &str| json!({"key": key, "operator": operator, "values": [value]});
         let cases = [
             (json!([{"matchExpressions": [rule("size", "Gt", "9"), rule("zone", "NotIn", "a")]}]), true),
             (json!([{"matchExpressions": [rule("size", "Gt", "9"), rule("zone", "Exists", "")]}]), false),
-            (json!([{"matchExpressions": [rule("size", "Lt", "9")]}, {"matchFields": [rule("metadata.name", "In", "n")]}]), true),
+            (
+                json!([{"matchExpressions": [rule("size", "Lt", "9")]}, {"matchFields": [rule("metadata.name", "In", "n")]}]),
+                true,
+            ),
             (json!([{}]), false),
         ];
         for (terms, expected) in cases {

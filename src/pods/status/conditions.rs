@@ -6,7 +6,8 @@ use k8s_openapi::api::core::v1::{Pod, PodCondition, PodStatus};
 use super::containers::{self, Member, Role};
 use super::{Facts, Phase, text, time};
 
-pub(super) const OWNED: [&str; 5] = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"];
+pub(super) const OWNED: [&str; 5] =
+    ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"];
 
 /// For each owned condition, its value and the second since which it has had it.
 #[derive(Clone, Copy, Debug, Default)]

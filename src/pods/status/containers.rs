@@ -74,20 +74,23 @@ impl Member<'_> {
 /// Init containers, then the others, in the spec's order.
 pub(super) fn members<'a>(spec: &'a core::PodSpec, report: &'a PodReport) -> Vec<Member<'a>> {
     let reports: HashMap<&str, &ContainerReport> = report.containers.iter().map(|one| (&*one.name, one)).collect();
-    let member = |role, name: &'a String, image: &'a Option<String>, mounts: &'a Option<Vec<core::VolumeMount>>| Member {
-        name,
-        role,
-        image: image.as_deref(),
-        mounts: mounts.as_deref(),
-        report: reports.get(name.as_str()).copied(),
-    };
+    let member =
+        |role, name: &'a String, image: &'a Option<String>, mounts: &'a Option<Vec<core::VolumeMount>>| Member {
+            name,
+            role,
+            image: image.as_deref(),
+            mounts: mounts.as_deref(),
+            report: reports.get(name.as_str()).copied(),
+        };
     let init = spec.init_containers.iter().flatten().map(|one| {
         let role = if one.restart_policy.as_deref() == Some("Always") { Role::Sidecar } else { Role::Init };
         member(role, &one.name, &one.image, &one.volume_mounts)
     });
     let apps = spec.containers.iter().map(|one| member(Role::App, &one.name, &one.image, &one.volume_mounts));
     let ephemeral = spec.ephemeral_containers.iter().flatten();
-    init.chain(apps).chain(ephemeral.map(|one| member(Role::Ephemeral, &one.name, &one.image, &one.volume_mounts))).collect()
+    init.chain(apps)
+        .chain(ephemeral.map(|one| member(Role::Ephemeral, &one.name, &one.image, &one.volume_mounts)))
+        .collect()
 }
 
 /// Initialization is over once it has been passed, even if init containers run again or a sidecar restarts.

@@ -17,7 +17,8 @@ pub(crate) fn prior(status: &core::PodStatus) -> Option<PodReport> {
     report.sandbox_ready = holds("PodReadyToStartContainers");
     report.ips = status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect();
     report.containers = lists.into_iter().flatten().flatten().map(container).collect();
-    report.finished = is_final && !report.containers.iter().any(|one| matches!(one.state, ContainerState::Running { .. }));
+    report.finished =
+        is_final && !report.containers.iter().any(|one| matches!(one.state, ContainerState::Running { .. }));
     report.fault = cause(&status.reason, &status.message).filter(|_| is_final);
     Some(report)
 }
