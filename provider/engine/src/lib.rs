@@ -6,7 +6,9 @@ mod engine;
 mod files;
 pub mod kit;
 mod machine;
+mod polled;
 mod resolve;
 
 pub use engine::Engine;
 pub use files::write_files;
+pub use polled::Poller;
