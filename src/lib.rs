@@ -22,6 +22,7 @@ mod node;
 mod pods;
 mod readiness;
 mod retry;
+mod serving;
 mod settings;
 mod telemetry;
 

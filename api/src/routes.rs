@@ -112,6 +112,8 @@ async fn configz(State(api): Shared) -> impl IntoResponse {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
     use crate::testing::{Fixture, Token};
 
@@ -132,6 +134,14 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn the_manual_lists_exactly_these_routes() {
+        let manual = include_str!("../../docs/kubelet-api.md");
+        let cells = manual.lines().filter_map(|line| line.strip_prefix("| `/")?.split_once("` |"));
+        let listed: BTreeSet<_> = cells.flat_map(|(paths, _)| paths.split("`, `/")).collect();
+        assert_eq!(listed, table().iter().map(|(path, _)| &path[1..]).collect());
     }
 
     #[tokio::test]

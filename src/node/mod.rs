@@ -25,12 +25,12 @@ use self::registrar::Registrar;
 use self::root::Root;
 use self::startup::Patience;
 use crate::cli::backends::Setup;
-use crate::cluster;
 use crate::events::Events;
 use crate::inputs::Sources;
 use crate::metrics::Metrics;
 use crate::pods::{Parts, Synchronizer};
 use crate::readiness::Readiness;
+use crate::{cluster, serving};
 
 /// A node that has started. Dropping it stops the node and leaves its pods running.
 struct Running {
@@ -76,7 +76,13 @@ async fn start(
     let root = (keeps_state || options.root_dir.is_some()).then(|| Root::lock(&root_dir, &name)).transpose()?;
     let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
     let provider = open(&setup)?;
-    let port = 10250; // SERVING-BIND
+    let mut listeners = serving::bind(&options.serving).await?;
+    let port = listeners.port();
+
+    let mut tasks = JoinSet::new();
+    let readiness = Readiness::default();
+    let _registration = readiness.wait_for("registration with the API server");
+    tasks.spawn(listeners.monitor(metrics.clone(), readiness.clone()));
 
     let patience = Patience::new(&server, options.startup_timeout, root.as_ref().is_some_and(Root::is_claimed));
     let cluster = patience.insist("reach the API server", async || startup::cluster_id(&client).await).await?;
@@ -109,7 +115,7 @@ async fn start(
         view: watch::Sender::new(NodeView::of(&node)),
         last_read: Default::default(),
     };
-    let mut tasks = JoinSet::new();
+    let node_ips = facts.ips.clone();
     let facts = keep_registered(&mut tasks, registrar, node, &handle, facts, &provider, health);
     let lease = lease::renew_forever(
         client.clone(),
@@ -132,9 +138,18 @@ async fn start(
         namespace: options.namespace.clone(),
         workers: options.pod_sync_workers.into(),
     });
-    let readiness = Readiness::default();
     tasks.spawn(pods.clone().run(&readiness));
-    // SERVING-SERVE
+    tasks.spawn(listeners.serve(serving::Context {
+        client,
+        node_name: name,
+        node_ips,
+        root_dir: setup.root_dir,
+        pods: pods.directory(),
+        config: options.describe(provider.name()),
+        access: provider,
+        metrics,
+        readiness,
+    }));
     Ok(Running { tasks, pods, _root: root })
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::cli::duration;
 use crate::inputs::ApiAddress;
+use crate::serving::ServingOptions;
 
 #[derive(clap::Args, Clone, Debug)]
 pub(crate) struct NodeOptions {
@@ -54,6 +55,21 @@ pub(crate) struct NodeOptions {
     /// How long the start waits for the API server; 0 is without end [default: 10s at first, and 0 once the root folder has been used]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub(super) startup_timeout: Option<Duration>,
+    #[command(flatten)]
+    pub(super) serving: ServingOptions,
+}
+
+impl NodeOptions {
+    /// The settings for `/configz`, under a kubelet's names where it has them.
+    pub(super) fn describe(&self, provider: &str) -> serde_json::Value {
+        serde_json::json!({
+            "provider": provider,
+            "clusterDNS": self.cluster_dns,
+            "clusterDomain": self.cluster_domain,
+            "resolvConf": self.resolv_conf.as_ref().map_or("/etc/resolv.conf".into(), |path| path.to_string_lossy()),
+            "podSyncWorkers": self.pod_sync_workers,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

@@ -1,0 +1,81 @@
+//! Making and reading serving certificates.
+
+use std::net::IpAddr;
+use std::ops::Range;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use outrigger_api::Tls;
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
+use x509_parser::extensions::GeneralName;
+
+/// TLS that stands in until the real certificate is known, and is never served.
+pub(super) fn placeholder() -> anyhow::Result<Tls> {
+    let own = rcgen::generate_simple_self_signed([])?;
+    Ok(Tls::new(own.cert.pem().as_bytes(), own.signing_key.serialize_pem().as_bytes())?)
+}
+
+/// What the node is dialled by.
+#[derive(Debug)]
+pub(super) struct Names {
+    pub(super) node: String,
+    pub(super) ips: Vec<IpAddr>,
+}
+
+impl Names {
+    /// The subject and names that the signer `kubernetes.io/kubelet-serving` demands.
+    fn params(&self) -> anyhow::Result<CertificateParams> {
+        let names: Vec<_> = [self.node.clone()].into_iter().chain(self.ips.iter().map(IpAddr::to_string)).collect();
+        let mut params =
+            CertificateParams::new(names).with_context(|| format!("no certificate can name {}", self.node))?;
+        params.distinguished_name = DistinguishedName::new();
+        params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
+        params.distinguished_name.push(DnType::CommonName, format!("system:node:{}", self.node));
+        Ok(params)
+    }
+
+    pub(super) fn self_sign(&self, tls: &Tls) -> anyhow::Result<()> {
+        let key = KeyPair::generate()?;
+        Ok(tls.set_certificate(self.params()?.self_signed(&key)?.pem().as_bytes(), key.serialize_pem().as_bytes())?)
+    }
+
+    /// A signing request in PEM form.
+    pub(super) fn request(&self, key: &KeyPair) -> anyhow::Result<String> {
+        Ok(self.params()?.serialize_request(key)?.pem()?)
+    }
+
+    /// When the first certificate of `pem` is valid, provided that it is for this node at these addresses.
+    pub(super) fn validity(&self, pem: &[u8]) -> anyhow::Result<Range<Timestamp>> {
+        let (_, block) = x509_parser::pem::parse_x509_pem(pem).context("no certificate in PEM form")?;
+        let certificate = block.parse_x509().context("no valid certificate")?;
+        let names = certificate.subject_alternative_name()?.map(|it| &it.value.general_names[..]).unwrap_or_default();
+        for ip in &self.ips {
+            let octets = match ip {
+                IpAddr::V4(ip) => ip.octets().to_vec(),
+                IpAddr::V6(ip) => ip.octets().to_vec(),
+            };
+            anyhow::ensure!(names.contains(&GeneralName::IPAddress(&octets)), "the certificate is not for {ip}");
+        }
+        let user = format!("system:node:{}", self.node);
+        let is_ours = certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(&user));
+        anyhow::ensure!(is_ours, "the certificate is not for {user}");
+        let validity = certificate.validity();
+        let time =
+            |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
+        Ok(time(validity.not_before)..time(validity.not_after))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_certificate_fits_only_its_own_node_and_addresses() {
+        let names = |node: &str, ip: &str| Names { node: node.into(), ips: vec![ip.parse().unwrap()] };
+        let pem = names("a", "fd00::1").params().unwrap().self_signed(&KeyPair::generate().unwrap()).unwrap().pem();
+        assert!(names("a", "fd00::1").validity(pem.as_bytes()).unwrap().contains(&Timestamp::now()));
+        assert!(names("a", "10.0.0.1").validity(pem.as_bytes()).is_err());
+        assert!(names("b", "fd00::1").validity(pem.as_bytes()).is_err());
+    }
+}
