@@ -2,12 +2,22 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic fails the test that it is in")]
 
+mod callers;
+mod certificates;
 mod cluster;
+mod footprint;
 #[allow(dead_code, unused_imports)]
 mod harness;
+mod metrics;
+mod streams;
 
 fn main() -> std::process::ExitCode {
     let mut tests = Vec::new();
+    tests.extend(callers::tests());
+    tests.extend(certificates::tests());
     tests.extend(cluster::tests());
+    tests.extend(footprint::tests());
+    tests.extend(metrics::tests());
+    tests.extend(streams::tests());
     harness::main(tests)
 }

@@ -1,5 +1,6 @@
 //! Real control planes, a registry and nodes for tests, started on demand on a machine of namespaces.
 
+mod caller;
 pub(crate) mod case;
 mod cluster;
 #[path = "../../../src/dev/control_plane/mod.rs"]
@@ -12,6 +13,7 @@ mod runner;
 use anyhow::{Context, Result, ensure};
 pub(crate) use rustix::process::Signal;
 
+pub(crate) use self::caller::Caller;
 pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, until, within};
 pub(crate) use self::cluster::{Cluster, Identity, shared};
 pub(crate) use self::control_plane::{Launch, Program, answers, connect};

@@ -1,0 +1,94 @@
+//! Streams cost a node a bounded amount of memory and files, and give them back.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use futures::{AsyncBufReadExt, TryStreamExt};
+use tokio::io::AsyncReadExt;
+
+use crate::harness::*;
+
+pub(crate) fn tests() -> Vec<Test> {
+    vec![test!(a_gibibyte_through_exec_to_a_slow_reader), test!(log_followers_that_come_and_go)]
+}
+
+const MIB: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+struct Footprint {
+    /// Resident memory, without the program's own pages.
+    kib: u64,
+    files: usize,
+}
+
+fn footprint(node: &Node) -> Result<Footprint> {
+    let folder = format!("/proc/{}", node.program.pid().context("the node has ended")?);
+    let status = fs::read_to_string(format!("{folder}/status"))?;
+    let kib = status.split("RssAnon:").nth(1).and_then(|rest| rest.split_whitespace().next()).context("no RssAnon")?;
+    Ok(Footprint { kib: kib.parse()?, files: fs::read_dir(format!("{folder}/fd"))?.count() })
+}
+
+/// The footprint once no stream is open, and no more than `files` files.
+async fn at_rest(c: &Case, node: &Node, files: usize) -> Result<Footprint> {
+    let path = format!("{}/proxy/metrics", c.node_path());
+    let metrics = async || c.request(http::Method::GET, &path, None).await;
+    until("the streams to close", metrics, |text| text.contains("outrigger_open_streams 0\n")).await?;
+    until("the files to close", async || footprint(node), |now| now.files <= files).await
+}
+
+/// Connections to and from the API server are pooled, so their number wanders.
+const POOLED_FILES: usize = 4;
+
+async fn a_gibibyte_through_exec_to_a_slow_reader() -> Result<()> {
+    let node = shared().await?.node(Backend::Local).start().await?;
+    node.case(async |c| {
+        c.start_ready("p", c.spec([c.sh(IDLE)])).await?;
+        c.exec("p", "head -c 10000000 /dev/zero").await?;
+        let before = at_rest(c, &node, usize::MAX).await?;
+
+        let mut kubectl = c.command(&["exec", "p", "--", "dd", "if=/dev/zero", "bs=1M", "count=1024"]).spawn()?;
+        let (mut output, mut piece, mut peak) = (kubectl.stdout.take().unwrap(), vec![0; MIB as usize], 0);
+        for mebibyte in 0..1024 {
+            within("more output", output.read_exact(&mut piece)).await??;
+            // The reader's slowness. The long stalls fill every buffer on the way, the one near the end included.
+            let stalls = matches!(mebibyte, 1 | 1022);
+            tokio::time::sleep(Duration::from_millis(if stalls { 6000 } else { 10 })).await;
+            peak = peak.max(footprint(&node)?.kib);
+        }
+        assert_eq!(within("the end", output.read(&mut piece)).await??, 0);
+        assert!(kubectl.wait().await?.success());
+
+        let after = at_rest(c, &node, before.files + POOLED_FILES).await?;
+        println!("1 GiB through exec: before {before:?}, peak {peak} KiB, after {after:?}");
+        assert!(peak < before.kib + 4096, "{before:?} grew to {peak} KiB");
+        Ok(())
+    })
+    .await
+}
+
+async fn log_followers_that_come_and_go() -> Result<()> {
+    let node = shared().await?.node(Backend::Local).start().await?;
+    node.case(async |c| {
+        c.start_ready("p", c.spec([c.sh(&format!("echo hello; {IDLE}"))])).await?;
+        c.logged("p", "main", "hello").await?;
+        let path = format!("/api/v1/namespaces/{}/pods/p/log?follow=true", c.namespace);
+        let follow = async |_| {
+            let mut lines = c.client.request_stream(http::Request::get(&path).body(Vec::new())?).await?.lines();
+            assert_eq!(lines.try_next().await?.as_deref(), Some("hello"));
+            anyhow::Ok(lines)
+        };
+
+        let mut seen = vec![at_rest(c, &node, usize::MAX).await?];
+        for _ in 0..5 {
+            drop(within("200 followers", try_join_all((0..200).map(follow))).await??);
+            seen.push(at_rest(c, &node, seen[0].files + POOLED_FILES).await?);
+        }
+        println!("before and after each round of 200 followers: {seen:?}");
+        // The allocator keeps what the first rounds have freed, for the later ones.
+        assert!(seen[5].kib < seen[2].kib + 4096, "{seen:?}");
+        Ok(())
+    })
+    .await
+}
