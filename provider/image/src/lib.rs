@@ -1,1 +1,22 @@
 //! OCI images pulled and unpacked into a store that processes share.
+//!
+//! [`Store`] is the entry point. It needs no daemon and no root, and hands out layers that overlayfs can stack.
+
+mod collect;
+mod credentials;
+mod digest;
+mod disk;
+#[cfg(test)]
+mod fixtures;
+mod import;
+mod layers;
+mod manifest;
+mod name;
+mod pull;
+mod registry;
+mod settings;
+mod store;
+mod unpack;
+
+pub use settings::Settings;
+pub use store::{Checkout, Store};

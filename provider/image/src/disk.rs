@@ -1,0 +1,206 @@
+//! The store's folder. Every call blocks.
+//!
+//! | Path under `v1/` | Content |
+//! |---|---|
+//! | `layers/CHAIN/fs`, `layers/CHAIN/bytes` | A layer as unpacked on top of those below it, and its size |
+//! | `images/KEY` | A [`Record`]. Its modification time is the image's last use |
+//! | `tags/KEY` | The id of the image that a tag names |
+//! | `pins/POD/KEY` | Keeps `images/KEY` from collection |
+//! | `work/RANDOM` | A [`Workspace`] |
+//! | `lock` | Exclusive while collection chooses what goes, shared while anything is claimed |
+//!
+//! Everything is synced and then renamed into place, layers before the record that lists them.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use outrigger_contract::{Image, PodUid};
+use serde::{Deserialize, Serialize};
+use tempfile::{NamedTempFile, TempDir};
+
+use crate::digest::Digest;
+use crate::manifest::{Process, architecture};
+use crate::name::{Name, Version};
+
+/// In a workspace: the layers that its owner needs, locked for as long as the owner lives.
+pub(crate) const CLAIM: &str = "claim";
+
+/// An image whose layers are all unpacked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub(crate) id: String,
+    pub(crate) process: Process,
+    /// Chain ids, bottom first.
+    pub(crate) layers: Vec<Digest>,
+    pub(crate) size: u64,
+    /// No registry is known to hold it, so it is kept while a tag names it.
+    pub(crate) imported: bool,
+}
+
+impl Record {
+    pub(crate) fn into_image(self) -> Image {
+        self.process.into_image(&self.id, self.size)
+    }
+}
+
+/// A private folder for one pull, import or collection. If its process dies, the next collection removes it.
+pub(crate) struct Workspace {
+    folder: TempDir,
+    _claim: File,
+}
+
+impl Workspace {
+    pub(crate) fn path(&self) -> &Path {
+        self.folder.path()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Disk {
+    pub(crate) layers: PathBuf,
+    pub(crate) images: PathBuf,
+    pub(crate) tags: PathBuf,
+    pub(crate) pins: PathBuf,
+    pub(crate) work: PathBuf,
+    lock: PathBuf,
+}
+
+impl Disk {
+    pub(crate) fn open(dir: &Path) -> Result<Self> {
+        let root = std::path::absolute(dir)?.join("v1");
+        fs::create_dir_all(dir)?;
+        // Layers hold set-user-ID programs, which no other user of the machine may reach.
+        DirBuilder::new().recursive(true).mode(0o700).create(&root)?;
+        let owner = root.metadata()?.uid();
+        ensure!(owner == rustix::process::geteuid().as_raw(), "it belongs to user {owner}: run as that user");
+        let folders = ["layers", "images", "tags", "pins", "work"].map(|name| root.join(name));
+        folders.iter().try_for_each(fs::create_dir_all)?;
+        let [layers, images, tags, pins, work] = folders;
+        Ok(Self { layers, images, tags, pins, work, lock: root.join("lock") })
+    }
+
+    /// Opened anew each time, because a lock belongs to the open file and threads must exclude each other too.
+    pub(crate) fn lock(&self, take: fn(&File) -> io::Result<()>) -> Result<File> {
+        let file = File::options().read(true).append(true).create(true).open(&self.lock);
+        file.and_then(|file| take(&file).map(|()| file)).with_context(|| format!("cannot lock {}", self.lock.display()))
+    }
+
+    pub(crate) fn layer(&self, chain: &Digest) -> PathBuf {
+        self.layers.join(chain.hex())
+    }
+
+    pub(crate) fn layer_root(&self, chain: &Digest) -> PathBuf {
+        self.layer(chain).join("fs")
+    }
+
+    /// A workspace that keeps `layers` from collection.
+    pub(crate) fn workspace(&self, layers: &[Digest]) -> Result<Workspace> {
+        let _shared = self.lock(File::lock_shared)?;
+        let folder = TempDir::new_in(&self.work)?;
+        let mut claim = File::create(folder.path().join(CLAIM))?;
+        claim.lock()?;
+        // Nothing is written for no layers, so that collection works on a full disk.
+        claim.write_all(layers.iter().flat_map(|layer| [layer.hex(), "\n"]).collect::<String>().as_bytes())?;
+        Ok(Workspace { folder, _claim: claim })
+    }
+
+    /// The image of that name, which counts as a use of it.
+    pub(crate) fn find(&self, name: &Name) -> Result<Option<Record>> {
+        let _shared = self.lock(File::lock_shared)?;
+        let id = match name.version {
+            Version::Tag(_) => read(&self.tags.join(key(&name.to_string())))?,
+            Version::Digest(_) => Some(name.to_string().into()),
+        };
+        id.map_or(Ok(None), |id| self.use_record(&String::from_utf8_lossy(&id)))
+    }
+
+    /// A damaged image counts as absent, so that it is pulled again.
+    fn use_record(&self, id: &str) -> Result<Option<Record>> {
+        let path = self.images.join(key(id));
+        let record = read(&path)?.and_then(|text| serde_json::from_slice::<Record>(&text).ok());
+        let record = record.filter(|record| record.layers.iter().all(|layer| self.layer(layer).is_dir()));
+        if record.is_some() {
+            touch(&path);
+        }
+        Ok(record)
+    }
+
+    /// Publishes an image under its id and `name`, by way of the workspace that claims its layers.
+    pub(crate) fn publish(&self, workspace: &Workspace, record: &Record, name: &Name) -> Result<()> {
+        let _shared = self.lock(File::lock_shared)?;
+        sync(&self.layers)?;
+        replace(workspace, &self.images, &key(&record.id), &serde_json::to_vec(record)?)?;
+        if let Version::Tag(_) = name.version {
+            replace(workspace, &self.tags, &key(&name.to_string()), record.id.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Not synced: a pin matters only to running containers, and none outlives a loss of power.
+    pub(crate) fn pin(&self, id: &str, pod: &PodUid) -> Result<Option<Record>> {
+        let _shared = self.lock(File::lock_shared)?;
+        let Some(record) = self.use_record(id)? else { return Ok(None) };
+        let folder = self.pins.join(pod.as_str());
+        fs::create_dir_all(&folder)?;
+        File::create(folder.join(key(id)))?;
+        Ok(Some(record))
+    }
+
+    pub(crate) fn unpin(&self, pod: &PodUid) -> Result<()> {
+        let _shared = self.lock(File::lock_shared)?;
+        let folder = self.pins.join(pod.as_str());
+        for (key, _) in list(&folder)? {
+            touch(&self.images.join(key));
+        }
+        if_present(fs::remove_dir_all(folder))?;
+        Ok(())
+    }
+}
+
+/// The file name for an id or a tag. Machines of different architectures that share a store keep their images apart.
+pub(crate) fn key(name: &str) -> String {
+    Digest::of(format!("{} {name}", architecture().0)).hex().to_owned()
+}
+
+/// A failure only makes the image look older than it is.
+fn touch(path: &Path) {
+    let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+}
+
+fn replace(workspace: &Workspace, folder: &Path, name: &str, content: &[u8]) -> io::Result<()> {
+    let mut file = NamedTempFile::new_in(workspace.path())?;
+    file.write_all(content)?;
+    file.as_file().sync_all()?;
+    file.persist(folder.join(name))?;
+    sync(folder)
+}
+
+pub(crate) fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+pub(crate) fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    if_present(fs::read(path)).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// The names and paths in a folder that may be missing.
+pub(crate) fn list(folder: &Path) -> io::Result<Vec<(String, PathBuf)>> {
+    let entries = if_present(folder.read_dir())?.into_iter().flatten();
+    entries.map(|entry| entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))).collect()
+}
+
+pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(None).ok_or(error),
+    }
+}
+
+/// Runs `work` where it may block.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

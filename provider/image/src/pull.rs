@@ -1,0 +1,170 @@
+//! Pulls an image, once for all who wait for it.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared, WeakShared};
+use outrigger_contract::{Error, Image, Sensitive};
+use parking_lot::Mutex;
+use tokio::sync::{Mutex as Turn, Semaphore};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::credentials::logins;
+use crate::digest::Digest;
+use crate::disk::{Disk, Record, Workspace, blocking};
+use crate::layers::{chain_ids, install};
+use crate::manifest::Blueprint;
+use crate::name::{Name, Version};
+use crate::registry::{Endpoint, Refused, Registries, Session};
+
+/// Of one pull, as containerd has it.
+const PARALLEL_DOWNLOADS: usize = 3;
+
+type Pull = BoxFuture<'static, Result<Image, Error>>;
+/// A name and the digests of pull secrets: the registry must admit each pod on its own credentials.
+type PullKey = (Name, Vec<Digest>);
+type Secrets = Vec<Sensitive<Bytes>>;
+
+pub(crate) struct Puller {
+    disk: Disk,
+    registries: Registries,
+    pulls: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
+    /// By chain id, held by the pull that fetches the layer. Pulls of other names or users wait for it.
+    turns: Mutex<HashMap<Digest, Weak<Turn<()>>>>,
+}
+
+impl Puller {
+    pub(crate) fn new(disk: Disk, registries: Registries) -> Self {
+        Self { disk, registries, pulls: Mutex::default(), turns: Mutex::default() }
+    }
+
+    /// Joins the pull that is under way, or begins one. It runs only while someone holds it.
+    pub(crate) fn pull(self: &Arc<Self>, name: Name, secrets: &Secrets) -> Shared<Pull> {
+        let key = (name.clone(), secrets.iter().map(|secret| Digest::of(&secret.0)).collect());
+        let mut pulls = self.pulls.lock();
+        let running = |pull: &WeakShared<Pull>| pull.upgrade().filter(|pull| pull.peek().is_none());
+        if let Some(pull) = pulls.get(&key).and_then(running) {
+            return pull;
+        }
+        let (puller, secrets) = (self.clone(), secrets.clone());
+        let pull = async move {
+            let record = puller.try_endpoints(&name, &secrets).await;
+            record.map(Record::into_image).map_err(|error| Error::retry(format!("cannot pull {name}: {error:#}")))
+        };
+        let pull = pull.boxed().shared();
+        pulls.retain(|_, pull| running(pull).is_some());
+        pulls.extend(pull.downgrade().map(|weak| (key, weak)));
+        pull
+    }
+
+    async fn try_endpoints(&self, name: &Name, secrets: &Secrets) -> Result<Record> {
+        let mut failures = Vec::new();
+        for endpoint in self.registries.endpoints(name) {
+            match self.try_logins(name, &endpoint, secrets).await {
+                Ok(record) => return Ok(record),
+                Err(error) => failures.push((endpoint, error)),
+            }
+        }
+        // Where a loopback registry has answered on one scheme, the other's failure says nothing.
+        let answered = |host: &str| failures.iter().any(|(at, error)| at.host == host && error.is::<Refused>());
+        let telling = failures.iter().rev().filter(|(at, error)| error.is::<Refused>() || !answered(&at.host));
+        let causes: Vec<_> = telling.map(|(at, error)| format!("{}: {error:#}", at.origin())).collect();
+        Err(anyhow!(causes.join("; ")))
+    }
+
+    /// Like the kubelet, tries each login that matches, and goes without only if none does.
+    async fn try_logins(&self, name: &Name, endpoint: &Endpoint, secrets: &Secrets) -> Result<Record> {
+        let client = self.registries.client(endpoint).await?;
+        let mut logins = logins(secrets, &endpoint.host, &endpoint.repository).into_iter();
+        loop {
+            let session = Arc::new(Session::new(client.clone(), endpoint.clone(), logins.next()));
+            match self.fetch(name, &session).await {
+                Err(error) if error.is::<Refused>() && logins.len() > 0 => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn fetch(&self, name: &Name, session: &Arc<Session>) -> Result<Record> {
+        let (disk, wanted) = (self.disk.clone(), name.clone());
+        if let Some(held) = blocking(move || disk.find(&wanted)).await?
+            && let Some(digest) = session.current_digest(&name.version).await?
+            && held.id == name.at(digest).to_string()
+        {
+            return Ok(held);
+        }
+        let manifest = session.top_manifest(&name.version).await?;
+        let digest = Digest::of(&manifest);
+        if let Version::Digest(expected) = &name.version {
+            expected.verify(&digest)?;
+        }
+        let blueprint = Blueprint::resolve(&**session, manifest).await?;
+        let layers = chain_ids(&blueprint.config.rootfs.diff_ids);
+        let (disk, claimed) = (self.disk.clone(), layers.clone());
+        let workspace = Arc::new(blocking(move || disk.workspace(&claimed)).await?);
+        self.fetch_layers(session, &blueprint, &layers, &workspace).await?;
+
+        let process = blueprint.config.process.unwrap_or_default();
+        let record = Record { id: name.at(digest).to_string(), process, layers, size: blueprint.size, imported: false };
+        let (disk, name) = (self.disk.clone(), name.clone());
+        blocking(move || disk.publish(&workspace, &record, &name).map(|()| record)).await
+    }
+
+    /// Downloads run ahead while layers are unpacked in order.
+    async fn fetch_layers(
+        &self,
+        session: &Arc<Session>,
+        blueprint: &Blueprint,
+        chain: &[Digest],
+        workspace: &Arc<Workspace>,
+    ) -> Result<()> {
+        let slots = Arc::new(Semaphore::new(PARALLEL_DOWNLOADS));
+        let mut missing = Vec::new();
+        // Every pull takes its turns from the bottom up, so none can wait for another in a circle.
+        for (index, (id, layer)) in chain.iter().zip(&blueprint.layers).enumerate() {
+            let turn = self.turn(id).lock_owned().await;
+            if !self.disk.layer(id).is_dir() {
+                let (session, layer, slots, workspace) =
+                    (session.clone(), layer.clone(), slots.clone(), workspace.clone());
+                let download = tokio::spawn(async move {
+                    let _slot = slots.acquire().await?;
+                    let path = workspace.path().join(index.to_string());
+                    session.download(&layer, &path).await.map(|()| path)
+                });
+                missing.push((index, turn, AbortOnDropHandle::new(download)));
+            }
+        }
+        let cancel = CancellationToken::new();
+        let _cancel_on_drop = cancel.drop_guard_ref();
+        for (index, _turn, download) in missing {
+            let layer = || format!("layer {}", blueprint.layers[index].digest);
+            let path = download.await?.with_context(layer)?;
+            let (disk, workspace, cancel) = (self.disk.clone(), workspace.clone(), cancel.clone());
+            let (chain, diff_id) = (chain[..=index].to_vec(), blueprint.config.rootfs.diff_ids[index].clone());
+            let installed = blocking(move || {
+                install(&disk, &workspace, &chain, &diff_id, File::open(&path)?, &cancel)?;
+                Ok(std::fs::remove_file(path)?)
+            });
+            installed.await.with_context(layer)?;
+        }
+        Ok(())
+    }
+
+    fn turn(&self, layer: &Digest) -> Arc<Turn<()>> {
+        let mut turns = self.turns.lock();
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        turns.get(layer).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let turn = Arc::default();
+            turns.insert(layer.clone(), Arc::downgrade(&turn));
+            turn
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,200 @@
+//! Decides where and how an image's registry is reached.
+//!
+//! Pods name any registry they like, so every answer is bounded in size and time, and no token outlives its pull.
+
+mod session;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use reqwest::{Client, Url, redirect};
+use rustls::RootCertStore;
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use tokio::sync::OnceCell;
+
+use crate::Settings;
+use crate::disk::blocking;
+use crate::name::{DOCKER_HUB, DOCKER_HUB_API, Name, is_host, is_loopback};
+pub(crate) use session::{Refused, Session};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// A transfer may take as long as it needs while it makes progress.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_REDIRECTS: usize = 10;
+
+/// One place to ask for a repository.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Endpoint {
+    /// `http` or `https`.
+    scheme: &'static str,
+    pub(crate) host: String,
+    /// With any prefix that a mirror puts before it.
+    pub(crate) repository: String,
+    /// For a mirror, the registry that it stands in for.
+    upstream: Option<String>,
+}
+
+impl Endpoint {
+    pub(crate) fn origin(&self) -> String {
+        format!("{}://{}", self.scheme, self.host)
+    }
+}
+
+pub(crate) struct Registries {
+    plain_http: Vec<String>,
+    /// By registry. Each holds its path prefix in place of a repository.
+    mirrors: BTreeMap<String, Vec<Endpoint>>,
+    private_roots: RootCertStore,
+    /// Made at the first pull: the machine's certificates take time and memory.
+    clients: OnceCell<Clients>,
+}
+
+struct Clients {
+    /// Obeys `HTTPS_PROXY` and its kin.
+    remote: Client,
+    loopback: Client,
+}
+
+impl Registries {
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        for host in settings.plain_http_registries.iter().chain(settings.mirrors.keys()) {
+            ensure!(is_host(host), "{host:?} is not a registry: write host or host:port");
+        }
+        let mut mirrors = BTreeMap::new();
+        for (registry, urls) in &settings.mirrors {
+            let parsed = urls.iter().map(|url| {
+                mirror(registry, url)
+                    .with_context(|| format!("a mirror of {registry} is not http(s)://host[:port][/path]"))
+            });
+            mirrors.insert(registry.clone(), parsed.collect::<Result<_>>()?);
+        }
+        let mut private_roots = RootCertStore::empty();
+        for path in &settings.ca_files {
+            let certificates = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+            let certificates = certificates.with_context(|| format!("cannot read caFiles entry {}", path.display()))?;
+            let (added, _) = private_roots.add_parsable_certificates(certificates);
+            ensure!(added > 0, "caFiles entry {} holds no PEM certificate", path.display());
+        }
+        Ok(Self {
+            plain_http: settings.plain_http_registries.clone(),
+            mirrors,
+            private_roots,
+            clients: OnceCell::new(),
+        })
+    }
+
+    /// In the order to try them: mirrors, then the registry. On loopback, TLS and then plain HTTP.
+    pub(crate) fn endpoints(&self, name: &Name) -> Vec<Endpoint> {
+        let mirrors = self.mirrors.get(&name.registry).into_iter().flatten();
+        let mirrors = mirrors
+            .map(|mirror| Endpoint { repository: mirror.repository.clone() + &name.repository, ..mirror.clone() });
+        let schemes: &[_] = match &name.registry {
+            registry if self.plain_http.contains(registry) => &["http"],
+            registry if is_loopback(registry) => &["https", "http"],
+            _ => &["https"],
+        };
+        let host = if name.registry == DOCKER_HUB { DOCKER_HUB_API } else { &name.registry };
+        let own = |scheme| Endpoint { scheme, host: host.into(), repository: name.repository.clone(), upstream: None };
+        mirrors.chain(schemes.iter().copied().map(own)).collect()
+    }
+
+    pub(crate) async fn client(&self, endpoint: &Endpoint) -> Result<Client> {
+        let make = || {
+            let roots = self.private_roots.clone();
+            blocking(move || Clients::new(roots))
+        };
+        let clients = self.clients.get_or_try_init(make).await?;
+        Ok(if is_loopback(&endpoint.host) { &clients.loopback } else { &clients.remote }.clone())
+    }
+}
+
+fn mirror(registry: &str, url: &str) -> Option<Endpoint> {
+    let (scheme, rest) = url.split_once("://")?;
+    let scheme = ["http", "https"].into_iter().find(|known| *known == scheme)?;
+    let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
+    let repository = path.split('/').filter(|part| !part.is_empty()).flat_map(|part| [part, "/"]).collect();
+    is_host(host).then(|| Endpoint { scheme, host: host.into(), repository, upstream: Some(registry.into()) })
+}
+
+/// Whether a registry at `from` may send us on to `to`: never from TLS to plain HTTP.
+fn may_lead(from: &Url, to: &Url) -> bool {
+    to.scheme() == "https" || to.scheme() == from.scheme()
+}
+
+impl Clients {
+    fn new(mut roots: RootCertStore) -> Result<Self> {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        #[allow(deprecated, reason = "only for a program that has installed no provider")]
+        let provider = CryptoProvider::get_default().cloned().unwrap_or_else(|| ring::default_provider().into());
+        let tls = rustls::ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let builder = || {
+            // reqwest itself drops the Authorization header on a redirect to another host.
+            let redirects = redirect::Policy::custom(|attempt| match attempt.previous() {
+                [.., from] if !may_lead(from, attempt.url()) => attempt.error("it redirects from TLS to plain HTTP"),
+                previous if previous.len() > MAX_REDIRECTS => attempt.error("it redirects too often"),
+                _ => attempt.follow(),
+            });
+            Client::builder()
+                .tls_backend_preconfigured(tls.clone())
+                .user_agent(concat!("outrigger/", env!("CARGO_PKG_VERSION")))
+                .redirect(redirects)
+                .referer(false)
+                .connect_timeout(CONNECT_TIMEOUT)
+                .read_timeout(SILENCE_TIMEOUT)
+        };
+        Ok(Self { remote: builder().build()?, loopback: builder().no_proxy().build()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn registries(settings: serde_json::Value) -> Result<Registries> {
+        Registries::new(&serde_json::from_value(settings)?)
+    }
+
+    #[test]
+    fn plain_http_is_for_loopback_and_the_listed_and_mirrors_come_first() {
+        let settings = json!({
+            "plainHttpRegistries": ["plain.example:5000"],
+            "mirrors": {"docker.io": ["https://m.example/hub/", "http://n.example"]},
+        });
+        let registries = registries(settings).unwrap();
+        let urls = |name| {
+            let endpoints = registries.endpoints(&Name::parse(name).unwrap());
+            endpoints.iter().map(|at| format!("{}/{}", at.origin(), at.repository)).collect::<Vec<_>>()
+        };
+        assert_eq!(urls("plain.example/a"), ["https://plain.example/a"]);
+        assert_eq!(urls("plain.example:5000/a"), ["http://plain.example:5000/a"]);
+        assert_eq!(urls("localhost:1/a"), ["https://localhost:1/a", "http://localhost:1/a"]);
+        let hub = ["https://m.example/hub/team/a", "http://n.example/team/a", "https://registry-1.docker.io/team/a"];
+        assert_eq!(urls("team/a"), hub);
+    }
+
+    #[test]
+    fn a_registry_with_tls_cannot_lead_to_plain_http() {
+        let leads = |from: &str, to: &str| may_lead(&from.parse().unwrap(), &to.parse().unwrap());
+        assert!(leads("https://a.example", "https://b.example") && leads("http://a.example", "http://b.example"));
+        assert!(!leads("https://a.example", "http://a.example") && !leads("http://a.example", "file:///a"));
+    }
+
+    #[test]
+    fn a_bad_setting_is_refused_by_name() {
+        for (settings, words) in [
+            (json!({"plainHttpRegistries": ["http://r.example"]}), "write host or host:port"),
+            (json!({"mirrors": {"docker.io": ["m.example"]}}), "a mirror of docker.io"),
+            (json!({"caFiles": ["/dev/null"]}), "no PEM certificate"),
+        ] {
+            assert!(registries(settings).err().unwrap().to_string().contains(words), "{words}");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The crate's interface.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use outrigger_contract::{Error, Image, ImageRequest, PodUid, Result};
+use tokio_util::sync::CancellationToken;
+
+use crate::disk::{Disk, Record, blocking};
+use crate::name::Name;
+use crate::pull::Puller;
+use crate::registry::Registries;
+use crate::{Settings, collect, import};
+
+/// Unpacked images in a folder. Cheap to clone, and any number of one user's processes may have the folder open.
+#[derive(Clone)]
+pub struct Store {
+    disk: Arc<Disk>,
+    settings: Arc<Settings>,
+    puller: Arc<Puller>,
+}
+
+/// What it takes to run an image.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Checkout {
+    /// The absolute paths of overlayfs's lower layers, top first: at least one, and none twice. Never write to them.
+    pub layers: Vec<PathBuf>,
+    /// The image's `StopSignal`, a name or a number.
+    pub stop_signal: Option<String>,
+}
+
+impl Store {
+    /// Opens the store in `dir`, or creates it. Bad settings are [rejected](Error::rejected).
+    pub fn open(dir: &Path, settings: Settings) -> Result<Self> {
+        let invalid = |cause: anyhow::Error| Error::rejected(format!("image settings: {cause:#}"));
+        if !(settings.gc_low_threshold_percent..=100).contains(&settings.gc_high_threshold_percent) {
+            return Err(invalid(anyhow::anyhow!("gcHighThresholdPercent must be from gcLowThresholdPercent to 100")));
+        }
+        let registries = Registries::new(&settings).map_err(invalid)?;
+        let disk = Disk::open(dir).map_err(failed(format!("open the image store {}", dir.display())))?;
+        let puller = Arc::new(Puller::new(disk.clone(), registries));
+        Ok(Self { disk: Arc::new(disk), settings: Arc::new(settings), puller })
+    }
+
+    /// The image if the store has it, without asking a registry. A malformed name is [rejected](Error::rejected).
+    pub async fn find(&self, request: &ImageRequest) -> Result<Option<Image>> {
+        let (disk, name) = (self.disk.clone(), name_of(request)?);
+        let record = blocking(move || disk.find(&name)).await.map_err(failed(format!("look up {}", request.name)))?;
+        Ok(record.map(Record::into_image))
+    }
+
+    /// Asks the registry with the request's own credentials, and fetches what the store lacks.
+    ///
+    /// Equal requests share one pull, which ends when the last of them is dropped.
+    pub async fn pull(&self, request: &ImageRequest) -> Result<Image> {
+        self.puller.pull(name_of(request)?, &request.credentials).await
+    }
+
+    /// The layers of the image with that [id](Image::id), which stay until `pod` is [released](Self::release). Blocks.
+    pub fn checkout(&self, image_id: &str, pod: &PodUid) -> Result<Checkout> {
+        let record = self.disk.pin(image_id, pod).map_err(failed(format!("check out {image_id}")))?;
+        let record = record.ok_or_else(|| Error::retry(format!("{image_id} is no longer stored: pull it again")))?;
+        Ok(Checkout {
+            layers: record.layers.iter().rev().map(|layer| self.disk.layer_root(layer)).collect(),
+            stop_signal: record.process.stop_signal.filter(|signal| !signal.is_empty()),
+        })
+    }
+
+    /// Lets go of all that `pod` has checked out. Idempotent. Blocks.
+    pub fn release(&self, pod: &PodUid) -> Result<()> {
+        self.disk.unpin(pod).map_err(failed(format!("release the images of pod {pod}")))
+    }
+
+    /// Removes unused images as the settings say, and what crashes have left. Call it every few minutes.
+    pub async fn collect(&self) -> Result<()> {
+        let (disk, settings) = (self.disk.clone(), self.settings.clone());
+        let collected = blocking(move || {
+            let max_unused = settings.gc_max_unused_seconds.map(Duration::from_secs);
+            collect::collect(&disk, collect::excess_bytes(&disk, &settings)?, max_unused, SystemTime::now())
+        });
+        collected.await.map_err(failed("collect unused images".into()))
+    }
+
+    /// Imports an OCI layout or a `docker save` file, and returns the names that pods can now use.
+    pub async fn import(&self, path: impl AsRef<Path>) -> Result<Vec<String>> {
+        let (disk, path, cancel) = (self.disk.clone(), path.as_ref().to_owned(), CancellationToken::new());
+        let (failed, _cancel_on_drop) = (failed(format!("import {}", path.display())), cancel.clone().drop_guard());
+        blocking(move || import::import(&disk, &path, &cancel)).await.map_err(failed)
+    }
+}
+
+fn name_of(request: &ImageRequest) -> Result<Name> {
+    Name::parse(&request.name).map_err(|cause| {
+        Error::rejected(format!("{:?} is not an image name: {cause}", request.name)).with_reason("InvalidImageName")
+    })
+}
+
+fn failed(action: String) -> impl FnOnce(anyhow::Error) -> Error {
+    move |cause| Error::retry(format!("cannot {action}: {cause:#}"))
+}
