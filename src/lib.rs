@@ -15,7 +15,9 @@
 
 mod cli;
 mod cluster;
+mod dev;
 mod events;
+mod failover;
 mod inputs;
 mod metrics;
 mod node;

@@ -32,6 +32,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Runs a throw-away cluster on loopback, with a node in it.
+    Dev(crate::dev::DevOptions),
+    /// Force-deletes pods that hold a shared volume on a dead node, so that they are replaced.
+    Failover(crate::failover::FailoverOptions),
     /// Prints the version.
     Version,
 }
@@ -56,6 +60,8 @@ pub fn main() -> ExitCode {
     execute(&log, async move {
         match command {
             None => serve(node, provider.keeps_state(), |setup| provider.open(setup)).await,
+            Some(Command::Dev(options)) => crate::dev::run(options).await,
+            Some(Command::Failover(options)) => crate::failover::run(options).await,
             Some(Command::Version) => {
                 println!("outrigger {}", env!("CARGO_PKG_VERSION"));
                 Ok(ExitCode::SUCCESS)

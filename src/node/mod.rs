@@ -6,7 +6,7 @@ mod object;
 mod options;
 mod registrar;
 mod root;
-mod startup;
+pub(crate) mod startup;
 
 use std::sync::Arc;
 

@@ -67,7 +67,7 @@ impl Patience {
 }
 
 /// The UID of the API server's own Service: the one lasting mark of a cluster that a node may read.
-pub(super) async fn cluster_id(client: &Client) -> kube::Result<String> {
+pub(crate) async fn cluster_id(client: &Client) -> kube::Result<String> {
     let service = Api::<Service>::namespaced(client.clone(), "default").get_metadata("kubernetes").await?;
     Ok(service.metadata.uid.unwrap_or_default())
 }

@@ -19,5 +19,20 @@ fn main() -> std::process::ExitCode {
     tests.extend(footprint::tests());
     tests.extend(metrics::tests());
     tests.extend(streams::tests());
+mod chart;
+mod cluster;
+mod dev;
+mod failover;
+#[allow(dead_code, unused_imports)]
+mod harness;
+mod tracing;
+
+fn main() -> std::process::ExitCode {
+    let mut tests = Vec::new();
+    tests.extend(failover::tests());
+    tests.extend(chart::tests());
+    tests.extend(cluster::tests());
+    tests.extend(dev::tests());
+    tests.extend(tracing::tests());
     harness::main(tests)
 }

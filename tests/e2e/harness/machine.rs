@@ -15,6 +15,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::cgroups;
+
 /// The machine's address. The API server does not proxy to a node on loopback.
 pub(crate) const HOST: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
 
@@ -101,6 +103,7 @@ pub(super) async fn run_this_program() -> Result<ExitCode> {
     };
     // Overlay file systems and image layers leave folders that their owner may not enter.
     Command::new("chmod").args(["-Rf", "u+rwX"]).arg(scratch.path()).status().await?;
+    cgroups::remove_those_of(scratch.path());
     scratch.close().context("cannot remove the scratch folder")?;
     if !passed {
         eprintln!("The logs of nodes and control planes are in {}", logs().display());

@@ -2,6 +2,7 @@
 
 mod caller;
 pub(crate) mod case;
+pub(crate) mod cgroups;
 mod cluster;
 #[path = "../../../src/dev/control_plane/mod.rs"]
 mod control_plane;

@@ -1,0 +1,42 @@
+# docs/testing.md describes these targets and variables.
+
+OUTRIGGER_TOOLS ?= .tools
+override OUTRIGGER_TOOLS := $(abspath $(OUTRIGGER_TOOLS))
+export OUTRIGGER_TOOLS
+export PATH := $(OUTRIGGER_TOOLS)/bin:$(PATH)
+
+CARGO ?= cargo
+BUILT := $(or $(CARGO_TARGET_DIR),target)/debug
+
+.PHONY: demo dev test lint build tools cluster-tools lint-tools
+
+demo: cluster-tools build
+	@$(BUILT)/examples/demo $(BUILT)/outrigger examples/hello.yaml
+
+dev: cluster-tools build
+	@$(BUILT)/outrigger dev
+
+test: tools
+	$(CARGO) test --workspace --locked --no-fail-fast
+
+lint: tools lint-tools
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --workspace --locked --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --locked --no-deps
+	shellcheck .ci/run
+	ruff check --no-cache --config tests/tools/ruff.toml . tests/tools/install
+	ruff format --no-cache --config tests/tools/ruff.toml --check tests/tools tests/tools/install
+	helm lint --strict charts/outrigger --set failover.enabled=true
+
+# With an example in the build, dependencies get the same features as in `make test`, and are compiled once for both.
+build:
+	$(CARGO) build --workspace --locked --bins --examples
+
+tools:
+	@tests/tools/install cluster test
+
+cluster-tools:
+	@tests/tools/install cluster
+
+lint-tools:
+	@tests/tools/install lint

@@ -1,0 +1,228 @@
+//! What the controller keeps of the cluster's nodes and pods, and what follows from that alone.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::runtime::watcher::Event;
+use kube::{Resource, ResourceExt};
+use outrigger_contract::{PodRef, PodUid};
+
+/// A digest of each watched object that has one, by UID.
+pub(super) struct Mirror<V> {
+    current: HashMap<String, V>,
+    /// A list under way. Half of one would misjudge the share of nodes that are down.
+    listed: HashMap<String, V>,
+}
+
+impl<V> Default for Mirror<V> {
+    fn default() -> Self {
+        Self { current: HashMap::new(), listed: HashMap::new() }
+    }
+}
+
+impl<V> Mirror<V> {
+    pub(super) fn apply<K: Resource>(&mut self, event: Event<K>, digest: fn(&K) -> Option<V>) {
+        let put = |digests: &mut HashMap<_, _>, object: K, value| {
+            let uid = object.uid().unwrap_or_default();
+            match value {
+                Some(value) => digests.insert(uid, value),
+                None => digests.remove(&uid),
+            };
+        };
+        match event {
+            Event::Init => self.listed.clear(),
+            Event::InitApply(object) => {
+                let value = digest(&object);
+                put(&mut self.listed, object, value);
+            }
+            Event::InitDone => self.current = std::mem::take(&mut self.listed),
+            Event::Apply(object) => {
+                let value = digest(&object);
+                put(&mut self.current, object, value);
+            }
+            Event::Delete(object) => put(&mut self.current, object, None),
+        }
+    }
+}
+
+pub(super) struct Health {
+    name: String,
+    /// When its Ready condition last turned False or Unknown, if it is either.
+    down_since: Option<Timestamp>,
+}
+
+impl Health {
+    /// None for a node whose Ready condition tells nothing yet.
+    pub(super) fn of(node: &Node) -> Option<Self> {
+        let ready = node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")?;
+        let down_since = if ready.status == "True" { None } else { Some(ready.last_transition_time.as_ref()?.0) };
+        Some(Self { name: node.name_any(), down_since })
+    }
+
+    /// The start of its outage, if that has lasted `long`.
+    pub(super) fn down_for(&self, long: Duration, now: Timestamp) -> Option<Timestamp> {
+        self.down_since.filter(|since| Duration::try_from(now.duration_since(*since)).is_ok_and(|down| down >= long))
+    }
+}
+
+/// A pod that has a claim, and that a controller would replace on another node.
+#[derive(Debug, PartialEq)]
+pub(super) struct Candidate {
+    pub(super) pod: PodRef,
+    pub(super) node: String,
+    pub(super) claims: Vec<String>,
+    /// Its conditions are those that the node controller leaves when it records `NodeNotReady`.
+    pub(super) marked_not_ready: bool,
+    pub(super) traceparent: Option<String>,
+}
+
+impl Candidate {
+    pub(super) fn of(pod: &Pod) -> Option<Arc<Self>> {
+        let (spec, status, name) = (pod.spec.as_ref()?, pod.status.as_ref()?, pod.name_any());
+        let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true))?;
+        let is_tied_to_node = matches!(controller.kind.as_str(), "DaemonSet" | "Node");
+        let has_ended = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
+        let waits_for_finalizers = pod.metadata.deletion_grace_period_seconds == Some(0);
+        let claims = spec.volumes.iter().flatten().filter_map(|volume| match &volume.persistent_volume_claim {
+            Some(claim) => Some(claim.claim_name.clone()),
+            None => volume.ephemeral.as_ref().map(|_| format!("{name}-{}", volume.name)),
+        });
+        let claims: Vec<_> = claims.collect();
+        if is_tied_to_node || has_ended || waits_for_finalizers || claims.is_empty() {
+            return None;
+        }
+        let condition = |kind| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
+        // A kubelet always gives a reason for Ready being False; the node controller flips the status alone.
+        let marked_not_ready = condition("Ready")
+            .is_some_and(|ready| ready.status == "False" && ready.reason.is_none())
+            && condition("ContainersReady").is_some_and(|containers| containers.status == "True");
+        Some(Arc::new(Self {
+            pod: PodRef { uid: PodUid::new(&pod.uid()?).ok()?, namespace: pod.namespace()?.into(), name: name.into() },
+            node: spec.node_name.clone()?,
+            claims,
+            marked_not_ready,
+            traceparent: pod.annotations().get("traceparent").cloned(),
+        }))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct View {
+    pub(super) nodes: Mirror<Health>,
+    pub(super) pods: Mirror<Arc<Candidate>>,
+}
+
+impl View {
+    /// Many nodes down at once are more likely cut off than dead, with their pods still writing.
+    pub(super) fn is_braked(&self, most_percent: u8) -> bool {
+        let down = self.nodes.current.values().filter(|node| node.down_since.is_some()).count();
+        down > 1 && down * 100 > self.nodes.current.len() * usize::from(most_percent)
+    }
+
+    /// The candidates on nodes that have been down for `long`.
+    pub(super) fn stranded(&self, now: Timestamp, long: Duration) -> Vec<Arc<Candidate>> {
+        let down = self.nodes.current.values().filter(|node| node.down_for(long, now).is_some());
+        let down: HashSet<_> = down.map(|node| &node.name).collect();
+        if down.is_empty() {
+            return Vec::new();
+        }
+        self.pods.current.values().filter(|pod| down.contains(&pod.node)).cloned().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    fn node(name: &str, ready: &str) -> Node {
+        let condition = json!({"type": "Ready", "status": ready, "lastTransitionTime": Timestamp::UNIX_EPOCH});
+        from_value(json!({"metadata": {"name": name, "uid": name}, "status": {"conditions": [condition]}})).unwrap()
+    }
+
+    fn pod(change: impl FnOnce(&mut Value)) -> Pod {
+        let owner =
+            json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db", "uid": "1", "controller": true});
+        let volumes =
+            json!([{"name": "a", "persistentVolumeClaim": {"claimName": "data"}}, {"name": "b", "ephemeral": {}}]);
+        let conditions = json!([{"type": "Ready", "status": "False"}, {"type": "ContainersReady", "status": "True"}]);
+        let mut pod = json!({
+            "metadata": {"name": "db-0", "namespace": "default", "uid": "2", "ownerReferences": [owner]},
+            "spec": {"nodeName": "n0", "containers": [], "volumes": volumes},
+            "status": {"phase": "Running", "conditions": conditions},
+        });
+        change(&mut pod);
+        from_value(pod).unwrap()
+    }
+
+    fn view(readiness: &[&str]) -> View {
+        let mut view = View::default();
+        for (index, ready) in readiness.iter().enumerate() {
+            view.nodes.apply(Event::Apply(node(&format!("n{index}"), ready)), Health::of);
+        }
+        view.pods.apply(Event::Apply(pod(|_| {})), Candidate::of);
+        view
+    }
+
+    #[test]
+    fn a_pod_is_stranded_once_its_own_node_has_been_down_long_enough() {
+        let stranded =
+            |readiness, second| view(readiness).stranded(Timestamp::from_second(second).unwrap(), MINUTE).len();
+        assert_eq!(stranded(&["Unknown"], -600), 0);
+        assert_eq!(stranded(&["Unknown"], 59), 0);
+        assert_eq!(stranded(&["Unknown"], 60), 1);
+        assert_eq!(stranded(&["False"], 60), 1);
+        assert_eq!(stranded(&["True", "Unknown"], 600), 0);
+    }
+
+    #[test]
+    fn only_pods_with_a_claim_that_would_be_replaced_elsewhere_are_candidates() {
+        assert_eq!(Candidate::of(&pod(|_| {})).unwrap().claims, ["data", "db-0-b"]);
+        for (path, value) in [
+            ("/metadata/ownerReferences", json!([])),
+            ("/metadata/ownerReferences/0/controller", json!(false)),
+            ("/metadata/ownerReferences/0/kind", json!("DaemonSet")),
+            ("/metadata/ownerReferences/0/kind", json!("Node")),
+            ("/status/phase", json!("Succeeded")),
+            ("/spec/volumes", json!([{"name": "a", "emptyDir": {}}])),
+        ] {
+            assert_eq!(Candidate::of(&pod(|pod| *pod.pointer_mut(path).unwrap() = value)), None, "{path}");
+        }
+        let with_grace =
+            |seconds: i64| Candidate::of(&pod(|pod| pod["metadata"]["deletionGracePeriodSeconds"] = seconds.into()));
+        assert!(with_grace(30).is_some() && with_grace(0).is_none());
+    }
+
+    #[test]
+    fn a_pod_that_its_kubelet_called_unready_is_not_taken_for_marked() {
+        let marked = |change: fn(&mut Value)| Candidate::of(&pod(change)).unwrap().marked_not_ready;
+        assert!(marked(|_| {}));
+        assert!(!marked(|pod| pod["status"]["conditions"][0]["status"] = "True".into()));
+        assert!(!marked(|pod| pod["status"]["conditions"][0]["reason"] = "ReadinessGatesNotReady".into()));
+        assert!(!marked(|pod| pod["status"]["conditions"][1]["status"] = "False".into()));
+    }
+
+    #[test]
+    fn the_brake_needs_several_nodes_and_more_than_the_share() {
+        assert!(!view(&["Unknown"]).is_braked(0));
+        assert!(!view(&["Unknown", "False", "True", "True"]).is_braked(50));
+        assert!(view(&["Unknown", "False", "True"]).is_braked(50));
+        assert!(!view(&["Unknown", "False"]).is_braked(100));
+    }
+
+    #[test]
+    fn a_relist_takes_effect_whole_and_drops_what_it_lacks() {
+        let mut view = view(&["Unknown", "Unknown", "True"]);
+        view.nodes.apply(Event::Init, Health::of);
+        view.nodes.apply(Event::InitApply(node("n2", "True")), Health::of);
+        assert!(view.is_braked(50));
+        view.nodes.apply(Event::InitDone, Health::of);
+        assert!(!view.is_braked(50));
+    }
+}
