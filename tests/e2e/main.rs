@@ -4,35 +4,30 @@
 
 mod callers;
 mod certificates;
-mod cluster;
-mod footprint;
-#[allow(dead_code, unused_imports)]
-mod harness;
-mod metrics;
-mod streams;
-
-fn main() -> std::process::ExitCode {
-    let mut tests = Vec::new();
-    tests.extend(callers::tests());
-    tests.extend(certificates::tests());
-    tests.extend(cluster::tests());
-    tests.extend(footprint::tests());
-    tests.extend(metrics::tests());
-    tests.extend(streams::tests());
 mod chart;
 mod cluster;
 mod dev;
 mod failover;
+mod footprint;
 #[allow(dead_code, unused_imports)]
 mod harness;
+mod metrics;
+mod parity;
+mod streams;
 mod tracing;
 
 fn main() -> std::process::ExitCode {
     let mut tests = Vec::new();
     tests.extend(failover::tests());
+    tests.extend(callers::tests());
+    tests.extend(certificates::tests());
     tests.extend(chart::tests());
     tests.extend(cluster::tests());
     tests.extend(dev::tests());
+    tests.extend(footprint::tests());
+    tests.extend(metrics::tests());
+    tests.extend(parity::tests());
+    tests.extend(streams::tests());
     tests.extend(tracing::tests());
     harness::main(tests)
 }

@@ -53,7 +53,7 @@ impl Case {
     /// Creates the namespace, and waits for what every pod in it needs.
     pub(crate) async fn open(target: Target) -> Result<Self> {
         let client = connect(&target.kubeconfig).await?;
-        let namespace = format!("test-{:08x}", fastrand::u32(..));
+        let namespace = format!("e2e-{:08x}", fastrand::u32(..));
         let case = Self { target, client, namespace, owned: Mutex::default() };
         case.create_global("namespaces", json!({"metadata": {"name": case.namespace}})).await?;
         for path in ["serviceaccounts/default", "configmaps/kube-root-ca.crt"] {
