@@ -21,8 +21,9 @@ pub trait Runtime: Backend + Access {
 
     /// Every container's last two attempts that were ever begun for the pod, by any process of this node.
     ///
-    /// Asked before anything else for a pod, and creates nothing. A runtime that keeps no record returns `None`: the
-    /// engine then believes the cluster's last status, and calls [`Sandbox::wait`] for what ran then.
+    /// Asked before anything else for a pod and again after taking over its sandbox, and creates nothing. A runtime that
+    /// keeps no record returns `None`: the engine then believes the cluster's last status, and calls [`Sandbox::wait`]
+    /// for what ran then.
     async fn attempts(&self, uid: &PodUid) -> Result<Option<Vec<Attempt>>> {
         let _ = uid;
         Ok(None)

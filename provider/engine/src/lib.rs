@@ -8,6 +8,8 @@ pub mod kit;
 mod machine;
 mod polled;
 mod resolve;
+#[cfg(test)]
+mod tests;
 
 pub use engine::Engine;
 pub use files::write_files;

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::fmt::{self, Write};
 
 use bytes::Bytes;
-use http::header::{ACCEPT, CONNECTION, HOST, LOCATION, USER_AGENT};
+use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, HOST, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, Uri};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
@@ -28,6 +28,11 @@ pub(super) async fn run(subject: &Subject, get: &HttpGet, purpose: Purpose) -> V
     for _ in 0..MOST_REDIRECTS {
         let reply = match fetch(subject, get, &url, own_host, purpose).await {
             Ok(reply) => reply,
+            // Hooks once ignored their scheme, so a kubelet still tries again without TLS.
+            Err(error) if purpose == Purpose::Hook && error.downcast_ref().is_some_and(tls::met_plain_text) => {
+                url.tls = false;
+                continue;
+            }
             Err(error) => return Verdict::Failure(format!("Get {:?}: {}", url.to_string(), explain(&*error))),
         };
         let status = reply.status().as_u16();
@@ -61,8 +66,7 @@ async fn fetch(
 ) -> Result<Response<Vec<u8>>, Failure> {
     let mut request = Request::get(url.target()).body(Empty::<Bytes>::new())?;
     *request.headers_mut() = headers(get, url, own_host, purpose)?;
-    let dialled = subject.dial(get.host.as_deref(), url.port).await;
-    let mut connection = dialled.map_err(|error| format!("dial tcp {}: {error}", url.authority()))?;
+    let mut connection = subject.dial(get.host.as_deref(), url.port).await?;
     if url.tls {
         connection = tls::wrap(connection, &url.host).await?;
     }
@@ -79,6 +83,9 @@ fn headers(get: &HttpGet, url: &Url, own_host: bool, purpose: Purpose) -> Result
     let mut headers = HeaderMap::new();
     for (name, value) in &get.headers {
         headers.try_append(HeaderName::try_from(name)?, HeaderValue::from_bytes(value.as_bytes())?)?;
+    }
+    if get.tls && !url.tls {
+        headers.remove(AUTHORIZATION);
     }
     if !own_host || headers.get(HOST).is_none_or(HeaderValue::is_empty) {
         headers.try_insert(HOST, url.authority().try_into()?)?;

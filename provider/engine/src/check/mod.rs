@@ -4,6 +4,8 @@ mod exec;
 mod grpc;
 mod handler;
 mod http;
+#[cfg(test)]
+mod tests;
 mod tls;
 
 use std::net::IpAddr;
@@ -81,7 +83,7 @@ impl Subject {
             Handler::Http(get) => Box::pin(http::run(self, get, purpose)).await,
             Handler::Tcp { host, port } => match self.dial(host.as_deref(), *port).await {
                 Ok(_) => Verdict::Pass,
-                Err(error) => Verdict::Failure(format!("dial tcp {}: {error}", self.address(host.as_deref(), *port))),
+                Err(error) => Verdict::Failure(error.to_string()),
             },
             Handler::Grpc { port, service } => Box::pin(grpc::run(self, *port, service)).await,
             Handler::Sleep(span) => {

@@ -5,13 +5,23 @@ use std::sync::Arc;
 
 use outrigger_contract::Connection;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use tokio_rustls::TlsConnector;
 
+#[expect(deprecated, reason = "a probe carries nothing that post-quantum key exchange would protect")]
+pub(super) fn crypto() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// Whether the handshake failed because the server does not speak TLS at all.
+pub(super) fn met_plain_text(error: &io::Error) -> bool {
+    matches!(error.get_ref().and_then(|cause| cause.downcast_ref()), Some(Error::InvalidMessage(_)))
+}
+
 pub(super) async fn wrap(connection: Box<dyn Connection>, host: &str) -> io::Result<Box<dyn Connection>> {
-    #[expect(deprecated, reason = "a probe carries nothing that post-quantum key exchange would protect")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = crypto();
     let schemes = provider.signature_verification_algorithms.supported_schemes();
     let config = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

@@ -14,7 +14,7 @@ use tracing::{Instrument, Span, info_span};
 
 use super::{PodLink, message};
 use crate::engine::support_of;
-use crate::machine::Backoff;
+use crate::machine::{Backoff, Opened};
 use crate::resolve;
 
 /// How long a pod's end waits for its sandbox to be destroyed.
@@ -33,13 +33,18 @@ pub(super) async fn open_sandbox(
     manifest: Manifest,
     pod: Arc<Pod>,
     prior: Option<Arc<PodReport>>,
-) -> Result<Arc<dyn Sandbox>> {
+    stands: bool,
+) -> Result<(Arc<dyn Sandbox>, Opened)> {
     traced(&link, info_span!("sandbox.create", otel.status_description = Empty), async {
         let own_network = pod.spec.as_ref().is_none_or(|spec| spec.host_network != Some(true));
         let hostname = resolve::hostname(&pod, &link.inputs.node(), own_network)?;
         let mut spec = SandboxSpec::new(manifest, hostname, link.reporter.clone());
         spec.prior = prior;
-        link.runtime.sandbox(&spec).await
+        let sandbox = link.runtime.sandbox(&spec).await?;
+        let record = if stands { link.runtime.attempts(&link.uid).await? } else { None };
+        let replaced = record.is_some_and(|attempts| attempts.iter().all(|attempt| attempt.sandbox_gone));
+        let ips = sandbox.ips();
+        Ok((sandbox, Opened { ips, replaced }))
     })
     .await
 }

@@ -8,11 +8,11 @@ use outrigger_contract::{Result, Sandbox};
 use tokio::sync::watch;
 
 use super::volumes::Digests;
-use crate::machine::{Index, Input, Lane, Provided};
+use crate::machine::{Index, Input, Lane, Opened, Provided};
 
 pub(super) enum Done {
     Input(Input),
-    Sandbox(Result<Arc<dyn Sandbox>>),
+    Sandbox(Result<(Arc<dyn Sandbox>, Opened)>),
     Volumes(Provided, Digests),
     Changed(watch::Receiver<()>),
     Nothing,

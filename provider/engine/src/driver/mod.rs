@@ -143,13 +143,13 @@ impl Driver {
     fn absorb(&mut self, done: Done) -> Option<Input> {
         match done {
             Done::Input(input) => Some(input),
-            Done::Sandbox(Ok(sandbox)) => {
+            Done::Sandbox(Ok((sandbox, opened))) => {
                 if let Some(volumes) = self.sandbox_awaited.take() {
                     // If they have been called off, nobody needs it.
                     let _ = volumes.send(sandbox.clone());
                 }
-                self.prior = None;
-                Some(Input::Sandbox(Ok(self.sandbox.insert(sandbox).ips())))
+                (self.sandbox, self.prior) = (Some(sandbox), None);
+                Some(Input::Sandbox(Ok(opened)))
             }
             Done::Sandbox(Err(error)) => {
                 self.jobs.cancel(|tag| tag == Tag::Volumes);
@@ -194,4 +194,20 @@ impl Driver {
 
 fn now(epoch: Instant) -> Now {
     Now { tick: Tick::default() + epoch.elapsed(), wall: Timestamp::now() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn size_of_future<A, B, C, F>(_: fn(A, B, C) -> F) -> usize {
+        size_of::<F>()
+    }
+
+    /// A node holds tens of thousands of these.
+    #[test]
+    fn what_every_pod_keeps_stays_small() {
+        let sizes = (size_of_future(run), size_of::<Driver>(), size_of::<PodLink>(), Machine::BYTES_PER_CONTAINER);
+        assert!(sizes.0 <= 64 && sizes.1 <= 320 && sizes.2 <= 208 && sizes.3 <= 208, "{sizes:?}");
+    }
 }

@@ -17,10 +17,10 @@ impl Driver {
     pub(super) fn perform(&mut self, action: Action) {
         match action {
             Action::Event(event) => self.link.reporter.event(event),
-            Action::OpenSandbox => {
+            Action::OpenSandbox { stands } => {
                 (self.sandbox, self.provided) = Default::default();
                 let manifest = self.machine.manifest().clone();
-                let open = calls::open_sandbox(self.link.clone(), manifest, self.pod(), self.prior.clone());
+                let open = calls::open_sandbox(self.link.clone(), manifest, self.pod(), self.prior.clone(), stands);
                 self.jobs.add(Tag::Binding, open.map(Done::Sandbox));
             }
             Action::ProvideVolumes => {

@@ -39,7 +39,7 @@ impl Machine {
         } else if self.ended_past_deadline(turn) {
             self.exceed_deadline(turn);
         } else if !ran_here.contains(&true) {
-            self.start_over(turn);
+            self.end_unless_repeatable(turn);
         }
     }
 
@@ -84,6 +84,12 @@ impl Container {
                 image_id: current.and_then(|told| told.image_id.clone()),
             },
         });
+        let succeeded =
+            |told: &&ContainerReport| matches!(&told.state, ContainerState::Terminated(end) if end.code == 0);
+        self.success = told.filter(succeeded).filter(|_| self.plan.role == Role::Init).cloned().map(Box::new);
+        // It was shown waiting for its next attempt, so that is still owed.
+        self.replace = self.plan.role == Role::Regular
+            && current.is_some_and(|told| matches!(told.state, ContainerState::Waiting(_)));
         self.exit = number.checked_sub(1).and_then(end_of);
         let running_since = match (recorded(number), current.map(|told| &told.state)) {
             (Some(attempt), _) => attempt.exit.is_none().then_some(attempt.started_at),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use outrigger_contract::{AttemptId, Cause, Event, Exit, Timestamp};
+use outrigger_contract::{AttemptId, Cause, ContainerReport, Event, Exit, Timestamp};
 
 use super::launch::Launch;
 use super::plan::ContainerPlan;
@@ -21,6 +21,8 @@ pub(super) struct Container {
     pub(super) exit: Option<Box<Exit>>,
     /// The end before that one.
     pub(super) earlier_exit: Option<Box<Exit>>,
+    /// An init container as it was when it last succeeded.
+    pub(super) success: Option<Box<ContainerReport>>,
     /// Why it does not run, if something is wrong.
     pub(super) trouble: Option<Box<Cause>>,
     /// In this sandbox, it has let the containers after it go ahead: an init container by succeeding, a sidecar by
@@ -77,6 +79,7 @@ impl Container {
             latest: None,
             exit: None,
             earlier_exit: None,
+            success: None,
             trouble: None,
             passed: false,
             replace: false,

@@ -50,13 +50,11 @@ impl Machine {
         running.map_or(Target::NotRunning, |target| Target::Running(target.attempt()))
     }
 
-    /// After the loss of the sandbox, a pod goes through its init containers again, unless it may run nothing twice.
-    pub(super) fn start_over(&mut self, turn: &mut Turn) {
+    /// A new sandbox means running the init containers again, which a pod that never restarts may not do.
+    pub(super) fn end_unless_repeatable(&mut self, turn: &mut Turn) {
         let has_run = self.containers.iter().any(|container| container.latest.is_some() || container.is_alive());
         if self.plan.restart == RestartPolicy::Never && has_run {
             self.end(turn.now.tick, None, turn);
-        } else {
-            self.containers.iter_mut().for_each(|container| container.passed = false);
         }
     }
 }

@@ -25,7 +25,7 @@ use self::plan::{ContainerPlan, PodPlan};
 use self::sandbox::Sandbox;
 use self::termination::Ending;
 pub(crate) use self::time::{Backoff, Now, Tick, seconds, spell};
-pub(crate) use self::turn::{Action, Index, Input, Lane, Outcome, Provided, Task, Turn};
+pub(crate) use self::turn::{Action, Index, Input, Lane, Opened, Outcome, Provided, Task, Turn};
 
 pub(crate) struct Machine {
     manifest: Manifest,
@@ -40,6 +40,9 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    #[cfg(test)]
+    pub(crate) const BYTES_PER_CONTAINER: usize = size_of::<Container>();
+
     /// A pod of which nothing has run. `pod` is `manifest`, parsed.
     pub(crate) fn new(manifest: Manifest, pod: &Pod, start_time: Timestamp, has_volumes: bool, now: Now) -> Self {
         let plans = ContainerPlan::all_of(pod).into_iter().enumerate();

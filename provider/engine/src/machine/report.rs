@@ -42,9 +42,12 @@ impl Machine {
             _ => self.sandbox.fault.as_deref().cloned(),
         };
         let cut_short = self.finished && self.was_initialized();
-        let containers = self.containers.iter();
-        report.containers =
-            containers.filter_map(|it| it.report(self.plan.restart, self.ending.is_some(), cut_short)).collect();
+        let of_container = |container: &Container| match &container.success {
+            // The API server lets a success be taken back only under `Always`, so a rerun in a new sandbox is not shown.
+            Some(success) if self.plan.restart != RestartPolicy::Always && !self.finished => Some((**success).clone()),
+            _ => container.report(self.ending.is_some(), cut_short),
+        };
+        report.containers = self.containers.iter().filter_map(of_container).collect();
         Some(report)
     }
 
@@ -56,18 +59,14 @@ impl Machine {
 
 impl Container {
     /// `cut_short`: the pod has finished, and a regular container that never ran counts as failed.
-    fn report(&self, policy: RestartPolicy, ending: bool, cut_short: bool) -> Option<ContainerReport> {
+    pub(super) fn report(&self, ending: bool, cut_short: bool) -> Option<ContainerReport> {
         let run = self.run().filter(|run| !run.in_post_start);
         let waiting = || ContainerState::Waiting(self.trouble.as_deref().cloned());
         let mut attempt = self.latest.as_ref().map_or(0, |latest| latest.number);
         let (state, last) = match (&self.exit, run) {
-            // The API server lets a success be taken back only under `Always`, so a rerun in a new sandbox is not shown.
-            (Some(exit), _) if self.plan.role == Role::Init && policy != RestartPolicy::Always && exit.code == 0 => {
-                (ContainerState::Terminated(exit.clone()), &self.earlier_exit)
-            }
             (_, Some(run)) => (ContainerState::Running { since: run.since }, &self.exit),
             (_, None) if self.run().is_some() => (waiting(), &self.exit),
-            (Some(exit), None) if ending || (self.trouble.is_none() && !self.replace) => {
+            (Some(exit), None) if (ending && !self.is_alive()) || (self.trouble.is_none() && !self.replace) => {
                 (ContainerState::Terminated(exit.clone()), &self.earlier_exit)
             }
             (None, None) if cut_short && self.plan.role == Role::Regular => {
@@ -76,13 +75,12 @@ impl Container {
             (None, None) if self.trouble.is_none() => return None,
             (_, None) => (waiting(), &self.exit),
         };
-        let shows_run = matches!(state, ContainerState::Running { .. });
-        if self.run().is_some() && !shows_run {
+        if self.run().is_some_and(|run| run.in_post_start) {
             attempt = attempt.saturating_sub(1);
         }
         let mut report = ContainerReport::new(self.plan.name.clone(), state);
         (report.attempt, report.last) = (attempt, last.clone());
-        report.started = shows_run && run.is_some_and(|run| run.started);
+        report.started = run.is_some_and(|run| run.started);
         report.ready = report.started && self.plan.role != Role::Init && run.is_some_and(|run| run.ready);
         if let Some(latest) = &self.latest {
             (report.image, report.image_id) = (Some(latest.image.clone()), latest.image_id.clone());

@@ -47,8 +47,12 @@ impl Container {
     }
 
     pub(super) fn record_exit(&mut self, exit: Box<Exit>, turn: &Turn) {
+        let initializes = self.plan.role == Role::Init && exit.code == 0;
         self.earlier_exit = self.exit.replace(exit);
         self.ended = turn.now.tick;
+        if initializes {
+            self.success = self.report(false, false).map(Box::new);
+        }
     }
 
     /// The first restart comes at once, and each further one after twice the wait.

@@ -7,7 +7,7 @@ use outrigger_contract::{Cause, Error, ErrorKind, Event, Result};
 use super::Machine;
 use super::container::Container;
 use super::time::{Backoff, Tick};
-use super::turn::{Action, Provided, Turn};
+use super::turn::{Action, Opened, Provided, Turn};
 
 pub(super) struct Sandbox {
     pub(super) phase: Phase,
@@ -113,6 +113,7 @@ impl Machine {
             sandbox.failures = sandbox.failures.saturating_add(1);
             sandbox.phase = Phase::Closed { stands: false, retry };
             sandbox.volumes = sandbox.volumes.take().map(|_| Volumes::default());
+            self.containers.iter_mut().for_each(|container| container.passed = false);
             turn.event(Event::normal("SandboxChanged", "Pod sandbox changed, it will be killed and re-created."));
         }
         if let Phase::Closed { stands, retry } = sandbox.phase
@@ -121,7 +122,7 @@ impl Machine {
         {
             sandbox.phase = Phase::Opening { stands };
             sandbox.refresh_volumes(false);
-            turn.act(Action::OpenSandbox);
+            turn.act(Action::OpenSandbox { stands });
         }
         // A pod that is stopping still needs its token renewed.
         if matches!(sandbox.phase, Phase::Opening { .. } | Phase::Open) && (goes_on || alive) {
@@ -130,12 +131,15 @@ impl Machine {
         sandbox.shown |= sandbox.takes_containers();
     }
 
-    pub(super) fn sandbox_opened(&mut self, result: Result<Vec<IpAddr>>, turn: &mut Turn) {
+    pub(super) fn sandbox_opened(&mut self, result: Result<Opened>, turn: &mut Turn) {
         let Phase::Opening { stands } = self.sandbox.phase else { return };
         match result {
-            Ok(ips) => {
+            Ok(Opened { ips, replaced }) => {
                 (self.sandbox.phase, self.sandbox.ips, self.sandbox.fault) = (Phase::Open, ips.into(), None);
                 self.containers.iter().filter(|adopted| adopted.run().is_some()).for_each(|it| it.await_exit(turn));
+                if replaced {
+                    self.sandbox_lost(turn);
+                }
             }
             Err(error) => self.sandbox_failed(&error, stands, turn),
         }
@@ -182,7 +186,7 @@ impl Machine {
         if self.sandbox.phase == Phase::Open {
             (self.sandbox.phase, self.sandbox.shown) = (Phase::Lost, false);
             self.containers.iter_mut().for_each(|container| container.abandon_launch(turn));
-            self.start_over(turn);
+            self.end_unless_repeatable(turn);
         }
     }
 }

@@ -15,12 +15,20 @@ pub(crate) type Index = usize;
 /// The result of an [`Action`], or news from the cluster.
 #[derive(Debug)]
 pub(crate) enum Input {
-    Sandbox(Result<Vec<IpAddr>>),
+    Sandbox(Result<Opened>),
     Volumes(Provided),
     Destroyed(Result<()>),
     /// A Secret, ConfigMap, Service or token of the pod has changed.
     InputsChanged,
     Container(Index, Outcome),
+}
+
+/// How [`Action::OpenSandbox`] went.
+#[derive(Debug)]
+pub(crate) struct Opened {
+    pub(crate) ips: Vec<IpAddr>,
+    /// The sandbox that was to be taken over had been lost meanwhile, and this is a new one.
+    pub(crate) replaced: bool,
 }
 
 /// How [`Action::ProvideVolumes`] went.
@@ -48,8 +56,10 @@ pub(crate) enum Outcome {
 #[derive(Debug)]
 pub(crate) enum Action {
     Event(Event),
-    /// Creates the sandbox, or takes it over.
-    OpenSandbox,
+    /// Creates the sandbox, or takes over the one that `stands`.
+    OpenSandbox {
+        stands: bool,
+    },
     /// May come while the sandbox is being opened. If that fails, this is called off and has no result.
     ProvideVolumes,
     DestroySandbox,
