@@ -1,12 +1,10 @@
 //! From a claim to the folder of its volume.
 
-use std::path::PathBuf;
-
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Client};
-use outrigger_contract::{Error, Manifest, Result};
+use outrigger_contract::{Error, Manifest, Result, VolumeSource};
 
-pub(super) async fn folder(client: &Client, manifest: &Manifest, name: &str) -> Result<PathBuf> {
+pub(super) async fn folder(client: &Client, manifest: &Manifest, name: &str) -> Result<VolumeSource> {
     let pod = manifest.id();
     let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &pod.namespace);
     let what = format!("PersistentVolumeClaim {}/{name}", pod.namespace);
@@ -26,8 +24,11 @@ pub(super) async fn folder(client: &Client, manifest: &Manifest, name: &str) -> 
     if spec.claim_ref.and_then(|reference| reference.uid) != claim.metadata.uid {
         return Err(Error::retry(format!("{what} is bound to another claim than {name}")));
     }
-    let path = spec.local.map(|local| local.path).or(spec.host_path.map(|host| host.path));
-    path.filter(|_| spec.volume_mode.as_deref() != Some("Block")).map(PathBuf::from).ok_or_else(|| {
+    let local = spec.local.map(|local| VolumeSource::Claim(local.path.into()));
+    let host = spec
+        .host_path
+        .map(|host| VolumeSource::HostPath { path: host.path.into(), kind: host.type_.unwrap_or_default() });
+    local.or(host).filter(|_| spec.volume_mode.as_deref() != Some("Block")).ok_or_else(|| {
         Error::rejected(format!("{what} cannot be mounted on this node: only local and hostPath folders can"))
     })
 }

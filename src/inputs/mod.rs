@@ -6,18 +6,20 @@ mod services;
 mod tokens;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use kube::Client;
-use outrigger_contract::{Data, Error, Inputs, Manifest, NodeFacts, Result, Sensitive, ServiceAddress, TokenRequest};
+use outrigger_contract::{
+    Data, Error, Inputs, Manifest, NodeFacts, Result, Sensitive, ServiceAddress, TokenRequest, VolumeSource,
+};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use self::objects::{Kind, Objects, Subscription};
+pub(crate) use self::objects::{of_config_map, of_secret};
 pub(crate) use self::services::ApiAddress;
 use self::services::Services;
 use self::tokens::Token;
@@ -55,7 +57,7 @@ struct Held {
     changed: watch::Sender<()>,
     objects: HashMap<(Kind, String), Arc<Subscription>>,
     tokens: HashMap<TokenRequest, Token>,
-    claims: HashMap<String, PathBuf>,
+    claims: HashMap<String, VolumeSource>,
 }
 
 impl PodInputs {
@@ -121,7 +123,7 @@ impl Inputs for PodInputs {
         }
     }
 
-    async fn claim(&self, name: &str) -> Result<PathBuf> {
+    async fn claim(&self, name: &str) -> Result<VolumeSource> {
         if let Some(folder) = self.held(|held| held.claims.get(name).cloned()) {
             return Ok(folder);
         }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -10,7 +9,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{NodeFacts, Result};
+use crate::{NodeFacts, Result, VolumeSource};
 
 /// One pod's view of the cluster. Nothing is fetched until it is asked for; from then on it is kept current.
 ///
@@ -35,10 +34,10 @@ pub trait Inputs: Send + Sync {
     /// A service account token bound to the pod. The same one comes back until it is due for renewal.
     async fn token(&self, request: &TokenRequest) -> Result<Sensitive<Bytes>>;
 
-    /// The folder of the `local` or `hostPath` volume that a claim of the pod's namespace is bound to.
+    /// The `local` or `hostPath` volume that a claim of the pod's namespace is bound to.
     ///
     /// A claim that is bound to any other kind of volume is [rejected](crate::Error::rejected).
-    async fn claim(&self, name: &str) -> Result<PathBuf>;
+    async fn claim(&self, name: &str) -> Result<VolumeSource>;
 }
 
 /// A value that never shows in `Debug` output.

@@ -178,14 +178,14 @@ pub enum VolumeSource {
         /// The most that it may hold.
         limit_bytes: Option<u64>,
     },
-    /// A path of the machine.
+    /// A path of the machine, from the pod's spec or from a persistent volume.
     HostPath {
         /// The absolute path.
         path: PathBuf,
         /// The `hostPath.type`, such as `DirectoryOrCreate`. Empty for no check.
         kind: String,
     },
-    /// The folder of a persistent volume.
+    /// The folder of a `local` persistent volume.
     Claim(PathBuf),
 }
 

@@ -57,7 +57,7 @@ pub(super) async fn destroy(sandbox: Option<Arc<dyn Sandbox>>) -> Result<()> {
 
 async fn image_request(link: &PodLink, pod: &Pod, image: &str) -> ImageRequest {
     match link.wanted_inputs() {
-        Some(inputs) => resolve::image_request(&link.uid, pod, image, inputs).await,
+        Some(inputs) => resolve::image_request(&link.uid, pod, image, inputs, &*link.reporter).await,
         None => ImageRequest::new(link.uid.clone(), image),
     }
 }

@@ -1,12 +1,13 @@
 //! Inputs that need no cluster.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use outrigger_contract::{Data, Error, Inputs, NodeFacts, Result, Sensitive, ServiceAddress, TokenRequest};
+use outrigger_contract::{
+    Data, Error, Inputs, NodeFacts, Result, Sensitive, ServiceAddress, TokenRequest, VolumeSource,
+};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -69,7 +70,7 @@ impl Inputs for MemoryInputs {
         Err(Error::rejected("a service account token needs a cluster: remove the serviceAccountToken source"))
     }
 
-    async fn claim(&self, name: &str) -> Result<PathBuf> {
+    async fn claim(&self, name: &str) -> Result<VolumeSource> {
         Err(Error::rejected(format!("the claim {name:?} needs a cluster: use an emptyDir or hostPath volume")))
     }
 }

@@ -27,7 +27,7 @@ async fn prepare(runtime: &dyn Runtime, pod: &Subject) -> Result<(Arc<dyn Sandbo
     let sandbox = sandbox(runtime, pod, None).await?;
     let (manifest, inputs) = (pod.desired.manifest.parse(), &*pod.desired.inputs);
     let name = resolve::find_container(&manifest, CONTAINER).and_then(|container| container.image).unwrap_or_default();
-    let request = resolve::image_request(pod.uid(), &manifest, &name, inputs).await;
+    let request = resolve::image_request(pod.uid(), &manifest, &name, inputs, &*pod.desired.reporter).await;
     let image = match runtime.image(&request).await? {
         Some(image) => image,
         None => runtime.pull(&request).await?,

@@ -16,7 +16,7 @@ use std::sync::LazyLock;
 
 use futures::future::join_all;
 use outrigger_contract::k8s::{Container, Pod, PodSpec};
-use outrigger_contract::{ImageRequest, Inputs, PodUid};
+use outrigger_contract::{Event, ImageRequest, Inputs, PodUid, Reporter};
 
 pub(crate) use self::container::container;
 pub(crate) use self::expand::probe_command;
@@ -33,10 +33,26 @@ pub(crate) fn find_container(pod: &Pod, name: &str) -> Option<Container> {
 }
 
 /// The request for `image`. A pull secret that cannot be read is left out, as the image may not need it.
-pub(crate) async fn image_request(uid: &PodUid, pod: &Pod, image: &str, inputs: &dyn Inputs) -> ImageRequest {
+pub(crate) async fn image_request(
+    uid: &PodUid,
+    pod: &Pod,
+    image: &str,
+    inputs: &dyn Inputs,
+    reporter: &dyn Reporter,
+) -> ImageRequest {
     let named = spec(pod).image_pull_secrets.iter().flatten().filter(|secret| !secret.name.is_empty());
     let mut request = ImageRequest::new(uid.clone(), image);
-    for secret in join_all(named.map(|secret| inputs.secret(&secret.name))).await.into_iter().flatten().flatten() {
+    let names: Vec<_> = named.map(|secret| secret.name.as_str()).collect();
+    let fetched = join_all(names.iter().map(|name| inputs.secret(name))).await;
+    let unread = names.iter().zip(&fetched).filter(|(_, secret)| !matches!(secret, Ok(Some(_))));
+    let unread = unread.map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+    if !unread.is_empty() {
+        let message = format!(
+            "Unable to retrieve some image pull secrets ({unread}); attempting to pull the image may not succeed."
+        );
+        reporter.event(Event::warning("FailedToRetrieveImagePullSecret", message));
+    }
+    for secret in fetched.into_iter().flatten().flatten() {
         let content = secret.entries.get(".dockerconfigjson").or_else(|| secret.entries.get(".dockercfg"));
         request.credentials.extend(content.cloned());
     }

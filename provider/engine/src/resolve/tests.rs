@@ -65,8 +65,24 @@ impl Inputs for Cluster {
         Ok(Sensitive(request.audience.clone().unwrap_or("api".into()).into()))
     }
 
-    async fn claim(&self, name: &str) -> Result<PathBuf> {
-        Ok(PathBuf::from("/claims").join(name))
+    async fn claim(&self, name: &str) -> Result<VolumeSource> {
+        let path = PathBuf::from("/claims").join(name);
+        Ok(if name == "host" {
+            VolumeSource::HostPath { path, kind: String::new() }
+        } else {
+            VolumeSource::Claim(path)
+        })
+    }
+}
+
+#[derive(Default)]
+struct Events(parking_lot::Mutex<Vec<Event>>);
+
+impl Reporter for Events {
+    fn report(&self, _: outrigger_contract::PodReport) {}
+
+    fn event(&self, event: Event) {
+        self.0.lock().push(event);
     }
 }
 
@@ -323,6 +339,7 @@ fn the_group_never_takes_over_the_machines_files() {
     let of = |source| volume(json!({"securityContext": {"fsGroup": 7}}), json!({}), source).unwrap();
     assert_eq!(of(json!({"hostPath": {"path": "/etc"}})).group, None);
     assert_eq!(of(json!({"persistentVolumeClaim": {"claimName": "c", "readOnly": true}})).group, None);
+    assert_eq!(of(json!({"persistentVolumeClaim": {"claimName": "host"}})).group, None);
     let ephemeral = of(json!({"ephemeral": {}}));
     assert_eq!((ephemeral.source, ephemeral.group), (VolumeSource::Claim("/claims/p-v".into()), Some(7)));
 }
@@ -331,7 +348,9 @@ fn the_group_never_takes_over_the_machines_files() {
 fn pull_secrets_that_cannot_be_read_are_skipped() {
     let secrets = ["none", "down", "s", "pull"].map(|name| json!({"name": name}));
     let (uid, pod) = (PodUid::new("u").unwrap(), pod(json!({"imagePullSecrets": secrets}), json!({})));
-    let request = image_request(&uid, &pod, "app", &Cluster).now_or_never().unwrap();
+    let events = Events::default();
+    let request = image_request(&uid, &pod, "app", &Cluster, &events).now_or_never().unwrap();
+    assert!(events.0.lock()[0].cause.message.contains("secrets (none, down);"));
     assert_eq!(request.credentials, [Sensitive(Bytes::from("{}"))]);
 }
 

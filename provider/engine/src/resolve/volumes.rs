@@ -49,14 +49,15 @@ async fn resolve(pod: &Pod, volume: &k8s::Volume, inputs: &dyn Inputs) -> Result
     } else if let Some(host) = &volume.host_path {
         VolumeSource::HostPath { path: host.path.as_str().into(), kind: text(&host.type_).into() }
     } else if let Some(claim) = &volume.persistent_volume_claim {
-        VolumeSource::Claim(inputs.claim(&claim.claim_name).await?)
+        inputs.claim(&claim.claim_name).await?
     } else if volume.ephemeral.is_some() {
-        VolumeSource::Claim(inputs.claim(&format!("{}-{}", name(pod), volume.name)).await?)
+        inputs.claim(&format!("{}-{}", name(pod), volume.name)).await?
     } else {
         return Err(Error::rejected(format!("volume {} is of a kind that this node cannot mount", volume.name)));
     };
+    let is_the_machines = matches!(source, VolumeSource::HostPath { .. });
     let mut resolved = Volume::new(volume.name.as_str(), source);
-    resolved.group = fs_group(pod).filter(|_| volume.host_path.is_none() && !is_read_only_claim(volume));
+    resolved.group = fs_group(pod).filter(|_| !is_the_machines && !is_read_only_claim(volume));
     Ok(resolved)
 }
 
