@@ -32,8 +32,8 @@ pub(crate) fn documents(path: &Path) -> anyhow::Result<Vec<Value>> {
 fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Value>> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(!malformed, "it is not text: save it as UTF-8");
-    // No excerpt in errors: the file may hold secrets.
-    let options = serde_saphyr::options! { with_snippet: false };
+    // No excerpt in errors: the file may hold secrets. A mode such as 0644 is octal, as it is to kubectl.
+    let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true };
     let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options)
         .map_err(|error| anyhow!("it is neither JSON nor YAML: {error}"))?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())

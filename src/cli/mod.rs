@@ -36,6 +36,8 @@ enum Command {
     Dev(crate::dev::DevOptions),
     /// Force-deletes pods that hold a shared volume on a dead node, so that they are replaced.
     Failover(crate::failover::FailoverOptions),
+    /// Runs a pod's manifest with no cluster, prints its output and exits with its code.
+    Run(crate::run::RunOptions),
     /// Prints the version.
     Version,
 }
@@ -62,6 +64,7 @@ pub fn main() -> ExitCode {
             None => serve(node, provider.keeps_state(), |setup| provider.open(setup)).await,
             Some(Command::Dev(options)) => crate::dev::run(options).await,
             Some(Command::Failover(options)) => crate::failover::run(options).await,
+            Some(Command::Run(options)) => crate::run::run(options).await,
             Some(Command::Version) => {
                 println!("outrigger {}", env!("CARGO_PKG_VERSION"));
                 Ok(ExitCode::SUCCESS)

@@ -21,7 +21,7 @@ struct Owner {
     node: String,
 }
 
-pub(super) struct Root {
+pub(crate) struct Root {
     path: PathBuf,
     owner: Option<Owner>,
     _lock: File,
@@ -35,7 +35,7 @@ pub(super) fn default_path(node: &str) -> PathBuf {
 }
 
 impl Root {
-    pub(super) fn lock(path: &Path, node: &str) -> anyhow::Result<Self> {
+    pub(crate) fn lock(path: &Path, node: &str) -> anyhow::Result<Self> {
         let lock = || {
             DirBuilder::new()
                 .recursive(true)
@@ -74,7 +74,7 @@ impl Root {
     }
 
     /// With another cluster's list of pods, everything here would be taken for an orphan and removed.
-    pub(super) fn claim(&self, identity: &NodeIdentity) -> anyhow::Result<()> {
+    pub(crate) fn claim(&self, identity: &NodeIdentity) -> anyhow::Result<()> {
         let claim = || match &self.owner {
             Some(owner) if owner.cluster == identity.cluster => Ok(()),
             Some(_) => bail!(

@@ -95,14 +95,20 @@ pub(super) async fn node_ips(given: &[IpAddr], server: &http::Uri) -> anyhow::Re
 
 /// All but the node's addresses and allocatable resources, which are known later.
 pub(super) fn facts(options: &NodeOptions) -> anyhow::Result<NodeFacts> {
-    let read = |path: &Path| std::fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    let mut facts = NodeFacts::default();
-    facts.name = options.nodename.clone();
+    let mut facts = machine_facts(&options.nodename, options.resolv_conf.as_deref())?;
     facts.cluster_dns = options.cluster_dns.clone();
     facts.cluster_domain = options.cluster_domain.clone();
+    Ok(facts)
+}
+
+/// What this machine's own files say.
+pub(crate) fn machine_facts(node: &str, resolv_conf: Option<&Path>) -> anyhow::Result<NodeFacts> {
+    let read = |path: &Path| std::fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let mut facts = NodeFacts::default();
+    facts.name = node.to_owned();
     facts.hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
     facts.hosts = read(Path::new("/etc/hosts")).unwrap_or_default();
-    facts.resolv_conf = match &options.resolv_conf {
+    facts.resolv_conf = match resolv_conf {
         None => read(Path::new("/etc/resolv.conf")).unwrap_or_default(),
         Some(path) if path.as_os_str().is_empty() => String::new(),
         Some(path) => read(path).with_context(|| format!("--resolv-conf {}", path.display()))?,

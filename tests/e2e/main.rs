@@ -7,12 +7,14 @@ mod certificates;
 mod chart;
 mod cluster;
 mod dev;
+mod example;
 mod failover;
 mod footprint;
 #[allow(dead_code, unused_imports)]
 mod harness;
 mod metrics;
 mod parity;
+mod run;
 mod streams;
 mod tracing;
 
@@ -29,5 +31,7 @@ fn main() -> std::process::ExitCode {
     tests.extend(parity::tests());
     tests.extend(streams::tests());
     tests.extend(tracing::tests());
+    tests.extend(example::tests());
+    tests.extend(run::tests());
     harness::main(tests)
 }

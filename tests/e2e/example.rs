@@ -1,0 +1,23 @@
+//! The example backend, held to the contract.
+
+#[allow(dead_code, reason = "its `main` is not called")]
+#[path = "../../examples/runtime.rs"]
+mod runtime;
+
+use anyhow::Result;
+use outrigger::kit::Kit;
+
+use crate::harness::*;
+
+pub(crate) fn tests() -> Vec<Test> {
+    vec![test!(the_example_keeps_the_contract)]
+}
+
+async fn the_example_keeps_the_contract() -> Result<()> {
+    let root = scratch("example");
+    let findings = Kit::new("host").check_runtime(runtime::Processes::new(root.clone())).await;
+    assert!(findings.failed.is_empty(), "{findings:#?}");
+    assert_eq!(findings.skipped, ["logs_follow_to_the_end_and_outlive_the_pod", "usage_names_the_running_attempt"]);
+    assert_eq!(std::fs::read_dir(root)?.count(), 0);
+    Ok(())
+}
