@@ -1,0 +1,241 @@
+//! The backend, as the node and the engine see it.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use outrigger_contract::{
+    Access, Attempt, AttemptId, Backend, Connection, Error, Image, ImageRequest, LogBatches, LogRequest, NodeIdentity,
+    NodeProfile, PodRef, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec, Streams, Support,
+    UsageReport,
+};
+use outrigger_image::Store;
+use parking_lot::Mutex;
+
+use crate::cgroup::Cgroup;
+use crate::cni::Cni;
+use crate::machine::{self, Machine};
+use crate::pod::Pod;
+use crate::protocol::{Reply, Request};
+use crate::sandbox::{LocalSandbox, check_name};
+use crate::settings::{Network, Settings};
+use crate::spawner::Spawner;
+use crate::state::{self, PodDir, PodRecord};
+use crate::sys::Context;
+use crate::{blocking, logs, policy, streams};
+
+const COLLECT_EVERY: Duration = Duration::from_secs(300);
+/// A pod whose shim is slower than this is left out of a usage report.
+const USAGE_PATIENCE: Duration = Duration::from_secs(2);
+const USAGE_AT_ONCE: usize = 32;
+
+/// Runs OCI containers on this machine. Its pods outlive it, and another `Local` on the same folder adopts them.
+pub struct Local {
+    node: Arc<Node>,
+    /// So that all who work on a pod share its turn.
+    pods: Mutex<HashMap<PodUid, Weak<Pod>>>,
+    collected: Mutex<Instant>,
+}
+
+/// What all pods share.
+pub(crate) struct Node {
+    pub(crate) settings: Settings,
+    pub(crate) machine: Machine,
+    pub(crate) images: Store,
+    pub(crate) spawner: Spawner,
+    /// The node's own folders.
+    pub(crate) private: Vec<PathBuf>,
+    pods: PathBuf,
+    /// Tells this folder's cgroups from those of another node of the machine.
+    tag: String,
+    cni: Option<Cni>,
+}
+
+impl Node {
+    pub(crate) fn cgroup_of(&self, uid: &PodUid) -> Option<Cgroup> {
+        self.machine.cgroup.as_ref().map(|own| own.child(&format!("outrigger-{}-{uid}", self.tag)))
+    }
+
+    /// Loaded on demand where the setting has changed since a pod got its address.
+    pub(crate) fn cni(&self) -> Result<Cni> {
+        self.cni.clone().map_or_else(|| Cni::load(&self.settings.cni_conf_dir, &self.settings.cni_bin_dir), Ok)
+    }
+
+    fn uids(&self) -> io::Result<Vec<PodUid>> {
+        let entries = fs::read_dir(&self.pods).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries = entries.context(self.pods.display())?.into_iter().filter(|entry| entry.path().is_dir());
+        Ok(entries.filter_map(|entry| PodUid::new(entry.file_name().to_str()?).ok()).collect())
+    }
+
+    fn dir(&self, uid: &PodUid) -> PodDir {
+        PodDir(self.pods.join(uid.as_str()))
+    }
+}
+
+impl Local {
+    /// Opens or creates the folder `root`, which no other process may be using.
+    pub fn open(root: &Path, settings: Settings) -> Result<Self> {
+        let fatal = |error: io::Error| Error::rejected(error.to_string());
+        settings.rotation()?;
+        let machine = Machine::probe()?;
+        let cni = match settings.network {
+            Network::Cni if machine.rootless => {
+                return Err(Error::rejected("network: cni needs root: use host or none"));
+            }
+            Network::Cni => Some(Cni::load(&settings.cni_conf_dir, &settings.cni_bin_dir)?),
+            _ => None,
+        };
+        // Containers leave files of any owner and mode here, set-user-id programs too.
+        let private = |path: &Path| {
+            let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+            made.and_then(|()| fs::canonicalize(path)).context(path.display()).map_err(fatal)
+        };
+        let root = private(root)?;
+        state::check_format(&root).map_err(fatal)?;
+        let pods = private(&root.join("pods"))?;
+        let image_dir = private(&settings.image_dir.clone().unwrap_or_else(|| root.join("images")))?;
+        let images = Store::open(&image_dir, settings.images.clone())?;
+        let tag = fs::metadata(&pods).map(|meta| format!("{:x}.{:x}", meta.dev(), meta.ino()))?;
+        let private = if image_dir.starts_with(&root) { vec![root] } else { vec![root, image_dir] };
+        let node = Node { settings, machine, images, spawner: Spawner::default(), private, pods, tag, cni };
+        Ok(Self { node: Arc::new(node), pods: Mutex::default(), collected: Mutex::new(Instant::now()) })
+    }
+
+    /// Adds the images of an OCI layout or a `docker save` file, and returns their names.
+    pub async fn import_image(&self, path: &Path) -> Result<Vec<String>> {
+        self.node.images.import(path).await
+    }
+
+    fn pod(&self, uid: &PodUid) -> Arc<Pod> {
+        let mut pods = self.pods.lock();
+        pods.get(uid).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if pods.len() == pods.capacity() {
+                pods.retain(|_, pod| pod.strong_count() > 0);
+            }
+            let (node, dir) = (self.node.clone(), self.node.dir(uid));
+            let pod = Arc::new(Pod { node, uid: uid.clone(), dir, turn: Default::default() });
+            pods.insert(uid.clone(), Arc::downgrade(&pod));
+            pod
+        })
+    }
+
+    fn host_image(&self, request: &ImageRequest) -> Option<Result<Image>> {
+        let refusal = || Error::rejected("image \"host\" is not allowed on this node: set allowHostImage: true");
+        let allowed = || self.node.settings.allow_host_image.then(|| Image::new(Image::HOST)).ok_or_else(refusal);
+        (request.name == Image::HOST).then(allowed)
+    }
+
+    fn collect_images_when_due(&self) {
+        let mut collected = self.collected.lock();
+        if collected.elapsed() >= COLLECT_EVERY {
+            *collected = Instant::now();
+            let node = self.node.clone();
+            tokio::spawn(async move {
+                if let Err(error) = node.images.collect().await {
+                    tracing::warn!(%error, "unused images could not be collected");
+                }
+            });
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Local {
+    fn name(&self) -> &str {
+        "local"
+    }
+
+    fn support(&self) -> Support {
+        let Node { settings, machine, cni, .. } = &*self.node;
+        policy::support(settings, machine, cni.as_ref().is_some_and(Cni::supports_port_mappings))
+    }
+
+    async fn recover(&self, _: &NodeIdentity) -> Result<Vec<PodRef>> {
+        let node = self.node.clone();
+        // A pod whose record cannot be read is still there to be adopted or removed: names are only for people.
+        let named = move |node: &Node, uid: PodUid| match state::read::<PodRecord>(&node.dir(&uid).record()) {
+            Ok(Some(record)) => PodRef { uid, ..record.pod },
+            _ => PodRef { namespace: "unknown".into(), name: uid.as_str().into(), uid },
+        };
+        blocking(move || node.uids().map(|uids| uids.into_iter().map(|uid| named(&node, uid)).collect())).await
+    }
+
+    async fn remove(&self, uid: &PodUid) -> Result<()> {
+        self.pod(uid).destroy(true).await
+    }
+
+    async fn profile(&self) -> Result<NodeProfile> {
+        self.collect_images_when_due();
+        let node = self.node.clone();
+        blocking(move || node.machine.profile(&node.pods, node.settings.max_pods)).await
+    }
+}
+
+#[async_trait]
+impl Runtime for Local {
+    async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
+        Ok(Arc::new(LocalSandbox::open(self.pod(&spec.manifest.id().uid), spec).await?))
+    }
+
+    async fn attempts(&self, uid: &PodUid) -> Result<Option<Vec<Attempt>>> {
+        self.pod(uid).attempts().await.map(Some)
+    }
+
+    async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {
+        match self.host_image(request) {
+            Some(image) => image.map(Some),
+            None => self.node.images.find(request).await,
+        }
+    }
+
+    async fn pull(&self, request: &ImageRequest) -> Result<Image> {
+        match self.host_image(request) {
+            Some(image) => image,
+            None => self.node.images.pull(request).await,
+        }
+    }
+}
+
+#[async_trait]
+impl Access for Local {
+    async fn logs(&self, uid: &PodUid, attempt: &AttemptId, request: LogRequest) -> Result<LogBatches> {
+        check_name(&attempt.container)?;
+        let (pod, attempt) = (self.pod(uid), attempt.clone());
+        logs::read(pod.dir.attempt(&attempt).log(), request, Box::pin(async move { drop(pod.wait(&attempt).await) }))
+    }
+
+    async fn exec(&self, uid: &PodUid, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
+        streams::exec(&self.pod(uid), attempt, command, streams).await
+    }
+
+    async fn attach(&self, uid: &PodUid, attempt: &AttemptId, streams: Streams) -> Result<Process> {
+        streams::attach(&self.pod(uid), attempt, streams).await
+    }
+
+    async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
+        Ok(Box::new(streams::dial(&self.pod(uid), host, port).await?))
+    }
+
+    async fn usage(&self) -> Result<UsageReport> {
+        let node = self.node.clone();
+        let mut report = UsageReport::default();
+        let uids;
+        (report.node, uids) = blocking(move || Ok::<_, io::Error>((machine::usage()?, node.uids()?))).await?;
+        let of_pod = |uid: PodUid| async move {
+            let answer = tokio::time::timeout(USAGE_PATIENCE, self.pod(&uid).ask(Request::Usage, &[])).await;
+            match answer.ok()?.ok()??.reply {
+                Reply::Usage(containers) if !containers.is_empty() => Some(PodUsage { uid, containers }),
+                _ => None,
+            }
+        };
+        let all = futures::stream::iter(uids).map(of_pod).buffer_unordered(USAGE_AT_ONCE);
+        report.pods = all.filter_map(std::future::ready).collect().await;
+        Ok(report)
+    }
+}

@@ -1,0 +1,247 @@
+//! From a container's Kubernetes spec to the plan that a shim launches.
+
+use outrigger_contract::k8s::{Container, PodSpec, ResourceRequirements, SecurityContext};
+use outrigger_contract::{ContainerSpec, Error, Result, quantity};
+use rustix::thread::CapabilitySet;
+
+use crate::cgroup::Limits;
+use crate::machine::Machine;
+use crate::protocol::{Plan, Program, UserRequest};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_CAPABILITIES: &str = "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW \
+    SETFCAP SETGID SETPCAP SETUID SYS_CHROOT";
+
+/// The plan, still without its layers and volumes.
+pub(crate) fn plan(machine: &Machine, pod: &PodSpec, spec: &ContainerSpec) -> Result<Plan> {
+    let container = &spec.container;
+    let security = container.security_context.clone().unwrap_or_default();
+    let privileged = security.privileged == Some(true);
+    let mut env = spec.env.clone();
+    let defaults =
+        [("PATH", DEFAULT_PATH)].into_iter().chain(container.tty.filter(|tty| *tty).map(|_| ("TERM", "xterm")));
+    for (name, value) in defaults {
+        if !env.iter().any(|(given, _)| given == name) {
+            env.push((name.into(), value.into()));
+        }
+    }
+    if let Some((name, _)) = env.iter().find(|(_, value)| value.contains('\0')) {
+        return Err(config_error(format!("the variable {name} holds a NUL byte, which no variable can")));
+    }
+    let mut capabilities = capabilities(&security);
+    if machine.cgroup.is_none() && !machine.rootless {
+        // Nothing else would keep the container from the machine's disks.
+        capabilities.retain(|name| name != "CAP_MKNOD");
+    }
+    let program = Program {
+        argv: spec.argv.clone(),
+        env,
+        cwd: std::path::Path::new("/").join(&spec.working_dir),
+        capabilities,
+        no_new_privileges: security.allow_privilege_escalation == Some(false),
+        seccomp: !privileged
+            && security.seccomp_profile.as_ref().is_some_and(|profile| profile.type_ == "RuntimeDefault"),
+        oom_score: pod_wide::oom_score(pod, container, machine.memory_bytes),
+        ..Program::default()
+    };
+    Ok(Plan {
+        image: container.image.clone().unwrap_or_default(),
+        image_id: spec.image.id.to_string(),
+        read_only: security.read_only_root_filesystem == Some(true),
+        privileged,
+        unmasked: security.proc_mount.as_deref() == Some("Unmasked"),
+        user: user(pod, &security, &spec.image.user),
+        program,
+        hosts: spec.hosts.clone(),
+        resolv_conf: spec.resolv_conf.clone(),
+        termination_log: container.termination_message_path.as_ref().filter(|path| !path.is_empty()).map(absolute),
+        limits: limits(container.resources.as_ref()),
+        stdin: container.stdin == Some(true),
+        stdin_once: container.stdin_once == Some(true),
+        tty: container.tty == Some(true),
+        ..Plan::default()
+    })
+}
+
+/// A path in a container, without `.` and `..`.
+pub(crate) fn absolute(path: impl AsRef<std::path::Path>) -> std::path::PathBuf {
+    let mut clean = std::path::PathBuf::from("/");
+    for part in path.as_ref().components() {
+        match part {
+            std::path::Component::Normal(name) => clean.push(name),
+            std::path::Component::ParentDir => drop(clean.pop()),
+            _ => {}
+        }
+    }
+    clean
+}
+
+/// Leaves the container waiting, with its attempt unspent.
+pub(crate) fn config_error(message: String) -> Error {
+    Error::retry(message).with_reason("CreateContainerConfigError")
+}
+
+fn user(pod: &PodSpec, security: &SecurityContext, of_image: &str) -> UserRequest {
+    let (user, group) = match security.run_as_user {
+        Some(uid) => (uid.to_string(), ""),
+        None => of_image.split_once(':').map_or((of_image.into(), ""), |(user, group)| (user.into(), group)),
+    };
+    let policy = pod.security_context.as_ref().and_then(|context| context.supplemental_groups_policy.as_deref());
+    let group = security.run_as_group.map_or(group.into(), |gid| gid.to_string());
+    UserRequest { user, group, groups: pod_wide::groups(pod), strict: policy == Some("Strict") }
+}
+
+/// As containerd has it: `ALL` is added, then dropped, then single names are added, then dropped.
+fn capabilities(security: &SecurityContext) -> Vec<String> {
+    let asked = security.capabilities.clone().unwrap_or_default();
+    let (add, drop) = (asked.add.unwrap_or_default(), asked.drop.unwrap_or_default());
+    let has =
+        |list: &[String], name: &str| list.iter().any(|it| it.to_ascii_uppercase().trim_start_matches("CAP_") == name);
+    let kept = |name: &&str| {
+        let at_first = has(&add, "ALL") || DEFAULT_CAPABILITIES.split_whitespace().any(|default| default == *name);
+        security.privileged == Some(true) || (at_first && !has(&drop, "ALL") || has(&add, name)) && !has(&drop, name)
+    };
+    CapabilitySet::all().iter_names().map(|(name, _)| name).filter(kept).map(|name| format!("CAP_{name}")).collect()
+}
+
+/// An amount above zero. The API server has checked its form.
+fn amount(list: Option<&outrigger_contract::Resources>, name: &str) -> Option<u64> {
+    let text = &list?.get(name)?.0;
+    let amount = if name == "cpu" { quantity::millis(text).ok()?.try_into().ok() } else { quantity::units(text).ok() };
+    amount.filter(|amount| *amount > 0)
+}
+
+fn limit(resources: Option<&ResourceRequirements>, name: &str) -> Option<u64> {
+    amount(resources?.limits.as_ref(), name)
+}
+
+fn request(resources: Option<&ResourceRequirements>, name: &str) -> Option<u64> {
+    amount(resources?.requests.as_ref(), name).or(limit(resources, name))
+}
+
+fn limits(resources: Option<&ResourceRequirements>) -> Limits {
+    Limits {
+        memory_bytes: limit(resources, "memory"),
+        cpu_millis: limit(resources, "cpu"),
+        requested_millis: request(resources, "cpu").unwrap_or_default(),
+    }
+}
+
+/// What depends on the whole pod.
+pub(crate) mod pod_wide {
+    use super::{Container, Limits, PodSpec, limit, request};
+
+    fn containers(pod: &PodSpec) -> impl Iterator<Item = &Container> {
+        pod.init_containers.iter().flatten().chain(&pod.containers)
+    }
+
+    pub(crate) fn groups(pod: &PodSpec) -> Vec<u32> {
+        let Some(context) = &pod.security_context else { return Vec::new() };
+        let all = context.supplemental_groups.iter().flatten().chain(&context.fs_group);
+        all.filter_map(|group| u32::try_from(*group).ok()).collect()
+    }
+
+    /// The pod's own limits, and the weight of its containers together.
+    pub(crate) fn limits(pod: &PodSpec) -> Limits {
+        let own = super::limits(pod.resources.as_ref());
+        let requests = containers(pod).filter_map(|container| request(container.resources.as_ref(), "cpu"));
+        Limits { requested_millis: requests.fold(0, u64::saturating_add).max(own.requested_millis), ..own }
+    }
+
+    /// The size of an `emptyDir` in memory that names none: the pod's memory limit, if all of it has one.
+    pub(crate) fn memory_limit(pod: &PodSpec) -> Option<u64> {
+        let mut each = containers(pod).map(|container| limit(container.resources.as_ref(), "memory"));
+        limit(pod.resources.as_ref(), "memory")
+            .or_else(|| each.try_fold(0u64, |sum, bytes| Some(sum.saturating_add(bytes?))))
+    }
+
+    /// The kubelet's ranking by quality of service, for when the machine runs out of memory.
+    pub(super) fn oom_score(pod: &PodSpec, container: &Container, machine_bytes: u64) -> i32 {
+        let amounts = containers(pod).flat_map(|container| {
+            ["cpu", "memory"]
+                .map(|name| (request(container.resources.as_ref(), name), limit(container.resources.as_ref(), name)))
+        });
+        let amounts: Vec<_> = amounts.collect();
+        if amounts.iter().all(|(request, limit)| limit.is_some() && request == limit) {
+            -997
+        } else if amounts.iter().all(|(request, _)| request.is_none()) {
+            1000
+        } else {
+            let requested = request(container.resources.as_ref(), "memory").unwrap_or_default();
+            1000 - (requested.saturating_mul(1000) / machine_bytes.max(1)).clamp(1, 997) as i32
+        }
+    }
+}
+
+/// The number of an image's `StopSignal`. One that is unknown here is SIGTERM.
+pub(crate) fn stop_signal(name: Option<&str>) -> i32 {
+    use libc::{
+        SIGABRT, SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGPWR, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH,
+    };
+    let names = "ABRT ALRM CONT HUP INT KILL PIPE PWR QUIT USR1 USR2 WINCH".split(' ');
+    let numbers =
+        [SIGABRT, SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGPWR, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH];
+    let name = name.unwrap_or_default().to_ascii_uppercase();
+    let name = name.trim_start_matches("SIG");
+    // Real-time signals count from where glibc has them, whatever this program's own C library does.
+    let real_time = |(prefix, base): (&str, i32)| match name.strip_prefix(prefix)? {
+        "" => Some(base),
+        offset => base.checked_add(offset.parse().ok()?),
+    };
+    let known = names.zip(numbers).find(|(known, _)| *known == name).map(|(_, number)| number);
+    let number = known.or_else(|| [("RTMIN", 34), ("RTMAX", 64), ("", 0)].into_iter().find_map(real_time));
+    number.filter(|number| (1..=64).contains(number)).unwrap_or(libc::SIGTERM)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn capabilities_are_containerds() {
+        let bits = |context: Value| {
+            let names = capabilities(&from_value(context).unwrap());
+            names.iter().map(|name| CapabilitySet::from_name(&name[4..]).unwrap().bits()).sum::<u64>()
+        };
+        assert_eq!(bits(json!({})), 0xa804_25fb);
+        assert_eq!(bits(json!({"capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]}})), 0x400);
+        assert_eq!(bits(json!({"capabilities": {"drop": ["cap_chown"]}})), 0xa804_25fa);
+        assert_eq!(bits(json!({"privileged": true, "capabilities": {"drop": ["ALL"]}})), 0x1ff_ffff_ffff);
+    }
+
+    #[test]
+    fn run_as_user_replaces_the_images_user_and_group() {
+        let ids = |context: Value| {
+            let request = user(&PodSpec::default(), &from_value(context).unwrap(), "app:staff");
+            format!("{}:{}", request.user, request.group)
+        };
+        assert_eq!(
+            [json!({}), json!({"runAsUser": 5}), json!({"runAsGroup": 6})].map(ids),
+            ["app:staff", "5:", "app:6"]
+        );
+    }
+
+    #[test]
+    fn the_oom_score_follows_the_quality_of_service() {
+        let score = |resources: Value| {
+            let pod: PodSpec = from_value(json!({"containers": [{"name": "a", "resources": resources}]})).unwrap();
+            pod_wide::oom_score(&pod, &pod.containers[0], 1 << 30)
+        };
+        let pods =
+            [json!({}), json!({"requests": {"memory": "256Mi"}}), json!({"limits": {"cpu": "1", "memory": "1Mi"}})];
+        assert_eq!(pods.map(score), [1000, 750, -997]);
+    }
+
+    #[test]
+    fn stop_signals_are_read_by_name_or_number() {
+        let names = [None, Some("SIGQUIT"), Some("int"), Some("9"), Some("SIGRTMIN+3"), Some("SIGTERM"), Some("-1")];
+        assert_eq!(names.map(stop_signal), [15, 3, 2, 9, 37, 15, 15]);
+    }
+
+    #[test]
+    fn a_containers_path_stays_beneath_its_root() {
+        assert_eq!(absolute("a/../../../b/./c/"), std::path::Path::new("/b/c"));
+    }
+}

@@ -1,0 +1,135 @@
+//! A running container, as its shim sees it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use outrigger_contract::{AttemptId, Exit, Streams, Usage};
+use rustix::process::Pid;
+
+use super::helper::{Helper, Launched};
+use super::output::Output;
+use crate::cgroup::Cgroup;
+use crate::logs::{LogWriter, Stream};
+use crate::protocol::Ends;
+use crate::state::AttemptDir;
+use crate::{procfs, sys};
+
+/// How long the shim waits for killed processes to leave their cgroup. The node removes what outlasts it.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// What is fixed about an attempt from before its launch.
+pub(super) struct Attempt {
+    pub(super) id: AttemptId,
+    pub(super) dir: AttemptDir,
+    pub(super) at: Timestamp,
+    pub(super) cgroup: Option<Cgroup>,
+    pub(super) stop: i32,
+    pub(super) log: LogWriter,
+}
+
+impl Attempt {
+    pub(super) fn clear_cgroup(&self) {
+        if let Some(cgroup) = &self.cgroup {
+            let _ = cgroup.destroy(PATIENCE);
+        }
+    }
+}
+
+pub(super) struct Launching {
+    pub(super) attempt: Attempt,
+    pub(super) helper: Helper,
+}
+
+pub(super) struct Container {
+    pub(super) attempt: Attempt,
+    pub(super) pid: Pid,
+    /// The packed [`Program`](crate::protocol::Program).
+    pub(super) program: Option<OwnedFd>,
+    pub(super) outputs: [Output; 2],
+    /// Set once the main process has been reaped. Its output may still be on the way.
+    pub(super) exit: Option<Exit>,
+    stdin: Option<OwnedFd>,
+    stdin_once: bool,
+    terminal: Option<OwnedFd>,
+    /// Stands in for a missing cgroup.
+    mounts: Option<File>,
+    /// Without a cgroup, the time of a process that no other has reaped drops out of the sum.
+    most_cpu: Duration,
+}
+
+impl Container {
+    pub(super) fn new(attempt: Attempt, launched: Launched) -> Self {
+        let Launched { pid, ends: Ends { stdin, stdout, stderr, terminal }, stdin_once, kept } = launched;
+        let screen = terminal.as_ref().and_then(|terminal| terminal.try_clone().ok());
+        let mounts = attempt.cgroup.is_none().then(|| procfs::mount_namespace(pid).ok()).flatten();
+        let outputs = [Output::new(screen.or(stdout)), Output::new(stderr)];
+        let most_cpu = Duration::ZERO;
+        Self { attempt, pid, program: kept, outputs, exit: None, stdin, stdin_once, terminal, mounts, most_cpu }
+    }
+
+    pub(super) fn signal(&self, kill: bool) {
+        if self.exit.is_none() {
+            sys::kill(self.pid, if kill { libc::SIGKILL } else { self.attempt.stop });
+        }
+    }
+
+    /// Notes the end of the main process, and kills those that a shared PID namespace lets outlive it.
+    pub(super) fn reaped(&mut self, code: i32) {
+        let mut exit = Exit::new(code, self.attempt.at, Timestamp::now());
+        if code != 0 && self.attempt.cgroup.as_ref().is_some_and(Cgroup::oom_killed) {
+            exit.reason = "OOMKilled".into();
+        }
+        self.attempt.clear_cgroup();
+        if let Some(mounts) = self.mounts.take() {
+            let deadline = Instant::now() + PATIENCE;
+            while let Ok(left) = procfs::members(&mounts)
+                && !left.is_empty()
+                && Instant::now() < deadline
+            {
+                left.into_iter().for_each(|pid| sys::kill(pid, libc::SIGKILL));
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+        exit.message = self.attempt.dir.message().unwrap_or_default();
+        self.exit = Some(exit);
+    }
+
+    pub(super) fn pump(&mut self, buffer: &mut [u8]) {
+        let now = Instant::now();
+        for (output, stream) in self.outputs.iter_mut().zip([Stream::Stdout, Stream::Stderr]) {
+            output.pump(buffer, self.exit.is_some(), now, |chunk| self.attempt.log.write(stream, chunk));
+        }
+    }
+
+    pub(super) fn finished(&self) -> bool {
+        self.exit.is_some() && self.outputs.iter().all(Output::finished)
+    }
+
+    pub(super) fn attach(&mut self, streams: Streams) -> io::Result<Ends> {
+        let [stdout, stderr] = &mut self.outputs;
+        let copy = |fd: &Option<OwnedFd>| fd.as_ref().map(OwnedFd::try_clone).transpose();
+        Ok(Ends {
+            stdout: streams.stdout.then(|| stdout.attach()).transpose()?,
+            stderr: streams.stderr.then(|| stderr.attach()).transpose()?,
+            terminal: copy(&self.terminal)?,
+            stdin: match (streams.stdin, self.stdin_once) {
+                (false, _) => None,
+                (true, true) => self.stdin.take(),
+                (true, false) => copy(&self.stdin)?,
+            },
+        })
+    }
+
+    /// Never zero, which would make metrics-server drop the whole pod.
+    pub(super) fn usage(&mut self) -> Option<Usage> {
+        let usage = match &self.attempt.cgroup {
+            Some(cgroup) => cgroup.usage().ok()?,
+            None => procfs::usage(&procfs::members(self.mounts.as_ref()?).ok()?),
+        };
+        self.most_cpu = self.most_cpu.max(usage.cpu).max(Duration::from_millis(1));
+        Some(Usage::new(self.most_cpu, usage.working_set_bytes.max(4096)))
+    }
+}

@@ -1,0 +1,295 @@
+//! The process that holds one pod: its namespaces, its containers' streams and logs, and the record of their ends.
+//!
+//! It has one thread and one loop. Whatever is slow or large happens in a [`helper`].
+
+mod container;
+pub(crate) mod helper;
+mod output;
+mod requests;
+pub(crate) mod setup;
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use outrigger_contract::{AttemptId, Exit};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::{SocketFlags, accept_with};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+use self::container::{Attempt, Container, Launching};
+use self::helper::Helper;
+use self::setup::Pause;
+use crate::protocol::{Envelope, Failure, Processes, Reply, Request, Setup};
+use crate::state::PodDir;
+use crate::{sys, tree, wire};
+
+const CHUNK_BYTES: usize = 32 << 10;
+
+/// What a connection waits for.
+enum Awaits {
+    /// Its request to arrive.
+    Request,
+    /// A launch that is under way, after which its request is served.
+    Launch(Request, Vec<OwnedFd>),
+    /// An attempt's end.
+    Exit(AttemptId),
+    /// Its command to start.
+    Helper(Helper),
+    /// Its command to end.
+    Command(Pid),
+    /// The shim's own end.
+    Shutdown,
+}
+
+struct Caller {
+    socket: OwnedFd,
+    awaits: Awaits,
+}
+
+struct Shim {
+    setup: Setup,
+    dir: PodDir,
+    pid: i32,
+    ips: Option<Vec<IpAddr>>,
+    pause: Option<Pause>,
+    callers: Vec<Caller>,
+    launching: Vec<Launching>,
+    containers: Vec<Container>,
+    /// Ends that a full disk kept out of the records.
+    unrecorded: Vec<(AttemptId, Exit)>,
+    /// Children that ended before the helper that started them had said whose they are.
+    strays: Vec<(Pid, i32)>,
+    closing: bool,
+}
+
+/// Becomes the pod's shim, in a child of the spawner.
+pub(crate) fn run(setup: Setup, listener: OwnedFd) {
+    sys::close_all_but(&[listener.as_fd()]);
+    sys::reset_signals(&[libc::SIGPIPE]);
+    let unshared = setup::unshare(&setup);
+    let serve = || match Shim::new(setup) {
+        Ok(shim) => drop(shim.serve(&listener)),
+        Err(error) => refuse(&listener, &error),
+    };
+    if let Err(error) = unshared.and_then(|()| sys::fork(serve)) {
+        refuse(&listener, &error);
+    }
+}
+
+/// Tells the node, which connected before the shim was forked, why there is none.
+fn refuse(listener: &OwnedFd, error: &io::Error) {
+    if let Ok(socket) = accept_with(listener, SocketFlags::CLOEXEC) {
+        let _ = wire::receive::<Envelope>(&socket);
+        reply(&socket, &Reply::Failed(Failure::new(error)));
+    }
+}
+
+/// A caller that has gone needs no answer.
+fn reply(socket: &OwnedFd, reply: &Reply) {
+    let _ = wire::send(socket, reply, &[]);
+}
+
+impl Shim {
+    fn new(setup: Setup) -> io::Result<Self> {
+        let dir = PodDir(setup.dir.clone());
+        let pid = setup::furnish(&setup, &dir)?;
+        let pause = (setup.processes == Processes::Pod).then(|| Pause::start(&setup, &dir)).transpose()?;
+        let (callers, launching, containers, unrecorded, strays) = Default::default();
+        Ok(Self {
+            setup,
+            dir,
+            pid,
+            ips: None,
+            pause,
+            callers,
+            launching,
+            containers,
+            unrecorded,
+            strays,
+            closing: false,
+        })
+    }
+
+    fn serve(mut self, listener: &OwnedFd) -> io::Result<()> {
+        let children = sys::child_signals()?;
+        let mut buffer = vec![0; CHUNK_BYTES];
+        while !(self.closing && self.containers.is_empty() && self.launching.is_empty()) {
+            let ready = self.sleep(listener, &children)?;
+            // Backwards, so that taking a caller out moves only those already seen.
+            for index in (0..self.callers.len()).rev().filter(|index| ready[2 + index]) {
+                let caller = self.callers.swap_remove(index);
+                self.hear(caller);
+            }
+            if ready[0] {
+                match accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+                    Ok(socket) => self.callers.push(Caller { socket, awaits: Awaits::Request }),
+                    // Out of descriptors: the listener stays readable, so don't spin on it.
+                    Err(_) => std::thread::sleep(Duration::from_millis(10)),
+                }
+            }
+            if ready[1] {
+                let _ = rustix::io::read(&children, &mut [0u8; size_of::<libc::signalfd_siginfo>()]);
+                self.reap()?;
+            }
+            self.containers.iter_mut().for_each(|container| container.pump(&mut buffer));
+            while let Some(index) = self.containers.iter().position(Container::finished) {
+                if let Container { attempt, exit: Some(exit), .. } = self.containers.swap_remove(index) {
+                    self.conclude(attempt, exit);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for work. Returns which are ready of the listener, the children's signal and each caller, in that order.
+    fn sleep(&self, listener: &OwnedFd, children: &OwnedFd) -> io::Result<Vec<bool>> {
+        let mut fds = vec![PollFd::new(listener, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
+        fds.extend(self.callers.iter().map(|caller| match caller.awaits {
+            // A hang-up matters only once the helper is done, so these watch what never fires.
+            Awaits::Helper(_) | Awaits::Launch(..) => PollFd::new(children, PollFlags::empty()),
+            _ => PollFd::new(&caller.socket, PollFlags::IN),
+        }));
+        let (now, mut deadlines) = (Instant::now(), Vec::new());
+        for container in &self.containers {
+            for output in container.outputs.iter().filter(|output| !output.finished()) {
+                fds.extend(output.interest().map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)));
+                deadlines.extend(output.deadline().or(container.exit.as_ref().map(|_| now)));
+            }
+        }
+        let timeout = deadlines.iter().min().and_then(|at| Timespec::try_from(at.saturating_duration_since(now)).ok());
+        retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+        Ok(fds.iter().map(|fd| !fd.revents().is_empty()).collect())
+    }
+
+    /// Takes a caller's request, or its hang-up.
+    fn hear(&mut self, caller: Caller) {
+        match caller.awaits {
+            Awaits::Request => self.receive(caller.socket),
+            Awaits::Command(pid) => drop(process::kill_process_group(pid, Signal::KILL)),
+            _ => {}
+        }
+    }
+
+    fn take_callers(&mut self, wanted: impl Fn(&Awaits) -> bool) -> Vec<Caller> {
+        self.callers.extract_if(.., |caller| wanted(&caller.awaits)).collect()
+    }
+
+    fn reap(&mut self) -> io::Result<()> {
+        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+            let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+            self.ended(pid, code.unwrap_or(128))?;
+        }
+        if self.launching.is_empty() && !self.callers.iter().any(|caller| matches!(caller.awaits, Awaits::Helper(_))) {
+            self.strays = Vec::new();
+        }
+        Ok(())
+    }
+
+    /// Handles the end of a child. An error ends the shim, and with it the pod.
+    fn ended(&mut self, pid: Pid, code: i32) -> io::Result<()> {
+        let ours = |awaits: &Awaits| match awaits {
+            Awaits::Helper(helper) => helper.pid == pid,
+            Awaits::Command(command) => *command == pid,
+            _ => false,
+        };
+        let started = if let Some(index) = self.launching.iter().position(|launch| launch.helper.pid == pid) {
+            let launch = self.launching.swap_remove(index);
+            self.launched(launch)?
+        } else if let Some(Caller { socket, awaits }) = self.take_callers(ours).pop() {
+            match awaits {
+                Awaits::Helper(helper) => self.joined(socket, &helper),
+                _ => {
+                    reply(&socket, &Reply::Exited(code));
+                    None
+                }
+            }
+        } else {
+            match self.containers.iter_mut().find(|container| container.pid == pid && container.exit.is_none()) {
+                Some(container) => container.reaped(code),
+                None if self.pause.as_ref().is_some_and(|pause| pause.pid == pid) => self.close(),
+                None => self.strays.push((pid, code)),
+            }
+            None
+        };
+        match self.strays.iter().position(|(stray, _)| Some(*stray) == started) {
+            Some(index) => {
+                let (pid, code) = self.strays.swap_remove(index);
+                self.ended(pid, code)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Takes over from a container's helper, and returns the container's pid if it has one.
+    fn launched(&mut self, Launching { attempt, helper }: Launching) -> io::Result<Option<Pid>> {
+        let id = attempt.id.clone();
+        let (mut pid, mut refusal) = (None, None);
+        match helper.result() {
+            Some(Ok(launched)) => {
+                pid = Some(launched.pid);
+                self.containers.push(Container::new(attempt, launched));
+                if self.closing {
+                    self.close();
+                }
+            }
+            None if attempt.cgroup.is_none() => return Err(io::Error::other("a container may be running unseen")),
+            failed => {
+                attempt.clear_cgroup();
+                match (failed.and_then(Result::err), attempt.dir.begun().unwrap_or(true)) {
+                    (Some(failure), true) => {
+                        self.conclude(attempt, Exit::start_error(failure.message, Timestamp::now()))
+                    }
+                    (None, true) => self.conclude(attempt, Exit::unknown("the container's launch was killed")),
+                    (failure, false) => {
+                        let _ = tree::remove(&attempt.dir.0);
+                        refusal = Some(failure.unwrap_or_else(|| Failure::new("the container's launch was killed")));
+                    }
+                }
+            }
+        }
+        let held =
+            |awaits: &Awaits| matches!(awaits, Awaits::Launch(request, _) if requests::subject(request) == Some(&id));
+        for Caller { socket, awaits } in self.take_callers(held) {
+            match (awaits, &refusal) {
+                (Awaits::Launch(Request::Start { .. }, _), Some(why)) => reply(&socket, &Reply::Failed(why.clone())),
+                (Awaits::Launch(request, fds), _) => self.handle(socket, request, fds),
+                _ => {}
+            }
+        }
+        Ok(pid)
+    }
+
+    /// Hands a command's streams to its caller, and returns its pid if it has one.
+    fn joined(&mut self, socket: OwnedFd, helper: &Helper) -> Option<Pid> {
+        let result = helper.result().unwrap_or_else(|| Err(Failure::new("the command's launch was killed")));
+        let launched = result.map_err(|failure| reply(&socket, &Reply::Failed(failure))).ok()?;
+        let (marks, fds) = launched.ends.marked();
+        let _ = wire::send(&socket, &Reply::Joined(marks), &fds);
+        self.callers.push(Caller { socket, awaits: Awaits::Command(launched.pid) });
+        Some(launched.pid)
+    }
+
+    /// Records an attempt's end, and then tells those who wait for it.
+    fn conclude(&mut self, mut attempt: Attempt, exit: Exit) {
+        attempt.log.finish();
+        let record = attempt.dir.end(&exit);
+        let ended = Reply::Ended(exit.clone());
+        for caller in self.take_callers(|awaits| matches!(awaits, Awaits::Exit(id) if *id == attempt.id)) {
+            reply(&caller.socket, &ended);
+        }
+        if record.and_then(|file| file.sync_all()).is_err() {
+            self.unrecorded
+                .retain(|(id, _)| id.container != attempt.id.container || id.number + 1 >= attempt.id.number);
+            self.unrecorded.push((attempt.id, exit));
+        }
+    }
+
+    fn close(&mut self) {
+        self.closing = true;
+        self.containers.iter().for_each(|container| container.signal(true));
+    }
+}

@@ -1,0 +1,159 @@
+//! Commands, attachment and connections. The shim hands over descriptors, so the node talks to the process itself.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Fuse, FusedFuture};
+use outrigger_contract::{AttemptId, Error, Process, Result, Streams, TerminalSize};
+use rustix::io::Errno;
+use rustix::termios::{Winsize, tcsetwinsize};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::watch;
+
+use crate::pod::{Answer, Pod, lost, unexpected};
+use crate::protocol::{Ends, Reply, Request};
+use crate::sys::register;
+use crate::wire;
+
+/// How long after a command's end its output stays open for the background processes that it has left.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(crate) async fn exec(pod: &Pod, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
+    let request = Request::Exec { attempt: attempt.clone(), streams };
+    join(pod.ask(request, &[wire::pack(&command)?.as_fd()]).await?, streams)
+}
+
+pub(crate) async fn attach(pod: &Pod, attempt: &AttemptId, streams: Streams) -> Result<Process> {
+    join(pod.ask(Request::Attach { attempt: attempt.clone(), streams }, &[]).await?, streams)
+}
+
+fn join(answer: Option<Answer>, streams: Streams) -> Result<Process> {
+    let Answer { reply, fds, channel } = answer.ok_or_else(lost)?;
+    let Reply::Joined(marks) = reply else { return Err(unexpected(&reply)) };
+    let Ends { stdin, mut stdout, stderr, terminal } = Ends::take(marks, &mut fds.into_iter());
+    if streams.stdout && stdout.is_none() {
+        stdout = terminal.as_ref().map(OwnedFd::try_clone).transpose()?;
+    }
+    let (running, ended) = watch::channel(());
+    // Closing a command's terminal would hang it up, so that is held until its end whatever the caller drops.
+    let held = terminal.as_ref().map(OwnedFd::try_clone).transpose()?;
+    let mut process = Process::new(async move {
+        let _held = (running, held);
+        match channel.receive().await?.map(|(reply, _)| reply) {
+            Some(Reply::Exited(code)) => Ok(code),
+            Some(Reply::Ended(exit)) => Ok(exit.code),
+            Some(other) => Err(unexpected(&other)),
+            None => Err(Error::retry("the pod's sandbox ended while the command ran")),
+        }
+    });
+    let reader = |fd| Ok::<_, io::Error>(Box::new(Output::new(fd, ended.clone())?) as _);
+    process.stdout = stdout.map(reader).transpose()?;
+    process.stderr = stderr.map(reader).transpose()?;
+    process.stdin =
+        stdin.map(|fd| register(fd, Interest::WRITABLE)).transpose()?.map(|fd| Box::new(Input(Some(fd))) as _);
+    process.resize = terminal.map(|terminal| {
+        Box::new(move |size: TerminalSize| {
+            let _ = tcsetwinsize(
+                &terminal,
+                Winsize { ws_row: size.height, ws_col: size.width, ws_xpixel: 0, ws_ypixel: 0 },
+            );
+        }) as _
+    });
+    Ok(process)
+}
+
+/// A pipe or a terminal.
+struct Output {
+    fd: AsyncFd<OwnedFd>,
+    lingered: Fuse<BoxFuture<'static, ()>>,
+}
+
+impl Output {
+    fn new(fd: OwnedFd, mut ended: watch::Receiver<()>) -> io::Result<Self> {
+        let lingered = async move {
+            let _ = ended.changed().await;
+            tokio::time::sleep(LINGER).await;
+        };
+        Ok(Self { fd: register(fd, Interest::READABLE)?, lingered: lingered.boxed().fuse() })
+    }
+}
+
+impl AsyncRead for Output {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let last_call = self.lingered.is_terminated() || self.lingered.poll_unpin(cx).is_ready();
+        loop {
+            let readiness = if last_call { None } else { Some(ready!(self.fd.poll_read_ready(cx))?) };
+            match (rustix::io::read(&self.fd, buffer.initialize_unfilled()), readiness) {
+                (Ok(length), _) => buffer.advance(length),
+                (Err(Errno::AGAIN), Some(mut readiness)) => {
+                    readiness.clear_ready();
+                    continue;
+                }
+                // A terminal ends with EIO.
+                (Err(Errno::AGAIN | Errno::IO), _) => {}
+                (Err(error), _) => return Poll::Ready(Err(error.into())),
+            }
+            return Poll::Ready(Ok(()));
+        }
+    }
+}
+
+struct Input(Option<AsyncFd<OwnedFd>>);
+
+impl AsyncWrite for Input {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let fd = self.0.as_ref().ok_or(io::ErrorKind::BrokenPipe)?;
+        loop {
+            let mut readiness = ready!(fd.poll_write_ready(cx))?;
+            // A terminal that has been hung up stays ready for ever, and takes nothing.
+            if readiness.ready().is_write_closed() {
+                return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+            }
+            if let Ok(written) = readiness.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
+                return Poll::Ready(written);
+            }
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0 = None;
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// Names are resolved by the node, as a kubelet's probes are.
+pub(crate) async fn dial(pod: &Pod, host: Option<&str>, port: u16) -> Result<TcpStream> {
+    let addresses: Vec<SocketAddr> = match host {
+        Some(host) => {
+            let found = tokio::net::lookup_host((host, port)).await;
+            found.map_err(|error| Error::retry(format!("dial tcp: lookup {host}: {error}")))?.collect()
+        }
+        None => [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|ip| (ip, port).into()).into(),
+    };
+    let mut first_failure = None;
+    for address in addresses {
+        let connect = async {
+            let socket = pod.fetch(Request::Socket { v6: address.is_ipv6() }).await?;
+            let stream = TcpSocket::from_std_stream(socket.into()).connect(address).await;
+            stream
+                .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
+                .map_err(|error| Error::retry(format!("dial tcp {address}: connect: {}", error.kind())))
+        };
+        match connect.await {
+            Ok(stream) => return Ok(stream),
+            Err(error) => first_failure = first_failure.or(Some(error)),
+        }
+    }
+    Err(first_failure.unwrap_or_else(|| Error::retry("dial tcp: the host has no address")))
+}

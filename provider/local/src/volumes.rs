@@ -1,0 +1,95 @@
+//! Preparing a volume's folder. Everything here blocks.
+
+use std::fs::{self, OpenOptions, Permissions};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use outrigger_contract::VolumeFile;
+
+use crate::sys::Context;
+use crate::tree;
+
+/// Opens a new scratch folder to all users, as the kubelet does. One that is in use stays as the pod has left it.
+pub(crate) fn scratch(path: &Path, group: Option<u32>) -> io::Result<()> {
+    if !path.try_exists()? {
+        // Only a finished folder gets the name, so a crash leaves none that is closed to the pod.
+        let sibling = path.with_extension("new");
+        fs::create_dir_all(&sibling).context(sibling.display())?;
+        fs::set_permissions(&sibling, Permissions::from_mode(0o777))?;
+        share(&sibling, group)?;
+        fs::rename(&sibling, path)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn files(path: &Path, files: &[VolumeFile], group: Option<u32>) -> io::Result<()> {
+    if fs::metadata(path)?.mode() & 0o777 != 0o777 {
+        fs::set_permissions(path, Permissions::from_mode(0o777))?;
+    }
+    outrigger_engine::write_files(path, files, group)
+}
+
+/// Gives a folder to the pod's `fsGroup`. The top is changed last, so one that is right there needs no walk.
+pub(crate) fn share(path: &Path, group: Option<u32>) -> io::Result<()> {
+    let top = fs::metadata(path).context(path.display())?;
+    match group.filter(|group| top.gid() != *group || top.mode() & 0o2770 != 0o2770) {
+        Some(group) => tree::share(tree::handle(path)?.as_fd(), group).context("cannot apply fsGroup"),
+        None => Ok(()),
+    }
+}
+
+/// Checks a `hostPath` against its `type`, and creates it where that says so.
+pub(crate) fn host_path(path: &Path, kind: &str) -> io::Result<()> {
+    if !path.exists() {
+        match kind {
+            // With no type, a container runtime makes what is missing.
+            "" | "DirectoryOrCreate" => fs::DirBuilder::new().recursive(true).mode(0o755).create(path),
+            "FileOrCreate" => OpenOptions::new().append(true).create(true).mode(0o644).open(path).map(drop),
+            _ => Ok(()),
+        }
+        .context(path.display())?;
+    }
+    let (noun, fits): (_, fn(&fs::FileType) -> bool) = match kind {
+        "" => return Ok(()),
+        "Directory" | "DirectoryOrCreate" => ("directory", fs::FileType::is_dir),
+        "File" | "FileOrCreate" => ("file", fs::FileType::is_file),
+        "Socket" => ("socket file", FileTypeExt::is_socket),
+        "CharDevice" => ("character device", FileTypeExt::is_char_device),
+        "BlockDevice" => ("block device", FileTypeExt::is_block_device),
+        _ => return Err(io::Error::other(format!("{kind:?} is not a hostPath type"))),
+    };
+    if fs::metadata(path).is_ok_and(|meta| fits(&meta.file_type())) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("hostPath type check failed: {} is not a {noun}", path.display())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_path_is_checked_or_made_by_its_type() {
+        let top = tempfile::tempdir().unwrap();
+        let (folder, file) = (top.path().join("a/b"), top.path().join("a/f"));
+        assert!(host_path(&folder, "Directory").unwrap_err().to_string().ends_with("a/b is not a directory"));
+        assert!(host_path(&file, "FileOrCreate").is_err(), "its parent is not made");
+        host_path(&folder, "DirectoryOrCreate").unwrap();
+        host_path(&file, "FileOrCreate").unwrap();
+        assert!(host_path(&file, "DirectoryOrCreate").is_err() && host_path(&folder, "File").is_err());
+        host_path(Path::new("/dev/null"), "CharDevice").unwrap();
+    }
+
+    #[test]
+    fn scratch_is_open_to_all_at_first_and_then_left_alone() {
+        let top = tempfile::tempdir().unwrap();
+        let path = top.path().join("v");
+        scratch(&path, None).unwrap();
+        assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o777);
+        fs::set_permissions(&path, Permissions::from_mode(0o700)).unwrap();
+        scratch(&path, None).unwrap();
+        assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o700);
+    }
+}
