@@ -10,8 +10,8 @@ use crate::digest::Digest;
 
 /// Of an index, a manifest or a configuration.
 pub(crate) const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
-/// Twice what Docker can build.
-const MAX_LAYERS: usize = 256;
+/// Docker builds 127 at most, and a mount's options have room for little more than this.
+const MAX_LAYERS: usize = 200;
 const MAX_INDEX_DEPTH: usize = 4;
 
 pub(crate) const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, \

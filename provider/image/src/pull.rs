@@ -28,14 +28,16 @@ const PARALLEL_DOWNLOADS: usize = 3;
 type Pull = BoxFuture<'static, Result<Image, Error>>;
 /// A name and the digests of pull secrets: the registry must admit each pod on its own credentials.
 type PullKey = (Name, Vec<Digest>);
+/// A registry and a chain id. A slow registry that claims a common layer must not hold up pulls from others.
+type TurnKey = (String, Digest);
 type Secrets = Vec<Sensitive<Bytes>>;
 
 pub(crate) struct Puller {
     disk: Disk,
     registries: Registries,
     pulls: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
-    /// By chain id, held by the pull that fetches the layer. Pulls of other names or users wait for it.
-    turns: Mutex<HashMap<Digest, Weak<Turn<()>>>>,
+    /// Held by the pull that fetches a layer, for pulls of other names or users to wait on.
+    turns: Mutex<HashMap<TurnKey, Weak<Turn<()>>>>,
 }
 
 impl Puller {
@@ -107,7 +109,7 @@ impl Puller {
         let layers = chain_ids(&blueprint.config.rootfs.diff_ids);
         let (disk, claimed) = (self.disk.clone(), layers.clone());
         let workspace = Arc::new(blocking(move || disk.workspace(&claimed)).await?);
-        self.fetch_layers(session, &blueprint, &layers, &workspace).await?;
+        self.fetch_layers(name, session, &blueprint, &layers, &workspace).await?;
 
         let process = blueprint.config.process.unwrap_or_default();
         let record = Record { id: name.at(digest).to_string(), process, layers, size: blueprint.size, imported: false };
@@ -118,6 +120,7 @@ impl Puller {
     /// Downloads run ahead while layers are unpacked in order.
     async fn fetch_layers(
         &self,
+        name: &Name,
         session: &Arc<Session>,
         blueprint: &Blueprint,
         chain: &[Digest],
@@ -127,7 +130,7 @@ impl Puller {
         let mut missing = Vec::new();
         // Every pull takes its turns from the bottom up, so none can wait for another in a circle.
         for (index, (id, layer)) in chain.iter().zip(&blueprint.layers).enumerate() {
-            let turn = self.turn(id).lock_owned().await;
+            let turn = self.turn((name.registry.clone(), id.clone())).lock_owned().await;
             if !self.disk.layer(id).is_dir() {
                 let (session, layer, slots, workspace) =
                     (session.clone(), layer.clone(), slots.clone(), workspace.clone());
@@ -155,12 +158,12 @@ impl Puller {
         Ok(())
     }
 
-    fn turn(&self, layer: &Digest) -> Arc<Turn<()>> {
+    fn turn(&self, key: TurnKey) -> Arc<Turn<()>> {
         let mut turns = self.turns.lock();
         turns.retain(|_, turn| turn.strong_count() > 0);
-        turns.get(layer).and_then(Weak::upgrade).unwrap_or_else(|| {
+        turns.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             let turn = Arc::default();
-            turns.insert(layer.clone(), Arc::downgrade(&turn));
+            turns.insert(key, Arc::downgrade(&turn));
             turn
         })
     }

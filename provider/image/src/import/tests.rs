@@ -78,7 +78,7 @@ async fn stores_that_share_a_folder_can_unpack_the_same_deep_image_at_once() {
     tokio::try_join!(scratch.store.import(&layout), other.import(&layout), other.collect()).unwrap();
     assert_eq!(scratch.content("localhost/deep").await, ["a/ a/b"; 20]);
 
-    let image = blobs.image(&["a"; 257]);
+    let image = blobs.image(&["a"; 201]);
     blobs.write_layout(&layout, image, "");
-    assert!(other.import(&layout).await.unwrap_err().to_string().contains("must have 1 to 256"));
+    assert!(other.import(&layout).await.unwrap_err().to_string().contains("must have 1 to 200"));
 }

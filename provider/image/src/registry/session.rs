@@ -86,7 +86,7 @@ impl Session {
             };
             match end {
                 Err(_) if received > from && resumes < MAX_RESUMES => {}
-                Err(error) => return Err(without_url(error)),
+                Err(error) => return Err(explain(error)),
                 Ok(_) => break,
             }
         }
@@ -117,7 +117,7 @@ impl Session {
                 Authorization::Bearer(token) => request.bearer_auth(token),
             }
         };
-        let response = request().send().await.map_err(without_url)?;
+        let response = request().send().await.map_err(explain)?;
         // A host that the registry redirects to gets no say in where the login goes.
         if response.status() != StatusCode::UNAUTHORIZED || response.url().origin() != url.origin() {
             return Ok(response);
@@ -128,7 +128,7 @@ impl Session {
             None => return Ok(response),
         };
         *self.authorization.lock() = authorization;
-        request().send().await.map_err(without_url)
+        request().send().await.map_err(explain)
     }
 
     fn with_login(&self, request: RequestBuilder) -> RequestBuilder {
@@ -143,7 +143,7 @@ impl Session {
         let scope = format!("repository:{}:pull", self.endpoint.repository);
         realm.query_pairs_mut().append_pair("scope", &scope).extend_pairs(service.map(|service| ("service", service)));
         let request = self.with_login(self.client.get(realm).timeout(DOCUMENT_TIMEOUT));
-        let reply = async { body(accepted(request.send().await.map_err(without_url)?).await?, MAX_REPLY_BYTES).await };
+        let reply = async { body(accepted(request.send().await.map_err(explain)?).await?, MAX_REPLY_BYTES).await };
         let reply: Value = serde_json::from_slice(&reply.await.context("its token service")?).unwrap_or_default();
         let token = ["token", "access_token"].iter().find_map(|key| reply[key].as_str().filter(|t| !t.is_empty()));
         Ok(token.context("its token service gave no token")?.to_owned())
@@ -203,14 +203,27 @@ async fn accepted(response: Response) -> Result<Response> {
 
 async fn body(mut response: Response, limit: u64) -> Result<Vec<u8>> {
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(without_url)? {
+    while let Some(chunk) = response.chunk().await.map_err(explain)? {
         ensure!((body.len() + chunk.len()) as u64 <= limit, "the answer is longer than {} KiB", limit >> 10);
         body.extend_from_slice(&chunk);
     }
     Ok(body)
 }
 
-/// The URL that a registry redirects to is signed, which makes it a secret.
-fn without_url(error: reqwest::Error) -> anyhow::Error {
-    anyhow!("{}", anyhow::Error::from(error.without_url()).root_cause())
+/// Leaves out the URL: one that a registry redirects to is signed, which makes it a secret.
+fn explain(error: reqwest::Error) -> anyhow::Error {
+    let error = anyhow::Error::from(error.without_url());
+    let remedy = match error.chain().find_map(tls_error) {
+        Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
+            " (add a private authority to the node's caFiles)"
+        }
+        Some(rustls::Error::InvalidMessage(_)) => " (list a registry without TLS in the node's plainHttpRegistries)",
+        _ => "",
+    };
+    anyhow!("{}{remedy}", error.root_cause())
+}
+
+/// An I/O error hides what it wraps from the chain of causes.
+fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a rustls::Error> {
+    error.downcast_ref().or_else(|| tls_error(error.downcast_ref::<std::io::Error>()?.get_ref()?))
 }
