@@ -74,14 +74,13 @@ async fn a_stateful_pod_moves_off_a_killed_node() -> Result<()> {
     Ok(())
 }
 
-/// The nodes' conditions are written by hand, so that no step waits a minute for the node controller to notice.
 async fn its_guards_hold() -> Result<()> {
     let cluster = Cluster::private(&[]).await?;
     chart::install(&cluster, "ha", "failover.enabled=true").await?;
     let node = cluster.node(Backend::Mock).start().await?;
     let c = Case::open(node.target()).await?;
-    stateful_set(&c, "db", 2, holding(&c, "db", SHARED).await?).await?;
-    let pods = [c.ready("db-0").await?, c.ready("db-1").await?];
+    stateful_set(&c, "db", 3, holding(&c, "db", SHARED).await?).await?;
+    let pods = [c.ready("db-0").await?, c.ready("db-1").await?, c.ready("db-2").await?];
     let left = async || Ok(c.pods().await?.iter().filter(|pod| pods.iter().any(|old| old.uid() == pod.uid())).count());
     let leaves = async |program: Program, count| -> Result<()> {
         logged(&program, "watching for nodes").await?;
@@ -96,28 +95,34 @@ async fn its_guards_hold() -> Result<()> {
     assert!(wrong.log().contains("--selector") && wrong.log().lines().count() == 1, "{}", wrong.log());
 
     node.program.kill().await;
-    let since = jiff::Timestamp::now() - Duration::from_secs(600);
-    let down = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown", "lastTransitionTime": since}]}});
-    c.patch(&format!("{}/status", c.node_path()), down.clone()).await?;
     for pod in &pods {
         c.event(pod.name(), "NodeNotReady").await?;
     }
-    leaves(controller(&cluster, &["--after=1h"]).await?, 2).await?;
-    leaves(controller(&cluster, &["--selector=app=web"]).await?, 2).await?;
-    leaves(controller(&cluster, &["--provisioner=example.com/disk"]).await?, 2).await?;
+    let since = jiff::Timestamp::now() - Duration::from_secs(600);
+    let down = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown", "lastTransitionTime": since}]}});
+    c.patch(&format!("{}/status", c.node_path()), down.clone()).await?;
+    // From here on, only its event speaks for this pod.
+    c.patch("pods/db-2/status", json!({"status": {"conditions": [{"type": "Ready", "reason": "Other"}]}})).await?;
+    for flag in ["--after=1h", "--selector=app=web", "--provisioner=example.com/disk"] {
+        leaves(controller(&cluster, &[flag]).await?, 3).await?;
+    }
     let dry = controller(&cluster, &["--dry-run"]).await?;
-    logged(&dry, &format!("would force-delete pod {}/db-1", c.namespace)).await?;
-    leaves(dry, 2).await?;
+    logged(&dry, &format!("would force-delete pod {}/db-2", c.namespace)).await?;
+    leaves(dry, 3).await?;
 
     c.create_global("nodes", down.with(json!({"metadata": {"name": "also-down"}}))).await?;
     let braked = controller(&cluster, &[]).await?;
     logged(&braked, "deleting nothing").await?;
-    leaves(braked, 2).await?;
+    leaves(braked, 3).await?;
     c.delete("/api/v1/nodes/also-down").await?;
 
-    // As when the events have expired: the pods' conditions are enough.
+    // As when the events have expired.
     c.delete("events").await?;
-    let capped = controller(&cluster, &["--max-per-minute=1", "--selector=app=db"]).await?;
-    until("one deletion", left, |count| *count == 1).await?;
-    leaves(capped, 1).await
+    for (flag, count) in [("--max-per-minute=1", 2), ("--selector=app=db", 1)] {
+        let program = controller(&cluster, &[flag]).await?;
+        until("a deletion", left, |left| *left == count).await?;
+        leaves(program, count).await?;
+    }
+    assert_eq!(c.pod("db-2").await?.uid(), pods[2].uid());
+    Ok(())
 }
