@@ -59,7 +59,7 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn cgroup_of(&self, uid: &PodUid) -> Option<Cgroup> {
-        self.machine.cgroup.as_ref().map(|own| own.child(&format!("outrigger-{}-{uid}", self.tag)))
+        self.machine.cgroup.as_ref().map(|own| own.child(&format!("outrigger-{}/pod-{uid}", self.tag)))
     }
 
     /// Loaded on demand where the setting has changed since a pod got its address.

@@ -20,6 +20,9 @@ const CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuacct", "devices", "pids"];
 const LEAF: &str = "outrigger-node";
 const PERIOD_MICROS: u64 = 100_000;
 
+/// Keeps the last pod's end from deleting the shared cgroup while the next pod's is being made in it.
+static SHARED: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Limits {
     pub(crate) memory_bytes: Option<u64>,
@@ -110,8 +113,32 @@ impl Cgroup {
         Self(self.0.iter().map(|branch| Branch { dir: branch.dir.join(name), ..branch.clone() }).collect())
     }
 
-    /// Makes a cgroup that will hold other cgroups.
-    pub(crate) fn create_parent(&self, limits: Limits) -> io::Result<()> {
+    /// Makes a pod's cgroup, and the one above it that all pods of the node share.
+    ///
+    /// That one weighs as much as the machine's cores. Without it, a pod that requests no CPU would starve beside
+    /// any busy process of the machine.
+    pub(crate) fn create_pod(&self, limits: Limits) -> io::Result<()> {
+        let requested_millis = u64::from(rustix::thread::sched_getaffinity(None)?.count()) * 1000;
+        let _shared = SHARED.lock();
+        self.parent().create_inner(Limits { requested_millis, ..Limits::default() })?;
+        self.create_inner(limits)
+    }
+
+    /// Destroys a pod's cgroup, and the one above it with the last pod.
+    pub(crate) fn destroy_pod(&self, patience: Duration) -> io::Result<()> {
+        self.destroy(patience)?;
+        let _shared = SHARED.lock();
+        self.parent().0.iter().for_each(|branch| drop(fs::remove_dir(&branch.dir)));
+        Ok(())
+    }
+
+    fn parent(&self) -> Self {
+        let mut parent = self.clone();
+        parent.0.iter_mut().for_each(|branch| _ = branch.dir.pop());
+        parent
+    }
+
+    fn create_inner(&self, limits: Limits) -> io::Result<()> {
         self.create(limits)?;
         if self.unified() { pass_controllers(self.dir("cpu")?) } else { Ok(()) }
     }

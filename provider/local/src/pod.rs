@@ -168,7 +168,7 @@ impl Pod {
         }
         let recorded = state::read::<PodRecord>(&self.dir.record())?.and_then(|record| record.cgroup);
         let Some(cgroup) = recorded.or_else(|| self.node.cgroup_of(&self.uid)) else { return Ok(()) };
-        blocking(move || cgroup.destroy(KILL_PATIENCE)).await
+        blocking(move || cgroup.destroy_pod(KILL_PATIENCE)).await
     }
 
     /// Ends the sandbox, if there is one, and frees its address. Needs the turn.

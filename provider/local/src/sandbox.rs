@@ -116,7 +116,7 @@ async fn create(pod: &Pod, sandbox: &SandboxSpec) -> Result<Vec<IpAddr>> {
     blocking(move || {
         fs::create_dir_all(&dir.0).context(dir.0.display())?;
         state::write(&dir.record(), &record)?;
-        record.cgroup.map_or(Ok(()), |cgroup| cgroup.create_parent(limits))
+        record.cgroup.map_or(Ok(()), |cgroup| cgroup.create_pod(limits))
     })
     .await?;
 
