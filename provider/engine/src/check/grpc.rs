@@ -50,7 +50,7 @@ async fn ask(subject: &Subject, port: u16, service: &str) -> Result<i32, Failure
         .header("user-agent", PROBE_AGENT)
         .body(Full::new(bytes::Bytes::from(frame)))?;
     let dialled = subject.dial(None, port).await;
-    let connection = dialled.map_err(|error| format!("failed to connect service at {address:?}: {error}"))?;
+    let connection = dialled.map_err(|error| format!("failed to connect service {address:?}: {error}"))?;
     let (mut sender, connection) =
         hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(connection)).await?;
     exchange(connection, async {

@@ -30,6 +30,8 @@ pub(super) struct Container {
     pub(super) passed: bool,
     /// It was stopped in order to run again, so how it ended does not matter.
     pub(super) replace: bool,
+    /// What failed, if the latest attempt never got going.
+    pub(super) false_start: Option<FalseStart>,
     /// When `exit` was learnt of. The back-off counts from here.
     pub(super) ended: Tick,
     /// Restarts since the last long run.
@@ -42,6 +44,12 @@ pub(super) struct Latest {
     pub(super) number: u32,
     pub(super) image: Arc<str>,
     pub(super) image_id: Option<Arc<str>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum FalseStart {
+    Program,
+    Hook,
 }
 
 pub(super) enum State {
@@ -83,6 +91,7 @@ impl Container {
             trouble: None,
             passed: false,
             replace: false,
+            false_start: None,
             ended: Tick::default(),
             crashes: 0,
             failed_pulls: 0,

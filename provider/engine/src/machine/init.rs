@@ -8,7 +8,7 @@ use super::turn::Turn;
 
 impl Container {
     /// Whether the containers after it must wait for it to pass.
-    pub(super) fn holds_the_rest(&self) -> bool {
+    fn holds_the_rest(&self) -> bool {
         matches!(self.plan.role, Role::Init | Role::Sidecar) && !self.passed
     }
 

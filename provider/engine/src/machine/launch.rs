@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use outrigger_contract::{AttemptId, Cause, ContainerSpec, Error, ErrorKind, Exit, Image, Result, Timestamp};
 
-use super::container::{Container, Latest, Run, State};
+use super::container::{Container, FalseStart, Latest, Run, State};
 use super::plan::PullPolicy;
 use super::time::{Backoff, Tick, spell};
 use super::turn::{Lane, Task, Turn};
@@ -13,8 +13,8 @@ use crate::check::Verdict;
 
 /// How often something is looked at again that gives no notice of its changes.
 const RECHECK: Duration = Duration::from_secs(10);
-/// How long `ErrImagePull` shows before `ImagePullBackOff` takes its place.
-const PULL_ERROR_SHOWN: Duration = Duration::from_secs(5);
+/// How long an error such as `ErrImagePull` shows before its back-off takes its place.
+pub(super) const ERROR_SHOWN: Duration = Duration::from_secs(5);
 /// An image that was fetched ahead of its container's turn may have been collected, or its tag moved, after this long.
 const FETCH_KEEPS: Duration = Duration::from_secs(10);
 
@@ -30,6 +30,11 @@ pub(super) enum Launch {
     },
     PullFailed {
         shown_until: Tick,
+        until: Tick,
+    },
+    StartFailed {
+        shown_until: Tick,
+        then: Cause,
         until: Tick,
     },
     Inspecting,
@@ -72,7 +77,10 @@ pub(super) enum SandboxIs {
 
 impl Launch {
     pub(super) fn is_under_way(&self) -> bool {
-        !matches!(self, Self::Held { .. } | Self::Misconfigured { .. } | Self::PullFailed { .. })
+        !matches!(
+            self,
+            Self::Held { .. } | Self::Misconfigured { .. } | Self::PullFailed { .. } | Self::StartFailed { .. }
+        )
     }
 }
 
@@ -125,6 +133,13 @@ impl Container {
             && turn.is_due(shown_until)
         {
             self.back_off_pull(until, turn);
+        }
+        if let Some(Launch::StartFailed { shown_until, then, until }) = self.launch()
+            && turn.is_due(*shown_until)
+        {
+            let until = Some(*until);
+            self.trouble = Some(Box::new(then.clone()));
+            self.enter(Launch::Held { until });
         }
         if let Some(&mut (Launch::Held { until: Some(until) } | Launch::Misconfigured { until })) = self.launch()
             && turn.is_due(until)
@@ -182,7 +197,7 @@ impl Container {
                 self.warn("Failed", format!("Failed to pull image {name:?}: {error}"), turn);
                 self.fail_image(error.reason().unwrap_or("ErrImagePull"), error.to_string(), turn);
                 let until = turn.now.tick + Backoff::KUBELET.next(&mut self.failed_pulls);
-                self.enter(Launch::PullFailed { shown_until: turn.now.tick + PULL_ERROR_SHOWN, until });
+                self.enter(Launch::PullFailed { shown_until: turn.now.tick + ERROR_SHOWN, until });
             }
             Fetch::Absent => {
                 let message = format!("Container image {name:?} is not present with pull policy of Never");
@@ -265,6 +280,7 @@ impl Container {
             }
             Err(error) if error.kind() == ErrorKind::Rejected => {
                 self.use_up(latest, turn);
+                self.false_start = Some(FalseStart::Program);
                 self.warn("Failed", format!("Error: {error}"), turn);
                 self.record_exit(Box::new(Exit::start_error(error.to_string(), turn.now.wall)), turn);
             }
@@ -282,7 +298,7 @@ impl Container {
         if self.latest.replace(attempt).is_some() {
             self.crashes = self.crashes.saturating_add(1);
         }
-        (self.trouble, self.replace, self.failed_starts) = (None, false, 0);
+        (self.trouble, self.replace, self.false_start, self.failed_starts) = (None, false, None, 0);
         self.note("Created", format!("Created container: {}", self.plan.name), turn);
     }
 
@@ -308,6 +324,7 @@ impl Container {
         } else {
             // The hook's output may hold secrets, so the kubelet keeps it out of the event.
             self.warn("FailedPostStartHook", "PostStartHook failed", turn);
+            self.false_start = Some(FalseStart::Hook);
             self.stop("FailedPostStartHook".into(), turn.now.tick + grace, turn);
         }
     }

@@ -134,8 +134,11 @@ impl Container {
             (ProbeKind::Startup, true) if believed => self.mark_started(turn),
             (ProbeKind::Startup | ProbeKind::Liveness, false) if believed => {
                 self.replace = pod.restart != RestartPolicy::Never;
-                let sequel = if self.replace { ", will be restarted" } else { "" };
-                let why = format!("Container {} failed {} probe{sequel}", self.plan.name, name.to_lowercase());
+                let why = if self.replace {
+                    format!("Container {} failed {} probe, will be restarted", self.plan.name, name.to_lowercase())
+                } else {
+                    format!("Stopping container {}", self.plan.name)
+                };
                 self.stop(why, turn.now.tick + grace, turn);
             }
             _ => {}

@@ -9,7 +9,6 @@ use super::sandbox::Phase;
 
 const MESSAGE_BYTES_PER_CONTAINER: usize = 4096;
 const MESSAGE_BYTES_PER_POD: usize = 12 * 1024;
-const NEVER_RAN: &str = "The container could not be located when the pod was terminated";
 
 /// Cuts a termination message to its share among `containers`.
 pub(super) fn limit_message(exit: &mut Exit, containers: usize) {
@@ -41,25 +40,23 @@ impl Machine {
             Some(ending) if self.finished => ending.fault.clone(),
             _ => self.sandbox.fault.as_deref().cloned(),
         };
-        let cut_short = self.finished && self.was_initialized();
         let of_container = |container: &Container| match &container.success {
             // The API server lets a success be taken back only under `Always`, so a rerun in a new sandbox is not shown.
             Some(success) if self.plan.restart != RestartPolicy::Always && !self.finished => Some((**success).clone()),
-            _ => container.report(self.ending.is_some(), cut_short),
+            _ => container.report(self.ending.is_some()),
         };
         report.containers = self.containers.iter().filter_map(of_container).collect();
+        // A pod that has failed leaves its Services at once, as a deleted one does.
+        if self.ending.as_ref().is_some_and(|ending| ending.fault.is_some()) {
+            report.containers.iter_mut().for_each(|container| container.ready = false);
+        }
         Some(report)
-    }
-
-    fn was_initialized(&self) -> bool {
-        let regular_ran = |container: &Container| container.plan.role == Role::Regular && container.latest.is_some();
-        !self.containers.iter().any(Container::holds_the_rest) || self.containers.iter().any(regular_ran)
     }
 }
 
 impl Container {
-    /// `cut_short`: the pod has finished, and a regular container that never ran counts as failed.
-    pub(super) fn report(&self, ending: bool, cut_short: bool) -> Option<ContainerReport> {
+    /// `None` if there is nothing to say but that it waits for its first start.
+    pub(super) fn report(&self, ending: bool) -> Option<ContainerReport> {
         let run = self.run().filter(|run| !run.in_post_start);
         let waiting = || ContainerState::Waiting(self.trouble.as_deref().cloned());
         let mut attempt = self.latest.as_ref().map_or(0, |latest| latest.number);
@@ -68,9 +65,6 @@ impl Container {
             (_, None) if self.run().is_some() => (waiting(), &self.exit),
             (Some(exit), None) if (ending && !self.is_alive()) || (self.trouble.is_none() && !self.replace) => {
                 (ContainerState::Terminated(exit.clone()), &self.earlier_exit)
-            }
-            (None, None) if cut_short && self.plan.role == Role::Regular => {
-                (ContainerState::Terminated(Box::new(Exit::unknown(NEVER_RAN))), &None)
             }
             (None, None) if self.trouble.is_none() => return None,
             (_, None) => (waiting(), &self.exit),

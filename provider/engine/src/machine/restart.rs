@@ -6,8 +6,8 @@ use std::time::Duration;
 use outrigger_contract::{Cause, Exit, PodRef};
 
 use super::Machine;
-use super::container::{Container, State};
-use super::launch::Launch;
+use super::container::{Container, FalseStart, State};
+use super::launch::{ERROR_SHOWN, Launch};
 use super::plan::{RestartPolicy, Role};
 use super::time::{Backoff, spell};
 use super::turn::{Lane, Turn};
@@ -51,7 +51,7 @@ impl Container {
         self.earlier_exit = self.exit.replace(exit);
         self.ended = turn.now.tick;
         if initializes {
-            self.success = self.report(false, false).map(Box::new);
+            self.success = self.report(false).map(Box::new);
         }
     }
 
@@ -65,8 +65,20 @@ impl Container {
         let (name, pod) = (&self.plan.name, format!("{}_{}({})", pod.name, pod.namespace, pod.uid));
         self.warn("BackOff", format!("Back-off restarting failed container {name} in pod {pod}"), turn);
         let message = format!("back-off {} restarting failed container={name} pod={pod}", spell(delay));
-        self.trouble = Some(Box::new(Cause::new("CrashLoopBackOff", message)));
-        self.enter(Launch::Held { until: Some(until) });
+        let then = Cause::new("CrashLoopBackOff", message);
+        let (first, launch) = match self.false_start_cause() {
+            Some(cause) => (cause, Launch::StartFailed { shown_until: self.ended + ERROR_SHOWN, then, until }),
+            None => (then, Launch::Held { until: Some(until) }),
+        };
+        self.trouble = Some(Box::new(first));
+        self.enter(launch);
+    }
+
+    fn false_start_cause(&self) -> Option<Cause> {
+        Some(match self.false_start? {
+            FalseStart::Program => Cause::new("RunContainerError", self.exit.as_ref()?.message.clone()),
+            FalseStart::Hook => Cause::new("PostStartHookError", "PostStartHook failed"),
+        })
     }
 
     /// Another image is another chance: the back-offs of the old one are forgotten.

@@ -186,3 +186,17 @@ async fn the_log_stands_in_for_the_message_of_a_failure_alone() {
         assert_eq!(rig.message("main").len(), expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_false_start_says_so_before_it_shows_as_a_crash_loop() {
+    let program =
+        Rig::start_with(single("Always", json!({})), |it| it.errors.insert("start", Error::rejected("no"))).await;
+    let hooked = single("Always", json!({"lifecycle": {"postStart": exec("hook")}}));
+    let hook = Rig::start_with(hooked, |facts| facts.failing.insert("hook")).await;
+    assert_eq!(program.shows("main"), "1 RunContainerError, last StartError 128");
+    assert_eq!(hook.shows("main"), "1 PostStartHookError, last Completed 0");
+    hook.pass(5.0).await;
+    assert_eq!(hook.shows("main"), "1 CrashLoopBackOff, last Completed 0");
+    hook.pass(5.0).await;
+    assert_eq!(hook.timeline("start")[2], "10 start main/2");
+}

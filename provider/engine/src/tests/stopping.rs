@@ -74,7 +74,7 @@ async fn sidecars_wait_for_their_turn_no_longer_than_the_grace_period() {
 async fn deletion_calls_off_a_pull() {
     let mut rig = Rig::start_with(single("Always", json!({"image": "big"})), |it| it.delays.insert("pull", 99.0)).await;
     rig.delete(30).await;
-    assert_eq!((rig.shows("main").as_str(), rig.report().finished), ("0 ContainerStatusUnknown 137", true));
+    assert_eq!((rig.shows("main").as_str(), rig.report().finished), ("0 waiting", true));
 }
 
 #[tokio::test(start_paused = true)]
@@ -130,4 +130,13 @@ async fn a_container_whose_next_start_is_in_flight_is_not_shown_as_ended() {
     rig.edit(|spec| spec["containers"][0]["image"] = "app:2".into()).await;
     rig.delete(30).await;
     assert_eq!(rig.shows("main"), "0 waiting, last Completed 0");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_past_its_deadline_is_unready_while_it_stops() {
+    let mut spec = single("Always", json!({}));
+    spec["activeDeadlineSeconds"] = 5.into();
+    let rig = stubborn(spec).await;
+    rig.pass(6.0).await;
+    assert_eq!((rig.shows("main").as_str(), rig.report().fault), ("0 started", None));
 }
