@@ -13,6 +13,7 @@ mod footprint;
 #[allow(dead_code, unused_imports)]
 mod harness;
 mod metrics;
+mod node;
 mod parity;
 mod run;
 mod streams;
@@ -28,6 +29,7 @@ fn main() -> std::process::ExitCode {
     tests.extend(dev::tests());
     tests.extend(footprint::tests());
     tests.extend(metrics::tests());
+    tests.extend(node::tests());
     tests.extend(parity::tests());
     tests.extend(streams::tests());
     tests.extend(tracing::tests());

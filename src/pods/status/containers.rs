@@ -163,7 +163,7 @@ fn one(member: &Member<'_>, must_end: bool, has_init: bool, id: impl Fn(u32) -> 
         state: Some(state),
         last_state: Some(last_state.unwrap_or_default()),
         ready: member.is_ready() && !is_cut_short,
-        started: Some(member.has_started() && !is_cut_short),
+        started: (member.role != Role::Ephemeral).then(|| member.has_started() && !is_cut_short),
         restart_count: attempt.try_into().unwrap_or(i32::MAX),
         image: member.report.and_then(|report| report.image.as_deref()).or(member.image).unwrap_or_default().to_owned(),
         image_id: member.report.and_then(|report| report.image_id.as_deref()).unwrap_or_default().to_owned(),
