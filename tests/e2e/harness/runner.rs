@@ -14,6 +14,8 @@ use super::machine;
 /// Tests wait much more than they compute.
 const TESTS_AT_ONCE: usize = 12;
 const TIME_LIMIT: Duration = Duration::from_secs(600);
+/// An unoptimized build copies a test's nested futures through the stack, and a thread's usual 2 MiB do not hold them.
+const STACK_BYTES: usize = 32 << 20;
 
 /// An async function as a [`Test`], named after its module and itself.
 macro_rules! test_of {
@@ -58,7 +60,9 @@ impl Test {
                     _ => Ok(Completion::ignored_with(format!("needs root: {reason}"))),
                 };
             }
-            let outcome = runtime.block_on(async { tokio::time::timeout(time_limit, body()).await });
+            let run = move || runtime.block_on(async { tokio::time::timeout(time_limit, body()).await });
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run)?;
+            let outcome = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("not done after {time_limit:?}")));
             outcome.map(|()| Completion::Completed).map_err(|error| format!("{error:#}").into())
         })
