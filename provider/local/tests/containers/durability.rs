@@ -1,0 +1,108 @@
+//! Nothing is lost, repeated or left behind.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use outrigger_contract::{
+    Backend, ErrorKind, Exit, Mount, NodeIdentity, Runtime, Signal, Volume, VolumeFile, VolumeSource,
+};
+use rustix::process::{Pid, kill_process};
+use serde_json::json;
+
+use crate::rig::{Rig, is_root, processes_with, sh, unique_seconds, until};
+
+pub(crate) async fn an_attempt_starts_once_and_its_end_outlives_the_node(root: PathBuf) {
+    let mut rig = Rig::new(root, json!({})).await;
+    let script = "trap 'printf bye >/end; exit 7' TERM; echo ran; while :; do sleep 1 & wait; done";
+    let spec = sh("a", script, json!({"terminationMessagePath": "/end"}));
+    let (first, second) = tokio::join!(rig.sandbox.start(&spec), rig.sandbox.start(&spec));
+    assert_eq!(first.clone().unwrap(), second.unwrap());
+    until(async || !rig.log(&spec.attempt).await.is_empty()).await;
+    rig.reopen().await;
+    assert_eq!(rig.local.attempts(&rig.uid).await.unwrap().unwrap()[0].exit, None);
+    rig.sandbox.signal(&spec.attempt, Signal::Stop).await.unwrap();
+    until(async || rig.path("a.0/exit.json").exists()).await;
+    rig.reopen().await;
+    assert_eq!(rig.sandbox.start(&spec).await, first);
+    let exit = rig.sandbox.wait(&spec.attempt).await.unwrap();
+    assert_eq!((exit.code, &*exit.message), (7, "bye"));
+    rig.sandbox.destroy().await.unwrap();
+    assert_eq!(rig.local.attempts(&rig.uid).await.unwrap().unwrap()[0].exit, Some(exit));
+    assert_eq!(rig.log(&spec.attempt).await, "ran\n");
+}
+
+pub(crate) async fn a_killed_shim_takes_its_containers_along(root: PathBuf) {
+    let (mut rig, seconds) = (Rig::new(root, json!({})).await, unique_seconds());
+    let spec = sh("a", &format!("exec sleep {seconds}"), json!({}));
+    rig.start(spec.clone()).await;
+    until(async || processes_with(&seconds) == 1).await;
+    let shim = Pid::from_raw(rig.record("shim.json")["pid"].as_i64().unwrap() as i32).unwrap();
+    kill_process(shim, rustix::process::Signal::KILL).unwrap();
+    assert_eq!(&*rig.sandbox.wait(&spec.attempt).await.unwrap().reason, Exit::UNKNOWN);
+    assert_eq!(processes_with(&seconds), 0);
+    assert_eq!(rig.sandbox.start(&sh("b", "true", json!({}))).await.unwrap_err().kind(), ErrorKind::NotFound);
+
+    rig.reopen().await;
+    rig.start(spec).await;
+    assert_eq!(rig.output(sh("b", "echo new", json!({}))).await, "new\n");
+    assert_eq!(processes_with(&seconds), 0);
+    let attempts = rig.local.attempts(&rig.uid).await.unwrap().unwrap();
+    assert_eq!(attempts.iter().map(|attempt| attempt.sandbox_gone).collect::<Vec<_>>(), [true, false]);
+}
+
+pub(crate) async fn a_start_error_spends_the_attempt_and_a_bad_sub_path_does_not(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    let mut spec = sh("a", "true", json!({}));
+    spec.argv[0] = "no-such-program".into();
+    let error = rig.sandbox.start(&spec).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Rejected && error.to_string().contains("no-such-program"), "{error}");
+    assert_eq!(rig.sandbox.start(&sh("a", "true", json!({}))).await, Err(error));
+
+    rig.sandbox.provide(&Volume::new("v", VolumeSource::Scratch { memory: false, limit_bytes: None })).await.unwrap();
+    std::os::unix::fs::symlink(&rig.root, rig.path("volumes/v/link")).unwrap();
+    let (mut spec, mut mount) = (sh("b", "echo ran", json!({})), Mount::default());
+    (mount.volume, mount.sub_path, mount.path) = ("v".into(), "link".into(), "/v".into());
+    spec.mounts.push(mount);
+    assert_eq!(rig.sandbox.start(&spec).await.unwrap_err().reason(), Some("CreateContainerConfigError"));
+    fs::remove_file(rig.path("volumes/v/link")).unwrap();
+    assert_eq!(rig.output(spec).await, "ran\n");
+}
+
+pub(crate) async fn torn_records_stop_neither_adoption_nor_removal(root: PathBuf) {
+    let (mut rig, seconds) = (Rig::new(root, json!({})).await, unique_seconds());
+    rig.start(sh("a", &format!("exec sleep {seconds}"), json!({}))).await;
+    until(async || processes_with(&seconds) == 1).await;
+    for record in ["pod.json", "shim.json", "a.0/intent.json"] {
+        fs::write(rig.path(record), "{\"").unwrap();
+    }
+    rig.reopen().await;
+    assert_eq!(rig.local.recover(&NodeIdentity::new("c", "n")).await.unwrap()[0].uid, rig.uid);
+    assert_eq!(rig.local.attempts(&rig.uid).await.unwrap().unwrap()[0].exit, None);
+    rig.remove().await;
+    assert_eq!(processes_with(&seconds), 0);
+}
+
+pub(crate) async fn removal_leaves_nothing_and_secrets_never_reach_the_disk(root: PathBuf) {
+    let (rig, seconds) = (Rig::new(root, json!({})).await, unique_seconds());
+    rig.sandbox
+        .provide(&Volume::new("s", VolumeSource::Files(vec![VolumeFile::new("f", 0o644, "hush-1")])))
+        .await
+        .unwrap();
+    let mut spec = sh("a", &format!("mkdir -p /shut/in; chmod 0 /shut; exec sleep {seconds}"), json!({}));
+    spec.env.push(("TOKEN".into(), "hush-2".into()));
+    rig.start(spec).await;
+    until(async || processes_with(&seconds) == 1).await;
+    let holders = |text| Command::new("grep").args(["-rls", text]).arg(&rig.root).output().unwrap().stdout;
+    assert!(holders("hush").is_empty() && !holders("imageId").is_empty());
+    let cgroups = rig.record("pod.json")["cgroup"].as_array().cloned().unwrap_or_default();
+    assert_eq!(cgroups.is_empty(), !is_root());
+
+    rig.remove().await;
+    assert_eq!(processes_with(&seconds), 0);
+    assert_eq!(fs::read_dir(rig.root.join("pods")).unwrap().count(), 0);
+    assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains("/pods/u/"));
+    for branch in cgroups {
+        assert!(!PathBuf::from(branch["dir"].as_str().unwrap()).parent().unwrap().exists());
+    }
+}

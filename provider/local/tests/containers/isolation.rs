@@ -1,0 +1,89 @@
+//! What a container can see and do.
+
+use std::path::PathBuf;
+
+use outrigger_contract::{Mount, Signal, Volume, VolumeFile, VolumeSource};
+use serde_json::json;
+
+use crate::rig::{OUTPUT, Rig, finish, is_root, processes_with, sh, unique_seconds, until};
+
+pub(crate) async fn the_host_image_shows_programs_and_little_else(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    let script = "echo $$ $(cat /etc/hostname) $(uname -n) $(ls /sys/class/net/lo/type); ls -A /root /home/* /etc/shadow /tmp/* 2>/dev/null; \
+        touch /usr/f 2>/dev/null || echo read-only; touch /tmp/f && echo scratch";
+    assert_eq!(
+        rig.output(sh("a", script, json!({}))).await,
+        "1 box box /sys/class/net/lo/type\n/root:\nread-only\nscratch\n"
+    );
+}
+
+pub(crate) async fn a_command_is_confined_as_its_container_is(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    let context =
+        json!({"runAsUser": 1000, "readOnlyRootFilesystem": true, "seccompProfile": {"type": "RuntimeDefault"}});
+    let look = "echo $(id -u) $PWD $WHO $(ls /proc/self/fd) $(touch /tmp/f 2>/dev/null || echo read-only) \
+        $(grep -E '^(SigBlk|SigIgn|CapEff|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2) >/dev/stdout";
+    let mut spec = sh("a", &format!("{look}; exec sleep 600"), json!({"securityContext": context}));
+    (spec.env, spec.working_dir) = (vec![("WHO".into(), "me".into())], "/made/here".into());
+    let attempt = rig.start(spec).await;
+    let (uid, none) = (if is_root() { 1000 } else { 0 }, "0".repeat(16));
+    let expected = format!("{uid} /made/here me 0 1 2 3 read-only {none} {none} {none} 0 2\n");
+    assert_eq!(finish(rig.exec(&attempt, look, OUTPUT).await).await, (0, expected.clone()));
+    until(async || !rig.log(&attempt).await.is_empty()).await;
+    assert_eq!(rig.log(&attempt).await, expected);
+    assert_eq!(rig.events.0.lock().len(), usize::from(!is_root()), "a user that is not enforced is said on the pod");
+}
+
+pub(crate) async fn a_containers_processes_end_with_it_where_pids_are_shared(root: PathBuf) {
+    let (rig, seconds) = (Rig::new(root, json!({"shareProcessNamespace": true})).await, unique_seconds());
+    let attempt = rig.start(sh("a", &format!("setsid sleep {seconds} & wait"), json!({}))).await;
+    until(async || processes_with(&seconds) == 1).await;
+    let tracer = json!({"securityContext": {"capabilities": {"add": ["SYS_PTRACE"]}}});
+    let look = "cat /proc/1/comm; ls /proc/1/root/ 2>/dev/null; cat /proc/[0-9]*/comm | grep -cE '^sleep|shim'";
+    assert_eq!(rig.output(sh("b", look, tracer)).await, "pause\n1\n");
+    rig.sandbox.signal(&attempt, Signal::Kill).await.unwrap();
+    assert_eq!(rig.sandbox.wait(&attempt).await.unwrap().code, 137);
+    assert_eq!(processes_with(&seconds), 0);
+}
+
+pub(crate) async fn a_debugger_sees_its_targets_processes(root: PathBuf) {
+    let (rig, seconds) = (Rig::new(root, json!({})).await, unique_seconds());
+    let mut debugger = sh("b", "cat /proc/1/comm", json!({}));
+    debugger.target = Some(rig.start(sh("a", &format!("exec sleep {seconds}"), json!({}))).await);
+    until(async || processes_with(&seconds) == 1).await;
+    assert_eq!(rig.output(debugger).await, "sleep\n");
+    assert_eq!(processes_with(&seconds), 1);
+}
+
+pub(crate) async fn volumes_nest_and_stay_read_only(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    let files = VolumeSource::Files(vec![VolumeFile::new("f", 0o644, "text\n")]);
+    let memory = VolumeSource::Scratch { memory: true, limit_bytes: Some(1 << 20) };
+    for volume in [Volume::new("files", files), Volume::new("memory", memory)] {
+        rig.sandbox.provide(&volume).await.unwrap();
+    }
+    let script = "cat /v/f /v/in/one; touch /v/g 2>/dev/null || echo read-only; head -c 2000000 /dev/zero >/v/in/big 2>/dev/null; wc -c </v/in/big";
+    let mut spec = sh("a", script, json!({}));
+    for (volume, sub_path, path) in [("files", "", "/v"), ("memory", "a/b", "/v/in"), ("files", "f", "/v/in/one")] {
+        let mut mount = Mount::default();
+        (mount.volume, mount.sub_path, mount.path) = (volume.into(), sub_path.into(), path.into());
+        mount.read_only = volume == "files";
+        spec.mounts.push(mount);
+    }
+    assert_eq!(rig.output(spec).await, "text\ntext\nread-only\n1048576\n");
+}
+
+pub(crate) async fn a_memory_limit_is_enforced_or_said_not_to_be(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    let limited = json!({"resources": {"limits": {"memory": "16Mi"}}});
+    let attempt = rig.start(sh("a", "exec dd if=/dev/zero of=/dev/null bs=64M count=1", limited)).await;
+    let outcome = (rig.sandbox.wait(&attempt).await.unwrap().reason, rig.events.0.lock().len());
+    assert_eq!(outcome, if is_root() { ("OOMKilled".into(), 0) } else { ("Completed".into(), 1) });
+}
+
+/// The null device is one that the device cgroup allows, so only the mount flags can be what refuses it.
+pub(crate) async fn a_device_that_a_container_makes_does_not_open(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    let script = "for d in /dev /dev/shm /tmp; do mknod $d/n c 1 3 && { cat $d/n 2>/dev/null || echo shut; }; done; cat /dev/null && echo open";
+    assert_eq!(rig.output(sh("a", script, json!({}))).await, "shut\nshut\nshut\nopen\n");
+}
