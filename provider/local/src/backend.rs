@@ -102,7 +102,9 @@ impl Local {
         let image_dir = private(&settings.image_dir.clone().unwrap_or_else(|| root.join("images")))?;
         let images = Store::open(&image_dir, settings.images.clone())?;
         let tag = fs::metadata(&pods).map(|meta| format!("{:x}.{:x}", meta.dev(), meta.ino()))?;
-        let private = if image_dir.starts_with(&root) { vec![root] } else { vec![root, image_dir] };
+        // The node keeps its keys beside the backend's folder.
+        let whole = root.parent().filter(|_| root.ends_with("local")).unwrap_or(&root).to_owned();
+        let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir] };
         let node = Node { settings, machine, images, spawner: Spawner::default(), private, pods, tag, cni };
         Ok(Self { node: Arc::new(node), pods: Mutex::default(), collected: Mutex::new(Instant::now()) })
     }

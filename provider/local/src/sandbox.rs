@@ -161,8 +161,8 @@ impl Sandbox for LocalSandbox {
                 self.pod.dir.memory_volume(name)
             }
             VolumeSource::Scratch { memory: true, limit_bytes } => {
-                let limits = [limit_bytes.filter(|bytes| *bytes > 0), pod_wide::memory_limit(&spec_of(&self.manifest))];
-                let folder = in_memory(true, limits.into_iter().flatten().min()).await?;
+                let limits = [limit_bytes, pod_wide::memory_limit(&spec_of(&self.manifest))];
+                let folder = in_memory(true, limits.into_iter().flatten().filter(|bytes| *bytes > 0).min()).await?;
                 blocking(move || volumes::share(&tree::path_of(&folder), group)).await?;
                 self.pod.dir.memory_volume(name)
             }

@@ -79,10 +79,15 @@ fn signal_set(signals: &[i32]) -> libc::sigset_t {
 
 /// Unblocks every signal and gives it its default action, but for those `ignored`.
 pub(crate) fn reset_signals(ignored: &[i32]) {
-    // SAFETY: installs no handler, and the set outlives the call.
+    // The C library refuses to touch its own two signals, which it leaves ignored in a process that it has spawned.
+    let (default, no_old) = ([0u64; 4], std::ptr::null_mut::<u64>());
+    // SAFETY: installs no handler. All zeroes is the kernel's default action, and each pointer outlives its call.
     unsafe {
-        for signal in 1..=libc::SIGRTMAX() {
-            libc::signal(signal, if ignored.contains(&signal) { libc::SIG_IGN } else { libc::SIG_DFL });
+        for signal in 1..=64 {
+            libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), no_old, size_of::<u64>());
+        }
+        for signal in ignored {
+            libc::signal(*signal, libc::SIG_IGN);
         }
         libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), std::ptr::null_mut());
     }

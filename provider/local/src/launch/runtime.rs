@@ -8,6 +8,7 @@ use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::rc::{Rc, Weak};
@@ -113,6 +114,8 @@ fn explain(error: &(dyn Error + 'static)) -> io::Error {
 
 pub(super) fn external(runtime: &Path, launch: &Launch<'_>, plan: &Plan) -> io::Result<Started> {
     let mut command = Command::new(runtime);
+    // Naming the group that it has anyway avoids `posix_spawn`, which would leave a signal ignored in the container.
+    command.gid(0);
     command.args(["--root", "state", "--log", "runtime.log", "--log-format", "json"]);
     command.arg(if runtime.ends_with("crun") { "--cgroup-manager=disabled" } else { "--rootless=true" });
     // A new keyring for each container would soon use up an ordinary user's quota.

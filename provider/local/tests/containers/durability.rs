@@ -7,7 +7,7 @@ use std::process::Command;
 use outrigger_contract::{
     Backend, ErrorKind, Exit, Mount, NodeIdentity, Runtime, Signal, Volume, VolumeFile, VolumeSource,
 };
-use rustix::process::{Pid, kill_process};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::json;
 
 use crate::rig::{Rig, is_root, processes_with, sh, unique_seconds, until};
@@ -37,8 +37,7 @@ pub(crate) async fn a_killed_shim_takes_its_containers_along(root: PathBuf) {
     let spec = sh("a", &format!("exec sleep {seconds}"), json!({}));
     rig.start(spec.clone()).await;
     until(async || processes_with(&seconds) == 1).await;
-    let shim = Pid::from_raw(rig.record("shim.json")["pid"].as_i64().unwrap() as i32).unwrap();
-    kill_process(shim, rustix::process::Signal::KILL).unwrap();
+    rig.kill_shim();
     assert_eq!(&*rig.sandbox.wait(&spec.attempt).await.unwrap().reason, Exit::UNKNOWN);
     assert_eq!(processes_with(&seconds), 0);
     assert_eq!(rig.sandbox.start(&sh("b", "true", json!({}))).await.unwrap_err().kind(), ErrorKind::NotFound);
@@ -105,4 +104,37 @@ pub(crate) async fn removal_leaves_nothing_and_secrets_never_reach_the_disk(root
     for branch in cgroups {
         assert!(!PathBuf::from(branch["dir"].as_str().unwrap()).parent().unwrap().exists());
     }
+}
+
+/// A small disk that is unmounted whatever happens.
+struct Disk(PathBuf);
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        let _ = unmount(&self.0, UnmountFlags::DETACH);
+    }
+}
+
+pub(crate) async fn a_full_disk_delays_starts_and_loses_no_exit(root: PathBuf) {
+    fs::create_dir(&root).unwrap();
+    mount("tmpfs", &root, "tmpfs", MountFlags::empty(), c"size=1m").unwrap();
+    let _disk = Disk(root.clone());
+    let mut rig = Rig::new(root, json!({})).await;
+    let running = rig.start(sh("a", "trap 'echo lost; exit 7' TERM; echo up; sleep 600 & wait", json!({}))).await;
+    until(async || !rig.log(&running).await.is_empty()).await;
+    let filler = rig.root.join("filler");
+    assert!(fs::write(&filler, vec![1; 2 << 20]).is_err());
+
+    let waiting = sh("b", "echo ran", json!({}));
+    let error = rig.sandbox.start(&waiting).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Retry && error.to_string().contains("No space left"), "{error}");
+    rig.sandbox.signal(&running, Signal::Stop).await.unwrap();
+    assert_eq!(rig.sandbox.wait(&running).await.unwrap().code, 7);
+    rig.reopen().await;
+    assert!(!rig.path("a.0/exit.json").exists());
+    assert_eq!(rig.sandbox.wait(&running).await.unwrap().code, 7);
+
+    fs::remove_file(filler).unwrap();
+    assert_eq!(rig.output(waiting).await, "ran\n");
+    rig.remove().await;
 }

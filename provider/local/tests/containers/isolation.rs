@@ -87,3 +87,24 @@ pub(crate) async fn a_device_that_a_container_makes_does_not_open(root: PathBuf)
     let script = "for d in /dev /dev/shm /tmp; do mknod $d/n c 1 3 && { cat $d/n 2>/dev/null || echo shut; }; done; cat /dev/null && echo open";
     assert_eq!(rig.output(sh("a", script, json!({}))).await, "shut\nshut\nshut\nopen\n");
 }
+
+pub(crate) async fn sysctls_are_set_in_the_pod(root: PathBuf) {
+    let sysctls = json!([{"name": "net.ipv4.tcp_keepalive_time", "value": "1234"}]);
+    let rig = Rig::new(root, json!({"securityContext": {"sysctls": sysctls}})).await;
+    let path = "/proc/sys/net/ipv4/tcp_keepalive_time";
+    assert_eq!(rig.output(sh("a", &format!("cat {path}"), json!({}))).await, "1234\n");
+    assert_ne!(std::fs::read_to_string(path).unwrap(), "1234\n");
+}
+
+pub(crate) async fn a_pod_on_the_machines_pids_is_still_killed_with_its_shim(root: PathBuf) {
+    let (rig, seconds) = (Rig::new(root, json!({"hostPID": true, "hostIPC": true})).await, unique_seconds());
+    let look = "readlink /proc/self/ns/pid /proc/self/ns/ipc; grep -c ' /proc/' /proc/self/mountinfo";
+    let privileged = json!({"securityContext": {"privileged": true}});
+    let attempt = rig.start(sh("a", &format!("{look}; sleep {seconds}; true"), privileged)).await;
+    until(async || processes_with(&seconds) == 1 && rig.log(&attempt).await.lines().count() == 3).await;
+    let ours = |kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).unwrap().display().to_string();
+    assert_eq!(rig.log(&attempt).await, format!("{}\n{}\n0\n", ours("pid"), ours("ipc")));
+    rig.kill_shim();
+    assert_eq!(rig.sandbox.wait(&attempt).await.unwrap().code, 137);
+    assert_eq!(processes_with(&seconds), 0);
+}

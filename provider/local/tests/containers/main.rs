@@ -67,6 +67,7 @@ fn main() -> ExitCode {
         isolation::a_containers_processes_end_with_it_where_pids_are_shared,
         isolation::a_debugger_sees_its_targets_processes,
         isolation::volumes_nest_and_stay_read_only,
+        isolation::sysctls_are_set_in_the_pod,
         isolation::a_memory_limit_is_enforced_or_said_not_to_be,
         streams::a_command_ends_when_its_client_goes,
         streams::a_commands_output_ends_though_a_daemon_holds_it,
@@ -75,7 +76,11 @@ fn main() -> ExitCode {
         streams::connections_and_usage_are_the_pods_own,
     ];
     if rig::is_root() {
-        all.extend(trials![isolation::a_device_that_a_container_makes_does_not_open]);
+        all.extend(trials![
+            durability::a_full_disk_delays_starts_and_loses_no_exit,
+            isolation::a_device_that_a_container_makes_does_not_open,
+            isolation::a_pod_on_the_machines_pids_is_still_killed_with_its_shim
+        ]);
         all.push(Trial::test("as_an_ordinary_user", as_an_ordinary_user));
     }
     libtest_mimic::run(&Arguments::from_args(), all).exit_code()

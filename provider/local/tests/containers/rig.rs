@@ -11,6 +11,7 @@ use outrigger_contract::{
 };
 use outrigger_local::Local;
 use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, from_value, json};
 use tokio::io::AsyncReadExt;
 
@@ -101,6 +102,11 @@ impl Rig {
 
     pub(crate) fn record(&self, name: &str) -> Value {
         serde_json::from_slice(&std::fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    pub(crate) fn kill_shim(&self) {
+        let shim = Pid::from_raw(self.record("shim.json")["pid"].as_i64().unwrap() as i32).unwrap();
+        kill_process(shim, Signal::KILL).unwrap();
     }
 
     pub(crate) async fn start(&self, spec: ContainerSpec) -> AttemptId {
