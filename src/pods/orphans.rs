@@ -10,7 +10,7 @@ use super::{Synchronizer, backend_lane};
 use crate::retry::Backoff;
 use crate::telemetry::{self, PodTrace, pod_span};
 
-/// What the backend holds of the pods that this node watches. Fails only if the backend rejects the node.
+/// What the backend holds. Fails only if the backend rejects the node.
 pub(super) async fn inventory(sync: &Synchronizer) -> Result<Vec<PodRef>> {
     let (parts, mut backoff) = (&sync.parts, Backoff::backend());
     loop {
@@ -19,10 +19,7 @@ pub(super) async fn inventory(sync: &Synchronizer) -> Result<Vec<PodRef>> {
             backend_lane::call(sync, "recover", None, parts.provider.recover(&parts.identity)).instrument(span).await;
         parts.node.inventory_failure.send_replace(outcome.as_ref().err().map(ToString::to_string));
         match outcome {
-            Ok(mut held) => {
-                held.retain(|pod| parts.namespace.as_deref().is_none_or(|namespace| *pod.namespace == *namespace));
-                return Ok(held);
-            }
+            Ok(held) => return Ok(held),
             Err(error) if error.kind() == ErrorKind::Rejected => return Err(error),
             Err(_) => backoff.pause().await,
         }
@@ -31,8 +28,9 @@ pub(super) async fn inventory(sync: &Synchronizer) -> Result<Vec<PodRef>> {
 
 /// Starts to remove what the node does not know, and returns how many pods that is. Call it only after a full list.
 pub(super) fn reap(sync: &Arc<Synchronizer>, held: impl IntoIterator<Item = PodRef>) -> usize {
+    let is_watched = |pod: &PodRef| sync.parts.namespace.as_deref().is_none_or(|watched| *pod.namespace == *watched);
     let mut orphans = 0;
-    for pod in held.into_iter().filter(|pod| sync.entry(&pod.uid).is_none()) {
+    for pod in held.into_iter().filter(|pod| is_watched(pod) && sync.entry(&pod.uid).is_none()) {
         tokio::spawn(remove(sync.clone(), pod));
         orphans += 1;
     }
