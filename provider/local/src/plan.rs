@@ -1,7 +1,7 @@
 //! From a container's Kubernetes spec to the plan that a shim launches.
 
 use outrigger_contract::k8s::{Container, PodSpec, ResourceRequirements, SecurityContext};
-use outrigger_contract::{ContainerSpec, Error, Result, quantity};
+use outrigger_contract::{ContainerSpec, Error, quantity};
 use rustix::thread::CapabilitySet;
 
 use crate::cgroup::Limits;
@@ -13,7 +13,7 @@ const DEFAULT_CAPABILITIES: &str = "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID
     SETFCAP SETGID SETPCAP SETUID SYS_CHROOT";
 
 /// The plan, still without its layers and volumes.
-pub(crate) fn plan(machine: &Machine, pod: &PodSpec, spec: &ContainerSpec) -> Result<Plan> {
+pub(crate) fn plan(machine: &Machine, pod: &PodSpec, spec: &ContainerSpec) -> Plan {
     let container = &spec.container;
     let security = container.security_context.clone().unwrap_or_default();
     let privileged = security.privileged == Some(true);
@@ -25,9 +25,7 @@ pub(crate) fn plan(machine: &Machine, pod: &PodSpec, spec: &ContainerSpec) -> Re
             env.push((name.into(), value.into()));
         }
     }
-    if let Some((name, _)) = env.iter().find(|(_, value)| value.contains('\0')) {
-        return Err(config_error(format!("the variable {name} holds a NUL byte, which no variable can")));
-    }
+
     let mut capabilities = capabilities(&security);
     if machine.cgroup.is_none() && !machine.rootless {
         // Nothing else would keep the container from the machine's disks.
@@ -44,7 +42,7 @@ pub(crate) fn plan(machine: &Machine, pod: &PodSpec, spec: &ContainerSpec) -> Re
         oom_score: pod_wide::oom_score(pod, container, machine.memory_bytes),
         ..Program::default()
     };
-    Ok(Plan {
+    Plan {
         image: container.image.clone().unwrap_or_default(),
         image_id: spec.image.id.to_string(),
         read_only: security.read_only_root_filesystem == Some(true),
@@ -60,7 +58,7 @@ pub(crate) fn plan(machine: &Machine, pod: &PodSpec, spec: &ContainerSpec) -> Re
         stdin_once: container.stdin_once == Some(true),
         tty: container.tty == Some(true),
         ..Plan::default()
-    })
+    }
 }
 
 /// A path in a container, without `.` and `..`.

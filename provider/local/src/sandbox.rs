@@ -61,7 +61,7 @@ impl LocalSandbox {
     /// The plan and the stop signal.
     async fn plan(&self, spec: &ContainerSpec) -> Result<(Plan, i32)> {
         let (node, pod) = (self.pod.node.clone(), spec_of(&self.manifest));
-        let mut plan = plan::plan(&node.machine, &pod, spec)?;
+        let mut plan = plan::plan(&node.machine, &pod, spec);
         for mount in &spec.mounts {
             let missing = || plan::config_error(format!("the volume {:?} is not ready", mount.volume));
             let source = self.volumes.lock().get(&mount.volume).cloned().ok_or_else(missing)?;

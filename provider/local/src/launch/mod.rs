@@ -60,6 +60,10 @@ impl Launch<'_> {
             at,
             sandbox: self.setup.id,
         })?;
+        // runc would refuse it too, but would quote the value, which may be secret.
+        if let Some((name, _)) = plan.program.env.iter().find(|(_, value)| value.contains('\0')) {
+            return Err(io::Error::other(format!("the variable {name} holds a NUL byte, which no variable can")));
+        }
         let (pid, terminal) = match &self.setup.runtime {
             Some(runtime) => runtime::external(runtime, self, &plan)?,
             None => runtime::embedded(self, &plan)?,

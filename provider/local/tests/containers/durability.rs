@@ -58,6 +58,11 @@ pub(crate) async fn a_start_error_spends_the_attempt_and_a_bad_sub_path_does_not
     assert!(error.kind() == ErrorKind::Rejected && error.to_string().contains("no-such-program"), "{error}");
     assert_eq!(rig.sandbox.start(&sh("a", "true", json!({}))).await, Err(error));
 
+    let mut spec = sh("nul", "true", json!({}));
+    spec.env.push(("TOKEN".into(), "hush\0".into()));
+    let error = rig.sandbox.start(&spec).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Rejected && !error.to_string().contains("hush"), "{error}");
+
     rig.sandbox.provide(&Volume::new("v", VolumeSource::Scratch { memory: false, limit_bytes: None })).await.unwrap();
     std::os::unix::fs::symlink(&rig.root, rig.path("volumes/v/link")).unwrap();
     let (mut spec, mut mount) = (sh("b", "echo ran", json!({})), Mount::default());
