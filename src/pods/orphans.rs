@@ -40,7 +40,7 @@ pub(super) fn reap(sync: &Arc<Synchronizer>, held: impl IntoIterator<Item = PodR
 async fn remove(sync: Arc<Synchronizer>, pod: PodRef) {
     let node = &sync.parts.identity.node;
     let step = PodTrace::new(&pod.uid, None).step(pod_span!("pod.delete"), &pod, node);
-    tracing::info!(parent: &step, "removing a pod that the cluster no longer has");
+    step.in_scope(|| tracing::info!("removing a pod that the cluster no longer has"));
     let mut backoff = Backoff::backend();
     while sync.entry(&pod.uid).is_none() {
         let worker = sync.turn("backend", &sync.workers).await;

@@ -58,9 +58,9 @@ impl Steps {
                 Some(Cause { reason, message }) => {
                     telemetry::fail(&span, &format!("{reason}: {message}"));
                     // Only the reason: a container's message can hold its own output.
-                    tracing::info!(parent: &*span, "the pod has not started: {reason}");
+                    span.in_scope(|| tracing::info!("the pod has not started: {reason}"));
                 }
-                None => tracing::debug!(parent: &*span, "the pod is {}", state.phase.name()),
+                None => span.in_scope(|| tracing::debug!("the pod is {}", state.phase.name())),
             }
         }
         if self.starting && state.phase != Phase::Pending {
@@ -76,7 +76,7 @@ impl Steps {
         }
         if let Some(span) = self.delete.take_if(|_| state.is_cleared()) {
             describe(&span, state);
-            tracing::debug!(parent: &*span, "the pod is removed");
+            span.in_scope(|| tracing::debug!("the pod is removed"));
         }
     }
 
