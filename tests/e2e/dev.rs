@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
 use anyhow::Result;
 use tokio::process::Command;
@@ -14,6 +15,12 @@ pub(crate) fn tests() -> Vec<Test> {
         test!(passes_on_the_exit_code_of_its_command),
         test!(names_a_missing_program),
     ]
+}
+
+fn piped_dev(temporary: &Path) -> Command {
+    let mut dev = Command::new(BINARY);
+    dev.arg("dev").env("TMPDIR", temporary).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    dev
 }
 
 fn is_empty(folder: &Path) -> bool {
@@ -43,6 +50,8 @@ async fn runs_the_example_and_leaves_nothing_after_ctrl_c() -> Result<()> {
     assert_eq!(c.log("hello", "hello").await?.trim(), greeting);
     let pod = c.start_ready("stubborn", c.spec([c.sh(STUBBORN).with(serde_json::json!({"image": "host"}))])).await?;
     assert!(!processes(STUBBORN).is_empty());
+    let held = cgroups::named(&[format!("pod-{}", pod.uid())]);
+    assert_eq!(held.is_empty(), !is_root());
 
     dev.signal(Signal::INT);
     assert!(within("the end", dev.ended()).await?.success(), "{}", dev.log());
@@ -50,16 +59,16 @@ async fn runs_the_example_and_leaves_nothing_after_ctrl_c() -> Result<()> {
         assert_eq!(processes(trace), [""; 0]);
         assert!(!fs::read_to_string("/proc/self/mountinfo")?.contains(trace));
     }
-    assert!(cgroups::of_pods().iter().all(|(uid, _)| uid != pod.uid()));
+    assert!(held.iter().all(|cgroup| !cgroup.parent().unwrap().exists()), "{held:?}");
     assert!(is_empty(&temporary) && is_empty(&home));
     Ok(())
 }
 
 async fn passes_on_the_exit_code_of_its_command() -> Result<()> {
     let temporary = scratch("tmp");
-    let mut dev = Command::new(BINARY);
-    dev.args(["dev", "--provider=mock", "--", "sh", "-c", "kubectl get nodes -o name; exit 7"]);
-    let finished = Finished::of(dev.env("TMPDIR", &temporary), b"").await?;
+    let mut dev = piped_dev(&temporary);
+    dev.args(["--provider=mock", "--", "sh", "-c", "kubectl get nodes -o name; exit 7"]);
+    let finished = Finished::of(&mut dev, b"").await?;
     assert_eq!((finished.code, finished.out.trim()), (Some(7), "node/outrigger"), "{}", finished.err);
     assert!(is_empty(&temporary));
     Ok(())
@@ -67,8 +76,7 @@ async fn passes_on_the_exit_code_of_its_command() -> Result<()> {
 
 async fn names_a_missing_program() -> Result<()> {
     let temporary = scratch("tmp");
-    let mut dev = Command::new(BINARY);
-    let finished = Finished::of(dev.arg("dev").env("TMPDIR", &temporary).env("PATH", &temporary), b"").await?;
+    let finished = Finished::of(piped_dev(&temporary).env("PATH", &temporary), b"").await?;
     assert_eq!(finished.code, Some(1));
     assert!(
         finished.err.ends_with("error: etcd is not on PATH; `make dev` installs what is missing\n"),

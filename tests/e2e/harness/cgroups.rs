@@ -1,28 +1,24 @@
 //! Pods' cgroups, the one thing of theirs that does not go with the machine's namespaces.
 
-use std::collections::HashSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// The cgroups of `local` pods, with each one's UID.
-pub(crate) fn of_pods() -> Vec<(String, PathBuf)> {
-    const UID_LENGTH: usize = 36;
-    let with_uid = |path: PathBuf| {
-        let name = path.file_name()?.to_str()?.strip_prefix("outrigger-")?;
-        Some((name.get(name.len().checked_sub(UID_LENGTH)?..)?.to_owned(), path))
-    };
-    folders(Path::new("/sys/fs/cgroup"), usize::MAX).into_iter().filter_map(with_uid).collect()
+/// The cgroups, in every hierarchy, that have a name among `names`.
+pub(crate) fn named(names: &[String]) -> Vec<PathBuf> {
+    let all = folders(Path::new("/sys/fs/cgroup"), usize::MAX);
+    all.into_iter().filter(|path| names.iter().any(|name| path.ends_with(name))).collect()
 }
 
-/// Removes the cgroups of the pods that have a folder, named by their UID, in a node's root under `scratch`.
+/// Removes the cgroups of the `local` nodes that have their root under `scratch`.
 pub(super) fn remove_those_of(scratch: &Path) {
-    let names: HashSet<_> =
-        folders(scratch, 7).iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect();
-    for (_, cgroup) in of_pods().into_iter().filter(|(uid, _)| names.contains(uid)) {
-        for folder in folders(&cgroup, usize::MAX) {
-            if let Err(error) = fs::remove_dir(&folder) {
-                eprintln!("cannot remove {}: {error}", folder.display());
-            }
+    // A node names the parent of its pods' cgroups after the device and inode of this folder.
+    let pods = folders(scratch, 6).into_iter().filter(|path| path.ends_with("local/pods"));
+    let name = |folder: fs::Metadata| format!("outrigger-{:x}.{:x}", folder.dev(), folder.ino());
+    let names: Vec<_> = pods.filter_map(|path| path.metadata().ok()).map(name).collect();
+    for cgroup in named(&names).iter().flat_map(|parent| folders(parent, usize::MAX)) {
+        if let Err(error) = fs::remove_dir(&cgroup) {
+            eprintln!("cannot remove {}: {error}", cgroup.display());
         }
     }
 }
