@@ -2,6 +2,8 @@
 
 pub(crate) mod backends;
 pub(crate) mod duration;
+#[cfg(feature = "local")]
+mod image;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -36,6 +38,10 @@ enum Command {
     Dev(crate::dev::DevOptions),
     /// Force-deletes pods that hold a shared volume on a dead node, so that they are replaced.
     Failover(crate::failover::FailoverOptions),
+    /// Manages the images of a `local` node.
+    #[cfg(feature = "local")]
+    #[command(subcommand)]
+    Image(image::ImageCommand),
     /// Runs a pod's manifest with no cluster, prints its output and exits with its code.
     Run(crate::run::RunOptions),
     /// Prints the version.
@@ -64,6 +70,8 @@ pub fn main() -> ExitCode {
             None => serve(node, provider.keeps_state(), |setup| provider.open(setup)).await,
             Some(Command::Dev(options)) => crate::dev::run(options).await,
             Some(Command::Failover(options)) => crate::failover::run(options).await,
+            #[cfg(feature = "local")]
+            Some(Command::Image(command)) => image::run(command).await,
             Some(Command::Run(options)) => crate::run::run(options).await,
             Some(Command::Version) => {
                 println!("outrigger {}", env!("CARGO_PKG_VERSION"));

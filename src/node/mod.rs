@@ -5,7 +5,7 @@ mod lease;
 mod object;
 mod options;
 mod registrar;
-mod root;
+pub(crate) mod root;
 pub(crate) mod startup;
 
 use std::sync::Arc;

@@ -27,7 +27,7 @@ pub(crate) struct Root {
     _lock: File,
 }
 
-pub(super) fn default_path(node: &str) -> PathBuf {
+pub(crate) fn default_path(node: &str) -> PathBuf {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let own = || variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
     let base = if rustix::process::geteuid().is_root() { None } else { own() };

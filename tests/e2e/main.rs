@@ -12,6 +12,7 @@ mod failover;
 mod footprint;
 #[allow(dead_code, unused_imports)]
 mod harness;
+mod images;
 mod metrics;
 mod node;
 mod parity;
@@ -28,6 +29,7 @@ fn main() -> std::process::ExitCode {
     tests.extend(cluster::tests());
     tests.extend(dev::tests());
     tests.extend(footprint::tests());
+    tests.extend(images::tests());
     tests.extend(metrics::tests());
     tests.extend(node::tests());
     tests.extend(parity::tests());

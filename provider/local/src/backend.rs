@@ -78,6 +78,20 @@ impl Node {
     }
 }
 
+/// The root folder and that of the images, made if they are missing.
+fn folders(root: &Path, settings: &Settings) -> io::Result<(PathBuf, PathBuf)> {
+    let root = private_folder(root)?;
+    state::check_format(&root)?;
+    let image_dir = private_folder(&settings.image_dir.clone().unwrap_or_else(|| root.join("images")))?;
+    Ok((root, image_dir))
+}
+
+/// Containers leave files of any owner and mode here, set-user-id programs too.
+fn private_folder(path: &Path) -> io::Result<PathBuf> {
+    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.and_then(|()| fs::canonicalize(path)).context(path.display())
+}
+
 impl Local {
     /// Opens or creates the folder `root`, which no other process may be using.
     pub fn open(root: &Path, settings: Settings) -> Result<Self> {
@@ -91,15 +105,8 @@ impl Local {
             Network::Cni => Some(Cni::load(&settings.cni_conf_dir, &settings.cni_bin_dir)?),
             _ => None,
         };
-        // Containers leave files of any owner and mode here, set-user-id programs too.
-        let private = |path: &Path| {
-            let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
-            made.and_then(|()| fs::canonicalize(path)).context(path.display()).map_err(fatal)
-        };
-        let root = private(root)?;
-        state::check_format(&root).map_err(fatal)?;
-        let pods = private(&root.join("pods"))?;
-        let image_dir = private(&settings.image_dir.clone().unwrap_or_else(|| root.join("images")))?;
+        let (root, image_dir) = folders(root, &settings).map_err(fatal)?;
+        let pods = private_folder(&root.join("pods")).map_err(fatal)?;
         let images = Store::open(&image_dir, settings.images.clone())?;
         let tag = fs::metadata(&pods).map(|meta| format!("{:x}.{:x}", meta.dev(), meta.ino()))?;
         // The node keeps its keys beside the backend's folder.
@@ -110,8 +117,11 @@ impl Local {
     }
 
     /// Adds the images of an OCI layout or a `docker save` file, and returns their names.
-    pub async fn import_image(&self, path: &Path) -> Result<Vec<String>> {
-        self.node.images.import(path).await
+    ///
+    /// It touches only the images of `root`, so a node may be running there.
+    pub async fn import_image(root: &Path, settings: Settings, path: &Path) -> Result<Vec<String>> {
+        let (_, image_dir) = folders(root, &settings)?;
+        Store::open(&image_dir, settings.images)?.import(path).await
     }
 
     fn pod(&self, uid: &PodUid) -> Arc<Pod> {

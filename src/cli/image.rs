@@ -1,0 +1,37 @@
+//! `outrigger image`: the images of a `local` node.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use outrigger_local::Local;
+
+use super::backends::Setup;
+use crate::node::root;
+
+#[derive(clap::Subcommand)]
+pub(super) enum ImageCommand {
+    /// Adds images to a node, which may be running, and prints their names. Run it as the node's user.
+    Import {
+        /// A `docker save` file, or an OCI layout as a folder or an archive.
+        file: PathBuf,
+        /// The node's name, which gives its default root folder.
+        #[arg(long, value_name = "NAME", env = "DEFAULT_NODE_NAME", default_value = "virtual-kubelet")]
+        nodename: String,
+        /// The node's root folder.
+        #[arg(long, value_name = "DIR")]
+        root_dir: Option<PathBuf>,
+        /// The node's settings, needed if they set `imageDir`.
+        #[arg(long, value_name = "FILE")]
+        provider_config: Option<PathBuf>,
+    },
+}
+
+pub(super) async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
+    let ImageCommand::Import { file, nodename, root_dir, provider_config } = command;
+    let root_dir = root_dir.unwrap_or_else(|| root::default_path(&nodename));
+    let setup = Setup { node_name: nodename, root_dir, settings_file: provider_config };
+    for name in Local::import_image(&setup.root_dir.join("local"), setup.settings()?, &file).await? {
+        println!("{name}");
+    }
+    Ok(ExitCode::SUCCESS)
+}
