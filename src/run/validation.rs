@@ -33,15 +33,12 @@ pub(super) fn check(pod: &Pod) -> anyhow::Result<()> {
     for container in containers() {
         check_container(spec, container).with_context(|| format!("container {}", container.name))?;
     }
-    let has_own_policy = spec.containers.iter().any(|container| container.restart_policy.is_some());
-    ensure!(!has_own_policy, "only an init container may have a restartPolicy of its own");
     Ok(())
 }
 
 fn check_container(spec: &PodSpec, container: &Container) -> anyhow::Result<()> {
     ensure!(container.image.as_ref().is_some_and(|image| !image.is_empty()), "image is missing");
     one_of("imagePullPolicy", container.image_pull_policy.as_ref(), &["Always", "IfNotPresent", "Never"])?;
-    one_of("restartPolicy", container.restart_policy.as_ref(), &["Always"])?;
     for variable in container.env.iter().flatten() {
         let is_printable = variable.name.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'=');
         ensure!(is_printable && !variable.name.is_empty(), "{:?} cannot name a variable", variable.name);

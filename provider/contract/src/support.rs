@@ -46,6 +46,12 @@ pub enum Feature {
     ResourceClaims,
     /// `runtimeClassName`.
     RuntimeClass,
+    /// A container's `restartPolicyRules`, and any `restartPolicy` of its own but a sidecar's.
+    RestartRules,
+    /// `lifecycle.stopSignal`.
+    StopSignal,
+    /// `valueFrom.fileKeyRef`.
+    VariableFiles,
 }
 
 /// The [`Feature`]s that a backend offers. Any other is refused, so that nothing in a spec is dropped silently.
@@ -136,6 +142,10 @@ mod tests {
             (json!({}), json!({"securityContext": {"capabilities": {"add": ["cap_sys_admin"]}}}), "capabilities.add"),
             (json!({}), json!({"ports": [{"containerPort": 1, "hostPort": 1}]}), "hostPort"),
             (json!({}), json!({"livenessProbe": {}}), "livenessProbe"),
+            (json!({}), json!({"restartPolicy": "Always"}), "[main].restartPolicy"),
+            (json!({}), json!({"restartPolicyRules": [{"action": "Restart"}]}), "restartPolicyRules"),
+            (json!({}), json!({"lifecycle": {"stopSignal": "SIGINT"}}), "lifecycle.stopSignal"),
+            (json!({}), json!({"env": [{"name": "A", "valueFrom": {"fileKeyRef": {}}}]}), "fileKeyRef"),
         ];
         for (fields, container, field) in cases {
             let spec = spec(fields, container);

@@ -79,7 +79,7 @@ impl<R: Runtime> Backend for Engine<R> {
 }
 
 pub(crate) fn support_of(runtime: &dyn Runtime) -> Support {
-    runtime.support().allow(Feature::Lifecycle)
+    runtime.support().allow(Feature::Lifecycle).allow_if(false, Feature::RestartRules, "use the pod's restartPolicy")
 }
 
 #[async_trait]

@@ -74,6 +74,11 @@ impl Fields<'_> {
         self.need(container.liveness_probe.is_some(), Feature::Lifecycle, "livenessProbe");
         self.need(container.readiness_probe.is_some(), Feature::Lifecycle, "readinessProbe");
         self.need(container.lifecycle.is_some(), Feature::Lifecycle, "lifecycle");
+        let signal = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.stop_signal.as_ref());
+        self.need(signal.is_some(), Feature::StopSignal, "lifecycle.stopSignal");
+        self.need(any(&container.restart_policy_rules), Feature::RestartRules, "restartPolicyRules");
+        let mut sources = container.env.iter().flatten().flat_map(|variable| &variable.value_from);
+        self.need(sources.any(|from| from.file_key_ref.is_some()), Feature::VariableFiles, "env.valueFrom.fileKeyRef");
         let mapped = container.ports.iter().flatten().any(|port| port.host_port.is_some_and(|port| port != 0));
         self.need(mapped && spec.host_network != Some(true), Feature::HostPort, "ports.hostPort");
         self.need(any(&container.volume_devices), Feature::OtherVolumes, "volumeDevices");
@@ -113,7 +118,10 @@ fn add_containers(spec: &PodSpec, wanted: impl Fn(&str) -> bool, needs: &mut Vec
     let init = spec.init_containers.iter().flatten().map(|container| ("initContainers", container));
     for (list, container) in init.chain(spec.containers.iter().map(|container| ("containers", container))) {
         if wanted(&container.name) {
-            Fields { path: &format!("spec.{list}[{}]", container.name), needs }.container(spec, container);
+            let mut fields = Fields { path: &format!("spec.{list}[{}]", container.name), needs };
+            let is_sidecar = list == "initContainers" && container.restart_policy.as_deref() == Some("Always");
+            fields.need(container.restart_policy.is_some() && !is_sidecar, Feature::RestartRules, "restartPolicy");
+            fields.container(spec, container);
         }
     }
 }
