@@ -99,7 +99,8 @@ fn count_files(root: &Path) -> io::Result<usize> {
 
 fn publish(dir: &Path, version: &str, files: &[VolumeFile], group: Option<u32>) -> io::Result<()> {
     if group.is_some() {
-        set_access(dir, None, group, at(dir, fs::metadata(dir))?.mode() & 0o7777 | GROUP_FOLDER_BITS)?;
+        // With the dot, a `dir` that is a link, as those in `/proc/self/fd` are, gives the folder behind it.
+        set_access(&dir.join("."), None, group, at(dir, fs::metadata(dir))?.mode() & 0o7777 | GROUP_FOLDER_BITS)?;
     }
     let root = dir.join(version);
     let parents = files.iter().flat_map(|file| file.path.ancestors().skip(1)).map(|parent| root.join(parent));
@@ -219,11 +220,13 @@ mod tests {
     fn the_group_can_read_everything() {
         let dir = tempfile::tempdir().unwrap();
         let token = VolumeFile::new("in/token", 0o600, "t");
-        write_files(dir.path(), &[token], Some(4321)).unwrap();
+        let handle = fs::File::open(dir.path()).unwrap();
+        let link = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle));
+        write_files(Path::new(&link), &[token], Some(4321)).unwrap();
         let found = |path| fs::metadata(dir.path().join(path)).unwrap();
         assert_eq!((found("in/token").mode() & 0o7777, found("in").mode() & 0o7777), (0o640, 0o2755));
         let expected = if rustix::process::geteuid().is_root() { 4321 } else { rustix::process::getegid().as_raw() };
-        assert_eq!(found("in/token").gid(), expected);
+        assert_eq!((found("in/token").gid(), found(".").gid()), (expected, expected));
     }
 
     #[test]

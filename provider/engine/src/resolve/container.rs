@@ -126,7 +126,7 @@ fn resolve_mount(
     })?;
     let mut resolved = Mount::default();
     resolved.volume.clone_from(&mount.name);
-    resolved.sub_path = sub_path(mount, variables, budget)?;
+    resolved.sub_path = sub_path(container, mount, variables, budget)?;
     resolved.read_only = mount.read_only == Some(true) || volumes::is_read_only(volume);
     resolved.path = PathBuf::from("/");
     for part in Path::new(&mount.mount_path).components() {
@@ -139,7 +139,7 @@ fn resolve_mount(
     Ok(resolved)
 }
 
-fn sub_path(mount: &VolumeMount, variables: &Variables, budget: &mut Budget) -> Result<PathBuf> {
+fn sub_path(container: &Container, mount: &VolumeMount, variables: &Variables, budget: &mut Budget) -> Result<PathBuf> {
     let mut missing = BTreeSet::new();
     let (written, path) = match text(&mount.sub_path_expr) {
         "" => (text(&mount.sub_path), text(&mount.sub_path).to_owned()),
@@ -152,14 +152,15 @@ fn sub_path(mount: &VolumeMount, variables: &Variables, budget: &mut Budget) -> 
             (expression, expand(expression, budget, lookup)?)
         }
     };
-    // The messages show the path as it was written: expanded, it may hold a secret.
+    // The messages become events, so they show the path as it was written wherever a Secret may be part of it.
+    let shown = if env::uses_secrets(container) { written } else { &path };
     let path = Path::new(&path);
     if !missing.is_empty() {
         Err(Error::retry(format!("missing value for {}", Vec::from_iter(missing).join(", "))))
     } else if path.is_absolute() {
-        Err(Error::retry(format!("error SubPath `{written}` must not be an absolute path")))
+        Err(Error::retry(format!("error SubPath `{shown}` must not be an absolute path")))
     } else if path.components().any(|part| part == Component::ParentDir) {
-        Err(Error::retry(format!("unable to provision SubPath `{written}`: must not contain '..'")))
+        Err(Error::retry(format!("unable to provision SubPath `{shown}`: must not contain '..'")))
     } else {
         Ok(path.components().filter(|part| *part != Component::CurDir).collect())
     }

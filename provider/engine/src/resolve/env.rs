@@ -86,6 +86,11 @@ impl<'a> Scope<'a> {
     }
 }
 
+pub(super) fn uses_secrets(container: &Container) -> bool {
+    container.env_from.iter().flatten().any(|source| source.secret_ref.is_some())
+        || container.env.iter().flatten().filter_map(source_of).any(|source| source.secret_key_ref.is_some())
+}
+
 fn source_of(entry: &EnvVar) -> Option<&EnvVarSource> {
     entry.value_from.as_ref().filter(|_| text(&entry.value).is_empty())
 }

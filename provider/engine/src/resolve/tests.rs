@@ -253,6 +253,9 @@ fn mounts_are_ordered_and_stay_in_their_volume() {
         let main = json!({"volumeMounts": mounts, "envFrom": [{"secretRef": {"name": "s"}}]});
         assert_eq!(failure(spec.clone(), main), expected);
     }
+    let mounts = json!([{"name": "v", "mountPath": "/v", "subPathExpr": "$(A)"}]);
+    let main = json!({"volumeMounts": mounts, "env": [{"name": "A", "value": "/plain"}]});
+    assert_eq!(failure(spec, main), "error SubPath `/plain` must not be an absolute path");
 }
 
 #[test]
