@@ -107,7 +107,7 @@ impl Sandbox for Pod {
         let mut child = spawned.map_err(|error| Error::rejected(format!("cannot run the command: {error}")))?;
         let (started, group) = (Timestamp::now(), child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
         let exit = async move {
-            let code = child.wait().await.ok().and_then(|status| status.code().or(Some(128 + status.signal()?)));
+            let code = child.wait().await.ok().and_then(|status| status.code().or(status.signal().map(|n| 128 + n)));
             group.map(|group| kill_process_group(group, UnixSignal::KILL));
             Exit::new(code.unwrap_or(137), started, Timestamp::now())
         };

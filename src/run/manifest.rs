@@ -37,7 +37,7 @@ impl Objects {
                 "ConfigMap" => exactly(&object).map(|map| config_maps.push(map)),
                 "Secret" => exactly(&object).map(|secret| secrets.push(secret)),
                 "" => bail!("object {name} has no kind: begin it with `apiVersion: v1` and `kind: Pod`"),
-                _ => bail!("{kind} {name} needs a cluster: only a Pod, ConfigMaps and Secrets can be run"),
+                _ => bail!("object {name} has the kind {kind:?}: with no cluster, only Pod, ConfigMap and Secret work"),
             }
             .with_context(|| format!("{kind} {name}"))?;
         }
@@ -186,7 +186,7 @@ mod tests {
             ("  - {name: a, image: b}\n", "\"a\" is used twice"),
             ("  - {name: c}\n", "container c: image is missing"),
             ("  restartPolicy: never\n", "restartPolicy \"never\" must be one of Always, OnFailure, Never"),
-            ("---\nkind: Job\nmetadata: {name: j}\n", "Job j needs a cluster"),
+            ("---\nkind: Job\nmetadata: {name: j}\n", "object j has the kind \"Job\""),
             ("---\nkind: Secret\nmetadata: {name: s, namespace: o}\n", "another namespace"),
             ("---\n[1]\n", "object number 2 has no kind"),
             (&format!("---\n{POD}"), "2 Pods"),

@@ -7,12 +7,12 @@ mod certificates;
 mod chart;
 mod cluster;
 mod dev;
-mod example;
 mod failover;
 mod footprint;
 #[allow(dead_code, unused_imports)]
 mod harness;
 mod images;
+mod kit;
 mod metrics;
 mod node;
 mod parity;
@@ -21,6 +21,10 @@ mod streams;
 mod tracing;
 
 fn main() -> std::process::ExitCode {
+    // The kit opens `local` in this process, which so becomes its shims' program.
+    if let Some(code) = outrigger_local::dispatch() {
+        return code;
+    }
     let mut tests = Vec::new();
     tests.extend(failover::tests());
     tests.extend(callers::tests());
@@ -35,7 +39,7 @@ fn main() -> std::process::ExitCode {
     tests.extend(parity::tests());
     tests.extend(streams::tests());
     tests.extend(tracing::tests());
-    tests.extend(example::tests());
+    tests.extend(kit::tests());
     tests.extend(run::tests());
     harness::main(tests)
 }

@@ -187,3 +187,15 @@ impl Sandbox for MockPod {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A fleet holds tens of thousands.
+    #[test]
+    fn a_pod_of_one_container_stays_small() {
+        let bytes = size_of::<MockPod>() + size_of::<Run>();
+        assert!(bytes <= 288, "{bytes}");
+    }
+}

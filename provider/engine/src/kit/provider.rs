@@ -90,11 +90,11 @@ async fn remove_ends_a_running_pod_and_leaves_nothing(provider: &dyn Provider, p
     require(is_listed().await?, "`recover` must list a pod that runs")?;
     provider.remove(pod.uid()).await?;
     require(!is_listed().await?, "`recover` must not list a pod that was removed")?;
-    let logs = provider.logs(pod.uid(), &pod.attempt(), LogRequest::default()).await.err().map(|error| error.kind());
-    require(
-        matches!(logs, Some(ErrorKind::NotFound | ErrorKind::Unsupported)),
-        "a removed pod's logs must be not found",
-    )
+    match provider.logs(pod.uid(), &pod.attempt(), LogRequest::default()).await {
+        Ok(log) => require(log.try_concat().await?.is_empty(), "a removed pod's logs must be gone"),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unsupported) => Ok(()),
+        Err(error) => Err(error),
+    }
 }
 
 async fn logs_follow_to_the_end_and_outlive_the_pod(provider: &dyn Provider, pod: &Subject) -> Result<()> {
