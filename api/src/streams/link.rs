@@ -25,8 +25,9 @@ const INPUT_PIECES: usize = 4;
 pub(super) const OUTGOING_MESSAGES: usize = 8;
 /// How long input that arrived before the client left may take to reach the pod.
 const LAST_INPUT_TIME: Duration = Duration::from_secs(1);
-/// How often a client is probed while its socket is not being read.
-const PROBE_PERIOD: Duration = Duration::from_secs(5);
+/// How often a client is probed while its socket is not being read. Through the API server it takes some five probes to
+/// learn that the client is gone.
+const PROBE_PERIOD: Duration = Duration::from_secs(1);
 
 /// What a transport is to send. One that has no word for a message skips it.
 #[derive(Debug, PartialEq, Eq)]
