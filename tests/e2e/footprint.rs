@@ -48,7 +48,9 @@ async fn a_gibibyte_through_exec_to_a_slow_reader() -> Result<()> {
         c.exec("p", "head -c 10000000 /dev/zero").await?;
         let before = at_rest(c, &node, usize::MAX).await?;
 
-        let mut kubectl = c.command(&["exec", "p", "--", "dd", "if=/dev/zero", "bs=1M", "count=1024"]).spawn()?;
+        // Over a WebSocket the API server cuts off the end for a reader this slow, from any kubelet.
+        let mut kubectl = c.command(&["exec", "p", "--", "dd", "if=/dev/zero", "bs=1M", "count=1024"]);
+        let mut kubectl = kubectl.env("KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "false").spawn()?;
         let (mut output, mut piece, mut peak) = (kubectl.stdout.take().unwrap(), vec![0; MIB as usize], 0);
         for mebibyte in 0..1024 {
             within("more output", output.read_exact(&mut piece)).await??;
@@ -75,9 +77,11 @@ async fn log_followers_that_come_and_go() -> Result<()> {
         c.logged("p", "main", "hello").await?;
         let path = format!("/api/v1/namespaces/{}/pods/p/log?follow=true", c.namespace);
         let follow = async |_| {
-            let mut lines = c.client.request_stream(http::Request::get(&path).body(Vec::new())?).await?.lines();
+            // A client each: a shared pool now and then hands out a connection that is not ready.
+            let client = connect(&node.kubeconfig).await?;
+            let mut lines = client.request_stream(http::Request::get(&path).body(Vec::new())?).await?.lines();
             assert_eq!(lines.try_next().await?.as_deref(), Some("hello"));
-            anyhow::Ok(lines)
+            anyhow::Ok((client, lines))
         };
 
         let mut seen = vec![at_rest(c, &node, usize::MAX).await?];

@@ -47,7 +47,7 @@ async fn usage_is_that_of_the_real_process() -> Result<()> {
     const HELD: u64 = 20_000_000;
     let test = async |c: &Case| {
         // The shell spins until the kernel has charged it 30 ticks, which are 0.3 s.
-        let spin = "while read -r line </proc/$$/stat; set -- $line; [ $((${14} + ${15})) -lt 30 ]; do :; done";
+        let spin = "while read -r line </proc/self/stat; set -- $line; [ $((${14} + ${15})) -lt 30 ]; do :; done";
         let busy = c.sh(&format!("x=$(head -c {HELD} /dev/zero | tr '\\0' x); {spin}; echo held; {IDLE}"));
         c.start_ready("p", c.spec([busy, c.sh(IDLE).named("quiet")])).await?;
         c.logged("p", "main", "held").await?;

@@ -115,15 +115,19 @@ async fn kubectl_forwards_many_connections_and_survives_one_that_is_cut() -> Res
             cut.read_u8().await?;
             drop(cut);
 
-            let connections = (0..8).map(async |first| {
-                for seed in first * 5..first * 5 + 5 {
-                    let (sent, (reader, writer)) =
-                        (noise(seed, 100_000), TcpStream::connect(address).await?.into_split());
+            // Each is accepted before the next comes, or the short backlog of busybox's nc would overflow.
+            let mut connections = Vec::new();
+            for seed in 0..24 {
+                let (mut reader, mut writer) = TcpStream::connect(address).await?.into_split();
+                writer.write_u8(seed).await?;
+                assert_eq!(reader.read_u8().await?, seed);
+                connections.push(async move {
+                    let sent = noise(seed.into(), 200_000);
                     let echo = exchange(reader, writer, &sent).await?;
                     assert!(echo == sent, "{} bytes came back", echo.len());
-                }
-                anyhow::Ok(())
-            });
+                    anyhow::Ok(())
+                });
+            }
             try_join_all(connections).await?;
         }
         Ok(())
@@ -140,6 +144,13 @@ async fn a_client_that_leaves_takes_its_process_along() -> Result<()> {
             drop(kubectl);
             until("the process to end", sleepers, |count| count == "0\n").await?;
         }
+
+        // Its leaving is stuck behind input that the process never reads.
+        let [_, mut spdy] = on_both_transports(c, &["exec", "-i", "p", "--", "sleep", "9999"]);
+        let kubectl = spdy.stdin(std::fs::File::open("/dev/zero")?).spawn()?;
+        until("the process to start", sleepers, |count| count == "1\n").await?;
+        drop(kubectl);
+        until("the process to end", sleepers, |count| count == "0\n").await?;
         Ok(())
     })
     .await
