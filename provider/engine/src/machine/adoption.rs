@@ -76,7 +76,8 @@ impl Container {
             told.or_else(|| recorded(number)?.exit.clone()).map(Box::new)
         };
         let current = told.filter(|told| told.attempt == number);
-        self.latest = Some(match recorded(number) {
+        // A torn record names no image, which must not be taken for a change of image.
+        self.latest = Some(match recorded(number).filter(|it| !it.image.is_empty()) {
             Some(it) => Latest { number, image: it.image.clone(), image_id: Some(it.image_id.clone()) },
             None => Latest {
                 number,
