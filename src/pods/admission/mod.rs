@@ -45,10 +45,10 @@ impl Ledger {
     pub(super) fn check(&self, spec: &PodSpec, allocatable: &Resources) -> Result<(), Cause> {
         let demand = Demand::of(spec);
         for (name, wanted) in demand.millis.iter().filter(|(_, wanted)| **wanted > 0) {
-            // As on a kubelet, a resource that the node does not list is someone else's to hand out.
-            let Some(capacity) = allocatable.get(name).and_then(|amount| quantity::millis(&amount.0).ok()) else {
-                continue;
-            };
+            // As on a kubelet, a resource that the node does not list is someone else's to hand out. Huge pages
+            // are nobody else's.
+            let listed = allocatable.get(name).and_then(|amount| quantity::millis(&amount.0).ok());
+            let Some(capacity) = listed.or(name.starts_with("hugepages-").then_some(0)) else { continue };
             let used = self.millis.get(name).copied().unwrap_or_default();
             if used.saturating_add(*wanted) > capacity {
                 let [wanted, used, capacity] =
