@@ -8,7 +8,7 @@ export PATH := $(OUTRIGGER_TOOLS)/bin:$(PATH)
 CARGO ?= cargo
 BUILT := $(or $(CARGO_TARGET_DIR),target)/debug
 
-.PHONY: demo dev test lint build tools cluster-tools lint-tools
+.PHONY: demo dev test parity chaos lint build tools cluster-tools lint-tools
 
 demo: cluster-tools build
 	@$(BUILT)/examples/demo $(BUILT)/outrigger examples/hello.yaml
@@ -18,6 +18,18 @@ dev: cluster-tools build
 
 test: tools
 	$(CARGO) test --workspace --locked --no-fail-fast
+
+# docs/parity.md describes the variables.
+parity: tools
+	$(if $(ON),E2E_NODE=$(ON)) $(if $(REGISTRY),E2E_REGISTRY=$(REGISTRY)) $(if $(PUSH),PARITY_PUSH=1) \
+	$(if $(RECORD),PARITY_RECORD=1) $(CARGO) test --workspace --locked --test e2e -- parity::$(CASES) \
+	$(if $(RECORD),--skip ::sooner::)
+
+CHAOS_KILLS ?= 200
+CHAOS_SEED ?= $(shell date +%s)
+
+chaos: tools
+	CHAOS_KILLS=$(CHAOS_KILLS) CHAOS_SEED=$(CHAOS_SEED) $(CARGO) test --workspace --locked --test e2e -- chaos:: --nocapture
 
 lint: tools lint-tools
 	$(CARGO) fmt --all --check

@@ -4,6 +4,7 @@
 
 mod callers;
 mod certificates;
+mod chaos;
 mod chart;
 mod cluster;
 mod dev;
@@ -15,17 +16,18 @@ mod images;
 mod kit;
 mod metrics;
 mod node;
+mod outages;
 mod parity;
+mod restart;
+mod root_folder;
 mod run;
 mod streams;
 mod tracing;
 
 fn main() -> std::process::ExitCode {
-    // The kit opens `local` in this process, which so becomes its shims' program.
-    if let Some(code) = outrigger_local::dispatch() {
-        return code;
-    }
     let mut tests = Vec::new();
+    tests.extend(chaos::tests());
+    tests.extend(outages::tests());
     tests.extend(failover::tests());
     tests.extend(callers::tests());
     tests.extend(certificates::tests());
@@ -34,12 +36,14 @@ fn main() -> std::process::ExitCode {
     tests.extend(dev::tests());
     tests.extend(footprint::tests());
     tests.extend(images::tests());
+    tests.extend(kit::tests());
     tests.extend(metrics::tests());
     tests.extend(node::tests());
     tests.extend(parity::tests());
+    tests.extend(restart::tests());
+    tests.extend(root_folder::tests());
+    tests.extend(run::tests());
     tests.extend(streams::tests());
     tests.extend(tracing::tests());
-    tests.extend(kit::tests());
-    tests.extend(run::tests());
     harness::main(tests)
 }

@@ -6,9 +6,12 @@ pub(crate) mod cgroups;
 mod cluster;
 #[path = "../../../src/dev/control_plane/mod.rs"]
 mod control_plane;
+mod link;
 mod machine;
 mod node;
+mod puppet;
 mod registry;
+pub(crate) mod residue;
 mod runner;
 
 use anyhow::{Context, Result, ensure};
@@ -20,7 +23,8 @@ pub(crate) use self::cluster::{Cluster, Identity, shared};
 pub(crate) use self::control_plane::{Launch, Program, answers, connect};
 pub(crate) use self::machine::{HOST, free_port, is_root, log_file, scratch};
 pub(crate) use self::node::{Backend, Node, local, mock};
-pub(crate) use self::registry::{REGISTRY, registry};
+pub(crate) use self::puppet::Stage;
+pub(crate) use self::registry::{REGISTRY, push_images, registry};
 pub(crate) use self::runner::{Test, main, test};
 
 /// The program under test.

@@ -39,6 +39,7 @@ pub(crate) struct NodeBuilder<'a> {
     backend: Backend,
     name: String,
     port: u16,
+    program: PathBuf,
     /// What follows each flag's name: `=value` or nothing. `None` leaves a default flag out.
     flags: BTreeMap<String, Option<String>>,
     env: Vec<(OsString, OsString)>,
@@ -49,11 +50,25 @@ impl<'a> NodeBuilder<'a> {
     pub(super) fn new(cluster: &'a Cluster, backend: Backend) -> Self {
         let port = free_port();
         let name = format!("node-{port}");
-        Self { cluster, backend, name, port, flags: BTreeMap::new(), env: Vec::new(), settings: Map::new() }
+        Self {
+            cluster,
+            backend,
+            name,
+            port,
+            program: BINARY.into(),
+            flags: BTreeMap::new(),
+            env: Vec::new(),
+            settings: Map::new(),
+        }
     }
 
     pub(crate) fn name(self, name: &str) -> Self {
         Self { name: name.to_owned(), ..self }
+    }
+
+    /// Runs a copy of the program under test.
+    pub(crate) fn program(self, path: &Path) -> Self {
+        Self { program: path.to_owned(), ..self }
     }
 
     /// Adds `--name` or `--name=value`, in place of the harness's own flag of that name.
@@ -90,7 +105,7 @@ impl<'a> NodeBuilder<'a> {
 
     /// Starts the node and waits for nothing.
     pub(crate) async fn spawn(self) -> Result<Node> {
-        let Self { cluster, backend, name, port, mut flags, env, settings } = self;
+        let Self { cluster, backend, name, port, program, mut flags, env, settings } = self;
         let home = scratch(&name);
         let (provider, settings) = match backend {
             Backend::Local => {
@@ -122,7 +137,7 @@ impl<'a> NodeBuilder<'a> {
         }
         let value = |flag: &str| flags[flag].as_deref().unwrap_or_default().trim_start_matches('=');
         let (root, port) = (value("--root-dir").into(), value("--port").parse()?);
-        let mut launch = Launch::new(BINARY, log_file(&name))
+        let mut launch = Launch::new(program, log_file(&name))
             .args(flags.iter().filter_map(|(name, rest)| Some(format!("{name}{}", rest.as_ref()?))));
         launch.env = env;
         let program = launch.start().await?;

@@ -30,7 +30,15 @@ async fn start() -> Result<Program> {
     let server = Launch::new("crane", log_file("registry")).args(["registry", "serve"]).flag("address", ADDRESS);
     let server = server.start().await?;
     Program::wait_until(&[&server], async || TcpStream::connect(ADDRESS).await.is_ok()).await?;
+    push_images(REGISTRY).await?;
+    Ok(server)
+}
 
+/// Builds the test images and pushes them to `registry`.
+pub(crate) async fn push_images(registry: &str) -> Result<()> {
+    let push = async |name: &str, crane_args: &[&str]| {
+        output("crane", &[crane_args, &["-t", &format!("{registry}/{name}:1")]].concat()).await.map(drop)
+    };
     let folder = scratch("layers");
     let busybox = fs::read(tools().join("bin/busybox"))?;
     let applets = output("busybox", &["--list"]).await?;
@@ -49,7 +57,7 @@ async fn start() -> Result<Program> {
     let upper =
         data("upper", [("data/.wh.gone", b""), ("data/opaque/.wh..wh..opq", b""), ("data/opaque/new", b"new\n")])?;
 
-    let (plain, busybox) = (format!("{REGISTRY}/base:1"), format!("{REGISTRY}/busybox:1"));
+    let (plain, busybox) = (format!("{registry}/base:1"), format!("{registry}/busybox:1"));
     let platform = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
     let pause = "--entrypoint=sh,-c,trap 'exit 0' TERM INT; sleep 2147483647 & wait";
     let configured =
@@ -58,12 +66,7 @@ async fn start() -> Result<Program> {
     push("busybox", &["mutate", &plain, "--set-platform", platform, "--env=PATH=/bin", "--cmd=sh"]).await?;
     push("pause", &["mutate", &busybox, pause]).await?;
     push("configured", &[&["mutate", &busybox][..], &configured].concat()).await?;
-    push("layered", &["append", "-b", &busybox, "-f", &lower, "-f", &upper]).await?;
-    Ok(server)
-}
-
-async fn push(name: &str, crane_args: &[&str]) -> Result<()> {
-    output("crane", &[crane_args, &["-t", &format!("{REGISTRY}/{name}:1")]].concat()).await.map(drop)
+    push("layered", &["append", "-b", &busybox, "-f", &lower, "-f", &upper]).await
 }
 
 enum Entry<'a> {

@@ -11,9 +11,10 @@ use std::env;
 use anyhow::{Context, Result, ensure};
 use futures::future::LocalBoxFuture;
 use serde_json::Value;
+use tokio::sync::OnceCell;
 
 use self::cases::all;
-use crate::harness::{Case, REGISTRY, Target, Test, local};
+use crate::harness::{Case, REGISTRY, Target, Test, local, push_images};
 
 pub(crate) fn tests() -> Vec<Test> {
     let test = |comparison: Comparison| {
@@ -28,9 +29,17 @@ pub(crate) fn tests() -> Vec<Test> {
 
 /// The node that `E2E_NODE` names in the cluster of `KUBECONFIG`, or else the shared `local` one.
 async fn target() -> Result<Target> {
-    let Ok(node) = env::var("E2E_NODE") else { return Ok(local().await?.target()) };
+    let Ok(node) = env::var("E2E_NODE") else {
+        ensure!(env::var_os("PARITY_RECORD").is_none(), "records come from a kubelet: name its node");
+        return Ok(local().await?.target());
+    };
     let kubeconfig = env::var_os("KUBECONFIG").context("set KUBECONFIG to a file with full rights")?.into();
-    Ok(Target { kubeconfig, node, registry: env::var("E2E_REGISTRY").unwrap_or_else(|_| REGISTRY.to_owned()) })
+    let registry = env::var("E2E_REGISTRY").unwrap_or_else(|_| REGISTRY.to_owned());
+    if env::var_os("PARITY_PUSH").is_some() {
+        static PUSHED: OnceCell<()> = OnceCell::const_new();
+        PUSHED.get_or_try_init(|| push_images(&registry)).await?;
+    }
+    Ok(Target { kubeconfig, node, registry })
 }
 
 /// One comparison with the kubelet.

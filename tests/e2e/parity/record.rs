@@ -16,7 +16,7 @@ fn load() -> Result<BTreeMap<String, Value>> {
 }
 
 pub(super) fn read(name: &str) -> Result<Value> {
-    load()?.remove(name).context("this case has no record: run `make parity-record` against a kubelet")
+    load()?.remove(name).context("this case has no record: run `make parity RECORD=1` against a kubelet")
 }
 
 /// Stores one observation, and drops those of cases that no longer exist.

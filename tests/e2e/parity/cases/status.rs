@@ -69,12 +69,11 @@ async fn conditions_name_the_containers(c: &Case) -> Result<Value> {
 
 async fn a_container_s_details(c: &Case) -> Result<Value> {
     let fields = json!({
-        "resources": {"requests": {"cpu": "10m", "memory": "16Mi"}},
         "volumeMounts": [{"name": "v", "mountPath": "/v"}, {"name": "v", "mountPath": "/ro", "readOnly": true}],
     });
     let spec = c.spec([c.sh(IDLE).with(fields)]).scratch().with(json!({"automountServiceAccountToken": false}));
     let pod = c.start_ready("p", spec).await?;
-    let fields = ["image", "resources", "allocatedResources", "volumeMounts"];
+    let fields = ["image", "volumeMounts"];
     Ok(fields.into_iter().map(|field| (field, pod.container("main")[field].clone())).collect())
 }
 

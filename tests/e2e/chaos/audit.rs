@@ -1,0 +1,157 @@
+//! Compares what the node says about each pod with what its containers recorded themselves.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fmt, fs};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::workload::{self, FINALIZER, LINES};
+use crate::harness::*;
+
+/// One start of a container, in its own words.
+#[derive(Debug)]
+struct Start {
+    token: String,
+    code: i64,
+}
+
+impl Start {
+    fn log(&self) -> String {
+        (1..=LINES).map(|line| format!("{} {line}\n", self.token)).collect()
+    }
+}
+
+pub(super) struct Audit<'a> {
+    c: &'a Case,
+    stage: &'a Stage<'a>,
+    killed_shims: BTreeSet<String>,
+    /// The number of starts that each checked pod had then, by UID.
+    checked: BTreeMap<String, usize>,
+    exit_codes: usize,
+    logs: usize,
+    losses: usize,
+    faults: Vec<String>,
+}
+
+impl<'a> Audit<'a> {
+    pub(super) fn new(c: &'a Case, stage: &'a Stage<'a>) -> Self {
+        let (killed_shims, checked, faults) = Default::default();
+        Self { c, stage, killed_shims, checked, exit_codes: 0, logs: 0, losses: 0, faults }
+    }
+
+    pub(super) fn note_killed_shim(&mut self, uid: String) {
+        self.killed_shims.insert(uid);
+    }
+
+    /// The UIDs of the pods that were checked.
+    pub(super) fn checked(&self) -> Vec<&str> {
+        self.checked.keys().map(String::as_str).collect()
+    }
+
+    pub(super) fn verdict(&self) -> Result<()> {
+        ensure!(self.faults.is_empty(), "{}", self.faults.join("\n"));
+        Ok(())
+    }
+
+    /// Deletes one of the Deployment's pods. Its log goes with it, so that is checked first.
+    pub(super) async fn retire(&mut self, pod: &Pod) -> Result<()> {
+        let starts = self.starts(pod.uid());
+        if let [only] = &starts[..]
+            && !self.killed_shims.contains(pod.uid())
+        {
+            let log = async || self.c.log(pod.name(), "main").await;
+            until(&format!("the whole log of {}", pod.name()), log, |log| *log == only.log()).await?;
+            self.logs += 1;
+        }
+        self.c.delete(&format!("pods/{}", pod.name())).await
+    }
+
+    /// Checks and deletes the pods that have ended, and returns the others.
+    pub(super) async fn collect(&mut self) -> Result<Vec<Pod>> {
+        let (ended, open): (Vec<_>, Vec<_>) = self.c.pods().await?.into_iter().partition(|pod| {
+            // A pod that is deleted before it is bound never has a phase of its own.
+            pod.has_ended() || (pod["spec"]["nodeName"].is_null() && !pod["metadata"]["deletionTimestamp"].is_null())
+        });
+        for pod in ended {
+            if !self.checked.contains_key(pod.uid()) {
+                let has_log = !workload::is_server(&pod) && !self.killed_shims.contains(pod.uid());
+                let log = if has_log { Some(self.c.log(pod.name(), "main").await?) } else { None };
+                let starts = self.starts(pod.uid());
+                if let Err(fault) = self.check(&pod, &starts, log) {
+                    self.faults.push(format!("{fault}: {pod:?} ({}) recorded {starts:?}", pod.uid()));
+                }
+                self.checked.insert(pod.uid().to_owned(), starts.len());
+            }
+            if pod["metadata"]["finalizers"].as_array().is_some_and(|all| all.contains(&json!(FINALIZER))) {
+                let path = format!("pods/{}", pod.name());
+                self.c.delete(&path).await?;
+                self.c.patch(&path, json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}})).await?;
+            }
+        }
+        Ok(open)
+    }
+
+    fn check(&mut self, pod: &Pod, starts: &[Start], log: Option<String>) -> Result<()> {
+        let attempts = pod.restarts("main") as usize + 1;
+        ensure!(starts.len() <= attempts, "an attempt started twice");
+        ensure!(pod["spec"]["restartPolicy"] != "Never" || attempts == 1, "restarted against its policy");
+        let shim_lived = !self.killed_shims.contains(pod.uid());
+        let (last, earlier) = (pod.end("main"), &pod.container("main")["lastState"]["terminated"]);
+        if starts.is_empty() && workload::is_server(pod) {
+            // It was deleted before it ran.
+            return Ok(());
+        }
+        ensure!(last.is_object(), "the pod has ended and its container has not");
+        ensure!(!shim_lived || starts.len() == attempts, "an attempt was counted and never ran");
+
+        let mut starts = starts.iter().rev();
+        if let Some(log) = log {
+            ensure!(starts.clone().next().is_some_and(|start| start.log() == log), "a wrong log: {log:?}");
+            self.logs += 1;
+        }
+        for end in [last, earlier].into_iter().filter(|end| end.is_object()) {
+            if is_loss(end) {
+                ensure!(!shim_lived, "an outcome was lost though the shim lived");
+                // A lost attempt may not have come as far as its record, so the ones before cannot be paired up.
+                self.losses += 1;
+                break;
+            }
+            ensure!(starts.next().is_some_and(|start| end["exitCode"] == start.code), "a wrong exit code");
+            self.exit_codes += 1;
+        }
+        Ok(())
+    }
+
+    /// Checks that no pod has started anything since it was reported as ended, and that none went unseen.
+    pub(super) fn check_nothing_started_since(&self) -> Result<()> {
+        for file in fs::read_dir(&self.stage.folder)? {
+            let uid = file?.file_name().to_string_lossy().into_owned();
+            let starts = self.starts(&uid);
+            ensure!(self.checked.get(&uid) == Some(&starts.len()), "pod {uid} ran after its end: {starts:?}");
+        }
+        Ok(())
+    }
+
+    fn starts(&self, uid: &str) -> Vec<Start> {
+        let records = fs::read_to_string(self.stage.folder.join(uid)).unwrap_or_default();
+        let start = |line: &str| {
+            let (token, code) = line.split_once(' ').expect("a token and a code");
+            Start { token: token.to_owned(), code: code.parse().expect("a code") }
+        };
+        records.lines().map(start).collect()
+    }
+}
+
+fn is_loss(end: &Value) -> bool {
+    end["reason"] == "ContainerStatusUnknown" && end["exitCode"] == 137
+}
+
+impl fmt::Display for Audit<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { checked, exit_codes, logs, losses, .. } = self;
+        let (pods, starts) = (checked.len(), checked.values().sum::<usize>());
+        write!(f, "{pods} pods, {starts} starts; {exit_codes} exit codes and {logs} logs compared; ")?;
+        write!(f, "{losses} outcomes reported as lost, each with its shim")
+    }
+}

@@ -1,0 +1,61 @@
+//! The pods of the chaos test.
+//!
+//! Each start appends `TOKEN CODE` to a file named after the pod's UID: a new random word, and the code that this start
+//! will exit with. It prints the token on each of its lines, so a log or an exit code can be traced to one start.
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+pub(super) const COMPLETIONS: u64 = 5;
+pub(super) const REPLICAS: u64 = 3;
+pub(super) const LINES: usize = 20;
+
+/// Keeps a pod until it has been checked.
+pub(super) const FINALIZER: &str = "example.com/audit";
+
+/// `code` is a shell expression, which may use `$starts`, the number of earlier starts.
+fn recording(stage: &Stage, code: &str, then: &str) -> Value {
+    stage.container(&format!(
+        r#"read token < /proc/sys/kernel/random/uuid; starts=$(cat /stage/$POD_UID 2>/dev/null | wc -l); code=$(({code}))
+        trap 'stop=1' TERM; echo $token $code >> /stage/$POD_UID
+        for line in $(seq {LINES}); do echo $token $line; [ $((line % 5)) = 0 ] && sleep 0.2; done
+        {then}
+        exit $code"#
+    ))
+}
+
+fn template(stage: &Stage, container: Value, policy: &str, role: &str) -> Value {
+    let metadata = json!({"labels": {"role": role}, "finalizers": [FINALIZER]});
+    json!({"metadata": metadata, "spec": stage.spec(container).restarting(policy).grace(600)})
+}
+
+/// A Job whose pods either end for good, each with a code of its own, or fail once and then succeed.
+pub(super) fn job(stage: &Stage, rng: &mut Rng) -> Value {
+    let code = rng.u8(1..25);
+    let spec = if rng.bool() {
+        let container = recording(stage, &format!("JOB_COMPLETION_INDEX * {code}"), "");
+        json!({"backoffLimitPerIndex": 0, "template": template(stage, container, "Never", "task")})
+    } else {
+        let container = recording(stage, &format!("starts == 0 ? {code} : 0"), "");
+        json!({"backoffLimit": 1000, "template": template(stage, container, "OnFailure", "task")})
+    };
+    json!({"spec": spec.with(json!({"completionMode": "Indexed", "completions": COMPLETIONS, "parallelism": COMPLETIONS}))})
+}
+
+pub(super) fn has_ended(job: &Value) -> bool {
+    let mut conditions = job["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| condition["type"] == "Complete" || condition["type"] == "Failed")
+}
+
+/// A Deployment whose pods run until they are asked to stop.
+pub(super) fn deployment(stage: &Stage) -> Value {
+    let container = recording(stage, "100 + starts % 20", r#"until [ "$stop" ]; do sleep 0.5; done"#);
+    let template = template(stage, container, "Always", "server");
+    json!({"spec": {"replicas": REPLICAS, "selector": {"matchLabels": {"role": "server"}}, "template": template}})
+}
+
+pub(super) fn is_server(pod: &Pod) -> bool {
+    pod["metadata"]["labels"]["role"] == "server"
+}

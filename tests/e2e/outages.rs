@@ -1,0 +1,324 @@
+//! Pods come through outages of the API server and of the backend, a full disk and damaged files.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use futures::{AsyncBufReadExt, StreamExt};
+use http::Method;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+
+use crate::harness::*;
+
+pub(crate) fn tests() -> Vec<Test> {
+    vec![
+        test!(statuses_that_the_node_controller_overwrote_are_restored),
+        test!(api_server_down),
+        test!(api_server_hung),
+        test!(api_server_throttles),
+        test!(watch_history_is_lost),
+        test!(the_lease_goes_first),
+        test!(a_backend_outage_stops_new_pods_and_evicts_nothing),
+        test!(a_full_disk_harms_only_new_pods_and_says_so).needs_root("it mounts a small file system"),
+        test!(a_torn_state_file_harms_only_its_pod_and_says_so),
+    ]
+}
+
+/// Checks that pods live their lives between `begin` and `end`, and that their statuses then catch up.
+async fn outage(
+    c: &Case,
+    stage: &Stage<'_>,
+    begin: impl AsyncFnOnce() -> Result<()>,
+    end: impl AsyncFnOnce() -> Result<()>,
+) -> Result<()> {
+    let (steady, ..) = tokio::try_join!(
+        stage.start_puppet("steady", "Always"),
+        stage.start_puppet("ends", "Never"),
+        stage.start_puppet("crashes", "Always"),
+        stage.start("sickens", stage.spec(stage.probed("liveness")).restarting("Always")),
+    )?;
+    begin().await?;
+    stage.set_sick("sickens", true)?;
+    tokio::try_join!(stage.exit("ends", 42), stage.exit("crashes", 43))?;
+    tokio::try_join!(stage.started("crashes", 2), stage.started("sickens", 2))?;
+    stage.set_sick("sickens", false)?;
+    end().await?;
+
+    assert_eq!(c.ended("ends").await?.end("main")["exitCode"], 42);
+    let crashed = c.wait("crashes", |pod| pod.restarts("main") == 1 && pod.is_ready()).await?;
+    assert_eq!(crashed.container("main")["lastState"]["terminated"]["exitCode"], 43);
+    c.wait("sickens", |pod| pod.is_ready() && pod.restarts("main") + 1 == stage.starts("sickens") as u64).await?;
+    assert_eq!(c.ready("steady").await?.container("main"), steady.container("main"));
+    stage.say("steady", "never reaped").await?;
+    assert_eq!(["steady", "ends", "crashes"].map(|name| stage.starts(name)), [1, 1, 2]);
+    // The watch works again.
+    assert_eq!(c.output("later", c.spec([c.sh("echo ran")])).await?, ["ran"]);
+    Ok(())
+}
+
+/// Waits until the node's log says that it has met the outage.
+async fn noticed(node: &Node) -> Result<()> {
+    until("the node to notice", async || Ok(node.program.log()), |log| log.contains("cannot renew the lease"))
+        .await
+        .map(drop)
+}
+
+async fn api_server_down() -> Result<()> {
+    let cluster = Cluster::private(&[]).await?;
+    let node = cluster.node(Backend::Local).start().await?;
+    let begin = async || {
+        cluster.api_server().kill().await;
+        noticed(&node).await
+    };
+    let end = async || {
+        // Not even a new process takes silence for an empty list.
+        node.program.start().await?;
+        cluster.api_server().start().await?;
+        cluster.ready().await
+    };
+    node.play(async |c, stage| outage(c, stage, begin, end).await).await
+}
+
+async fn api_server_hung() -> Result<()> {
+    let cluster = Cluster::private(&[]).await?;
+    let node = cluster.node(Backend::Local).start().await?;
+    let begin = async || {
+        cluster.api_server().signal(Signal::STOP);
+        noticed(&node).await
+    };
+    let end = async || {
+        cluster.api_server().signal(Signal::CONT);
+        cluster.ready().await
+    };
+    node.play(async |c, stage| outage(c, stage, begin, end).await).await
+}
+
+const FLOW_CONTROL: &str = "/apis/flowcontrol.apiserver.k8s.io/v1";
+
+/// Gives all of a user's requests a single seat in the API server, and no queue for it.
+async fn confine(c: &Case, user: &str) -> Result<()> {
+    let metadata = json!({"name": c.namespace});
+    let limits =
+        json!({"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}});
+    let level = json!({"metadata": metadata, "spec": {"type": "Limited", "limited": limits}});
+    c.post(&format!("{FLOW_CONTROL}/prioritylevelconfigurations"), level).await?;
+    let everything =
+        json!({"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "namespaces": ["*"], "clusterScope": true});
+    let rule = json!({"subjects": [{"kind": "User", "user": {"name": user}}], "resourceRules": [everything]});
+    let schema = json!({"matchingPrecedence": 50, "priorityLevelConfiguration": metadata, "rules": [rule]});
+    c.post(&format!("{FLOW_CONTROL}/flowschemas"), json!({"metadata": metadata, "spec": schema})).await.map(drop)
+}
+
+async fn api_server_throttles() -> Result<()> {
+    let cluster = shared().await?;
+    let node = cluster.node(Backend::Local).start().await?;
+    let user = format!("system:node:{}", node.name);
+    let kubeconfig = format!("--kubeconfig={}", cluster.user(&user, "system:nodes")?.kubeconfig.display());
+    node.play(async |c, stage| {
+        // A request whose body never ends sits in the seat.
+        let (begun, begins) = tokio::sync::oneshot::channel();
+        let occupy = async {
+            begins.await?;
+            loop {
+                let path = format!("/api/v1/namespaces/{}/events", c.namespace);
+                let mut request = c.command(&[&kubeconfig, "create", "--raw", &path, "-f", "-"]).spawn()?;
+                let mut body = request.stdin.take().context("no input")?;
+                body.write_all(b"{").await?;
+                request.wait().await?;
+            }
+        };
+        let begin = async || {
+            confine(c, &user).await?;
+            begun.send(()).ok();
+            noticed(&node).await
+        };
+        let end = async || {
+            let metrics = c.request(Method::GET, "/metrics", None).await?;
+            let mut refusals =
+                metrics.lines().filter(|line| line.starts_with("apiserver_flowcontrol_rejected_requests"));
+            assert!(refusals.any(|line| line.contains(&c.namespace)), "the API server sent no 429");
+            c.delete(&format!("{FLOW_CONTROL}/flowschemas/{}", c.namespace)).await
+        };
+        tokio::select! {
+            outcome = outage(c, stage, begin, end) => outcome,
+            failure = occupy => failure,
+        }
+    })
+    .await
+}
+
+async fn watch_history_is_lost() -> Result<()> {
+    let cluster = Cluster::private(&[]).await?;
+    let (node, link) = cluster.linked_node().await?;
+    node.play(async |c, stage| {
+        let doomed = stage.start_puppet("doomed", "Always").await?;
+        let begin = async || {
+            link.cut();
+            let version = c.get("pods").await?["metadata"]["resourceVersion"].take();
+            c.delete("pods/doomed?gracePeriodSeconds=0").await?;
+            // A new API server's history begins at its start.
+            cluster.api_server().start().await?;
+            cluster.ready().await?;
+            let watch =
+                format!("pods?watch=true&timeoutSeconds=1&resourceVersion={}", version.as_str().unwrap_or_default());
+            let replay = async || c.request(Method::GET, &watch, None).await;
+            until("410 Gone", replay, |reply| reply.contains(r#""code":410"#)).await?;
+            stage.say("doomed", "not known to be deleted").await
+        };
+        let end = async || {
+            link.mend();
+            Ok(())
+        };
+        outage(c, stage, begin, end).await?;
+        // No event ever told of this deletion.
+        node.cleared_of(&[doomed.uid()]).await
+    })
+    .await
+}
+
+fn condition<'a>(node: &'a Value, kind: &str) -> &'a Value {
+    let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+async fn statuses_that_the_node_controller_overwrote_are_restored() -> Result<()> {
+    let (node, link) = shared().await?.linked_node().await?;
+    node.play(async |c, stage| {
+        let before = stage.start_puppet("p", "Always").await?;
+        link.cut();
+        c.wait("p", |pod| !pod.is_ready()).await?;
+        assert_eq!(condition(&c.get(&c.node_path()).await?, "Ready")["status"], "Unknown");
+        link.mend();
+        assert_eq!(c.ready("p").await?.container("main"), before.container("main"));
+        let is_well = |node: &Value| {
+            condition(node, "Ready")["status"] == "True" && condition(node, "DiskPressure")["status"] == "False"
+        };
+        until("the Node's conditions", async || c.get(&c.node_path()).await, is_well).await.map(drop)
+    })
+    .await
+}
+
+/// An object's place in the order of etcd's writes.
+fn revision(object: &Value) -> Result<u64> {
+    Ok(object["metadata"]["resourceVersion"].as_str().context("no resourceVersion")?.parse()?)
+}
+
+async fn the_lease_goes_first() -> Result<()> {
+    let (node, link) = shared().await?.linked_node().await?;
+    node.play(async |c, stage| {
+        let names = ["a", "b", "c", "d", "e", "f"];
+        try_join_all(names.map(|name| stage.start_puppet(name, "Never"))).await?;
+        link.cut();
+        noticed(&node).await?;
+        try_join_all(names.map(|name| stage.exit(name, 0))).await?;
+
+        let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+        let watch = http::Request::get(format!("{leases}?watch=true&fieldSelector=metadata.name={}", node.name));
+        let mut versions = Box::pin(c.client.request_stream(watch.body(Vec::new())?).await?.lines());
+        within("the stale Lease", versions.next()).await?;
+        link.mend();
+        let renewal = within("a renewal", versions.next()).await?.context("the watch ended")??;
+        let renewal = revision(&serde_json::from_str::<Value>(&renewal)?["object"])?;
+        for name in names {
+            assert!(revision(&c.ended(name).await?.0)? > renewal, "the status of {name} went before the Lease");
+        }
+        Ok(())
+    })
+    .await
+}
+
+async fn a_backend_outage_stops_new_pods_and_evicts_nothing() -> Result<()> {
+    let node = shared().await?.node(Backend::Local).start().await?;
+    node.play(async |c, stage| {
+        // As ordinary pods do, these tolerate nothing but the node's own taint.
+        let ordinary = json!({"tolerations": [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}]});
+        let old = stage.start("old", stage.spec(stage.puppet()).with(ordinary.clone())).await?;
+        // As when the disk that holds them drops out.
+        let (pods, away) = (node.pod_folder(""), node.root.join("away"));
+        fs::rename(&pods, &away)?;
+
+        let taint = json!({"key": "node.kubernetes.io/network-unavailable", "effect": "NoSchedule"});
+        let is_tainted = |node: &Value| {
+            let mut taints = node["spec"]["taints"].as_array().into_iter().flatten();
+            taints.any(|other| other["key"] == taint["key"] && other["effect"] == taint["effect"])
+        };
+        let object = until("the taint", async || c.get(&c.node_path()).await, is_tainted).await?;
+        assert_eq!(condition(&object, "Ready")["status"], "True");
+        assert_eq!(condition(&object, "NetworkUnavailable")["reason"], "BackendUnavailable");
+        c.start("new", c.spec([c.sh(IDLE)]).with(ordinary)).await?;
+        c.wait("new", |pod| pod.condition("PodScheduled") == "False Unschedulable").await?;
+        c.stays("old", Duration::from_secs(3), |pod| pod.is_ready() && pod["metadata"]["deletionTimestamp"].is_null())
+            .await?;
+
+        fs::rename(away, pods)?;
+        c.ready("new").await?;
+        assert_eq!(c.pod("old").await?.container("main"), old.container("main"));
+        stage.say("old", "still running").await
+    })
+    .await
+}
+
+async fn a_full_disk_harms_only_new_pods_and_says_so() -> Result<()> {
+    let disk = scratch("disk");
+    output("mount", &["-t", "tmpfs", "-o", "size=32m", "tmpfs", &disk.to_string_lossy()]).await?;
+    let node = shared().await?.node(Backend::Local).flag(format!("--root-dir={}/root", disk.display())).start().await?;
+    node.play(async |c, stage| {
+        let (steady, _) =
+            tokio::try_join!(stage.start_puppet("steady", "Always"), stage.start_puppet("ends", "Never"))?;
+        fs::write(disk.join("filler"), vec![1; 32 << 20]).expect_err("the disk should be full");
+
+        c.start("new", stage.spec(stage.puppet())).await?;
+        let says_why =
+            |events: &Vec<Value>| events.iter().any(|event| event["message"].to_string().contains("No space left"));
+        until("the cause", async || c.events("new").await, says_why).await?;
+        stage.say("steady", &"a line with no room for it ".repeat(1000)).await?;
+        stage.exit("ends", 42).await?;
+        assert_eq!(c.ended("ends").await?.end("main")["exitCode"], 42);
+        let pressure = async || Ok(condition(&c.get(&c.node_path()).await?, "DiskPressure")["status"].clone());
+        until("DiskPressure", pressure, |status| status == "True").await?;
+
+        fs::remove_file(disk.join("filler"))?;
+        c.ready("new").await?;
+        stage.say("steady", "room again").await?;
+        c.logged("steady", "main", "room again").await?;
+        assert_eq!(c.pod("steady").await?.container("main"), steady.container("main"));
+        stage.started("new", 1).await?;
+        assert_eq!(["steady", "ends", "new"].map(|name| stage.starts(name)), [1, 1, 1]);
+        Ok(())
+    })
+    .await
+}
+
+async fn a_torn_state_file_harms_only_its_pod_and_says_so() -> Result<()> {
+    let node = shared().await?.node(Backend::Local).start().await?;
+    node.play(async |c, stage| {
+        let start = |name| stage.start_puppet(name, "Never");
+        let (whole, lost, alive) = tokio::try_join!(start("whole"), start("lost"), start("alive"))?;
+        node.program.kill().await;
+        // Its shim would remember the end.
+        stage.exit("lost", 42).await?;
+        residue::stopped(lost.uid()).await?;
+        node.kill_shim(lost.uid())?;
+        for file in [&lost, &alive].into_iter().flat_map(|pod| residue::below(&node.pod_folder(pod.uid()))) {
+            if file.extension().is_some_and(|extension| extension == "json") {
+                let text = fs::read(&file)?;
+                fs::write(file, &text[..text.len() / 2])?;
+            }
+        }
+        node.program.start().await?;
+
+        let ended = c.ended("lost").await?;
+        assert_eq!(ended.end("main")["reason"], "ContainerStatusUnknown");
+        assert!(node.program.log().contains("a state file is damaged"));
+        // Where the shim lives, so does the pod.
+        stage.exit("alive", 43).await?;
+        assert_eq!(c.ended("alive").await?.end("main")["exitCode"], 43);
+        stage.say("whole", "untouched").await?;
+        assert_eq!(c.pod("whole").await?.container("main"), whole.container("main"));
+        assert_eq!(["whole", "lost", "alive"].map(|name| stage.starts(name)), [1, 1, 1]);
+        Ok(())
+    })
+    .await
+}
