@@ -66,39 +66,44 @@ impl Cni {
         ports: &[ContainerPort],
         record: &Path,
     ) -> Result<Vec<IpAddr>> {
-        self.del(record, Some(netns)).await?;
-        let attachment = Attachment {
-            version: RECORD_VERSION,
-            pod: pod.clone(),
-            network: self.network.clone(),
-            bin_dir: self.bin_dir.clone(),
-            port_mappings: ports.iter().filter_map(port_mapping).collect(),
-        };
+        self.del(pod, record, Some(netns)).await?;
+        let attachment = self.attachment(pod, ports);
         append_line(record, json!(attachment), true).await?;
         let added = attachment.add(netns, record).await;
         if added.is_err()
-            && let Err(error) = self.del(record, Some(netns)).await
+            && let Err(error) = self.del(pod, record, Some(netns)).await
         {
             tracing::warn!(pod = %pod.uid, %error, "a failed network attachment will be undone later");
         }
         added
     }
 
+    fn attachment(&self, pod: &PodRef, ports: &[ContainerPort]) -> Attachment {
+        Attachment {
+            version: RECORD_VERSION,
+            pod: pod.clone(),
+            network: self.network.clone(),
+            bin_dir: self.bin_dir.clone(),
+            port_mappings: ports.iter().filter_map(port_mapping).collect(),
+        }
+    }
+
     /// Undoes what `record` tells of, then deletes it. Pass `netns` while the namespace still exists.
-    pub(crate) async fn del(&self, record: &Path, netns: Option<&Path>) -> Result<()> {
+    pub(crate) async fn del(&self, pod: &PodRef, record: &Path, netns: Option<&Path>) -> Result<()> {
         let text = match tokio::fs::read(record).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             text => text.map_err(|error| record_error(record, error))?,
         };
         let mut lines = text.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
-        // No plugin runs before the first line is whole.
-        if let Some(first) = lines.next() {
-            let attachment: Attachment = serde_json::from_slice(first).map_err(|error| record_error(record, error))?;
-            if attachment.version != RECORD_VERSION {
-                return Err(record_error(record, "a newer version of Outrigger wrote it"));
-            }
-            attachment.del(netns, lines.next().and_then(|line| serde_json::from_slice(line).ok())).await?;
+        let attachment = match lines.next() {
+            Some(first) => serde_json::from_slice(first).map_err(|error| record_error(record, error))?,
+            // A torn record may stand for an address, and plugins accept a DEL of what they never added.
+            None => self.attachment(pod, &[]),
+        };
+        if attachment.version != RECORD_VERSION {
+            return Err(record_error(record, "a newer version of Outrigger wrote it"));
         }
+        attachment.del(netns, lines.next().and_then(|line| serde_json::from_slice(line).ok())).await?;
         match tokio::fs::remove_file(record).await {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(record_error(record, error)),
             _ => Ok(()),

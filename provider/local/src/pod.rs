@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outrigger_contract::{Attempt, AttemptId, Error, Exit, PodUid, Result};
+use outrigger_contract::{Attempt, AttemptId, Error, Exit, PodRef, PodUid, Result};
 use rustix::io::Errno;
 use rustix::net::SocketAddrUnix;
 use tokio::io::Interest;
@@ -185,7 +185,9 @@ impl Pod {
         self.bury().await?;
         if self.dir.network().try_exists()? {
             let path = network.as_ref().map(tree::public_path_of);
-            self.node.cni()?.del(&self.dir.network(), path.as_deref()).await?;
+            // Plugins know a pod by its UID.
+            let pod = PodRef { uid: self.uid.clone(), namespace: "unknown".into(), name: self.uid.as_str().into() };
+            self.node.cni()?.del(&pod, &self.dir.network(), path.as_deref()).await?;
         }
         Ok(())
     }

@@ -9,6 +9,10 @@ use super::*;
 
 const RESULT: &str = r#"{"interfaces":[{"name":"br0"},{"name":"eth0"}],"ips":[{"address":"10.1.0.1/24","interface":0},{"address":"fd00::2/64"},{"address":"10.1.0.2/24","interface":1},{"address":"10.1.0.3/24"}]}"#;
 
+fn pod() -> PodRef {
+    PodRef { uid: PodUid::new("u-1").unwrap(), namespace: "n".into(), name: "p".into() }
+}
+
 struct Fixture {
     folder: TempDir,
     cni: Cni,
@@ -38,10 +42,9 @@ impl Fixture {
     }
 
     async fn add(&self) -> Result<Vec<IpAddr>> {
-        let pod = PodRef { uid: PodUid::new("u-1").unwrap(), namespace: "n".into(), name: "p".into() };
         let ports =
             [Some(8080), None].map(|host_port| ContainerPort { container_port: 80, host_port, ..<_>::default() });
-        self.cni.add(&pod, Path::new("/ns"), &ports, &self.record).await
+        self.cni.add(&pod(), Path::new("/ns"), &ports, &self.record).await
     }
 
     fn read(&self, name: &str) -> String {
@@ -66,7 +69,7 @@ async fn a_chain_is_added_in_order_and_deleted_in_reverse_from_the_record() {
 
     fixture.cni.network.plugins.clear();
     for _ in 0..2 {
-        fixture.cni.del(&fixture.record, None).await.unwrap();
+        fixture.cni.del(&pod(), &fixture.record, None).await.unwrap();
     }
     assert_eq!(fixture.read("calls"), "first ADD /ns\nsecond ADD /ns\nsecond DEL\nfirst DEL\n");
     assert_eq!(fixture.input("second.DEL"), second);
@@ -85,20 +88,20 @@ async fn a_failure_shows_the_plugins_words_and_is_undone() {
 async fn a_failed_deletion_runs_the_other_plugins_and_keeps_the_record() {
     let fixture = Fixture::new("[ $CNI_COMMAND = ADD ] || { echo crashed >&2; exit 2; }");
     fixture.add().await.unwrap();
-    let error = fixture.cni.del(&fixture.record, None).await.unwrap_err().to_string();
+    let error = fixture.cni.del(&pod(), &fixture.record, None).await.unwrap_err().to_string();
     assert!(error.ends_with("exit status: 2: crashed"), "{error}");
     assert!(fixture.read("calls").ends_with("first DEL\n") && fixture.record.exists());
 }
 
 #[tokio::test]
-async fn a_torn_record_is_replaced_and_an_earlier_attachment_is_undone() {
+async fn a_torn_record_and_an_earlier_attachment_are_both_undone() {
     let fixture = Fixture::new("");
     fs::write(&fixture.record, r#"{"version":"#).unwrap();
     fixture.add().await.unwrap();
     fixture.add().await.unwrap();
     let calls = fixture.read("calls");
     let verbs: Vec<_> = calls.lines().filter_map(|call| call.strip_prefix("first ")).collect();
-    assert_eq!(verbs, ["ADD /ns", "DEL /ns", "ADD /ns"]);
+    assert_eq!(verbs, ["DEL /ns", "ADD /ns", "DEL /ns", "ADD /ns"]);
 }
 
 #[test]
