@@ -25,6 +25,10 @@ mod streams;
 mod tracing;
 
 fn main() -> std::process::ExitCode {
+    // The kit opens `local` in this process, which so becomes its shims' program.
+    if let Some(code) = outrigger_local::dispatch() {
+        return code;
+    }
     let mut tests = Vec::new();
     tests.extend(chaos::tests());
     tests.extend(outages::tests());
