@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use outrigger_contract::{DesiredPod, Event, EventKind, PodRef, PodReport, Reporter, Stop};
+use outrigger_contract::{DesiredPod, Event, EventKind, PastSpan, PodRef, PodReport, Reporter, Stop};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::Span;
@@ -184,5 +184,9 @@ impl Reporter for Entry {
 
     fn trace(&self, span: Span) -> Span {
         self.with(|inner| inner.steps.trace).adopt(span, &self.id, &self.sync.parts.identity.node)
+    }
+
+    fn trace_past(&self, span: PastSpan) {
+        self.with(|inner| inner.steps.trace).adopt_past(span, &self.id, &self.sync.parts.identity.node);
     }
 }

@@ -3,14 +3,14 @@
 mod pod_trace;
 mod sampling;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 use opentelemetry::trace::TracerProvider as _;
 use opentelemetry_otlp::{SpanExporter, WithTonicConfig};
 use opentelemetry_sdk::Resource;
-use opentelemetry_sdk::trace::SdkTracerProvider;
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use tracing::{Level, Metadata, Span};
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::{Layer, SubscriberExt};
@@ -21,7 +21,8 @@ pub(crate) use self::pod_trace::{PodTrace, identify, pod_span};
 /// How long a dead collector may delay the exit.
 const FLUSH_LIMIT: Duration = Duration::from_secs(3);
 
-static EXPORTING: AtomicBool = AtomicBool::new(false);
+/// Set if spans are exported.
+static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Logs")]
@@ -84,11 +85,11 @@ pub(crate) fn start(options: &LogOptions, runtime: &tokio::runtime::Handle) -> a
     };
     let provider = exporter(runtime).context("the OTEL_EXPORTER_OTLP variables cannot be used")?.map(provider);
     let spans = provider.as_ref().map(|provider| {
-        let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("outrigger"));
+        let tracer = TRACER.get_or_init(|| provider.tracer("outrigger"));
+        let layer = tracing_opentelemetry::layer().with_tracer(tracer.clone());
         let layer = layer.with_location(false).with_threads(false).with_target(false).with_tracked_inactivity(false);
         layer.with_filter(filter_fn(|meta| *meta.level() <= Level::INFO && is_wanted(meta)))
     });
-    EXPORTING.store(provider.is_some(), Ordering::Relaxed);
     let subscriber = tracing_subscriber::registry().with(lines.with_filter(printed)).with(spans);
     // A program that embeds the node may have installed its own, which then stays.
     let _ = subscriber.try_init();
@@ -157,7 +158,7 @@ fn provider(exporter: SpanExporter) -> SdkTracerProvider {
 }
 
 fn is_exporting() -> bool {
-    EXPORTING.load(Ordering::Relaxed)
+    TRACER.get().is_some()
 }
 
 /// Gives the error status to a span that has declared the field `otel.status_description`.

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use opentelemetry::propagation::TextMapPropagator;
-use opentelemetry::trace::{SpanContext, TraceContextExt, TraceState};
-use opentelemetry::{Context, SpanId, TraceFlags, TraceId};
+use opentelemetry::trace::{Span as _, SpanBuilder, SpanContext, Status, TraceContextExt, TraceState, Tracer};
+use opentelemetry::{Context, KeyValue, SpanId, TraceFlags, TraceId};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use outrigger_contract::{PodRef, PodUid};
+use outrigger_contract::{PastSpan, PodRef, PodUid};
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
@@ -72,34 +72,54 @@ impl PodTrace {
         self.place(span, self.latest, pod, node)
     }
 
+    /// Exports a span that another process has timed, beneath the latest step.
+    pub(crate) fn adopt_past(&self, past: PastSpan, pod: &PodRef, node: &str) {
+        let Some(tracer) = super::TRACER.get() else { return };
+        let own = past.attributes.into_iter().map(|(key, value)| KeyValue::new(key, value));
+        let attributes = own.chain(identity(pod, node).map(|(key, value)| KeyValue::new(key, value)));
+        let builder = SpanBuilder::from_name(past.name).with_start_time(past.start).with_attributes(attributes);
+        let start = || tracer.build_with_context(builder, &self.context(self.latest));
+        let mut span = super::sampling::with_trace_id(TraceId::from_bytes(self.id), start);
+        span.set_status(past.error.map_or(Status::Unset, Status::error));
+        span.end_with_timestamp(past.end.into());
+    }
+
     /// What the pod's containers get as `TRACEPARENT`, if the pod joins a caller's trace.
     pub(crate) fn for_containers(&self) -> Option<String> {
         let (span, flags) = self.caller.and(self.latest)?;
         Some(format!("00-{}-{span}-{:02x}", TraceId::from_bytes(self.id), flags.to_u8()))
     }
 
+    fn context(&self, parent: Option<Parent>) -> Context {
+        parent.map_or_else(Context::new, |(span, flags)| {
+            let (id, remote) = (TraceId::from_bytes(self.id), parent == self.caller);
+            Context::new().with_remote_span_context(SpanContext::new(id, span, flags, remote, TraceState::NONE))
+        })
+    }
+
     fn place(&self, span: Span, parent: Option<Parent>, pod: &PodRef, node: &str) -> Span {
         if super::is_exporting() {
-            let id = TraceId::from_bytes(self.id);
-            let context = parent.map_or_else(Context::new, |(span, flags)| {
-                let remote = parent == self.caller;
-                Context::new().with_remote_span_context(SpanContext::new(id, span, flags, remote, TraceState::NONE))
-            });
             // It fails only for a span that is disabled or has been entered, which then keeps its own place.
-            let _ = span.set_parent(context);
-            super::sampling::with_trace_id(id, || span.context());
+            let _ = span.set_parent(self.context(parent));
+            super::sampling::with_trace_id(TraceId::from_bytes(self.id), || span.context());
         }
         identify(span, pod, node)
     }
 }
 
+fn identity(pod: &PodRef, node: &str) -> [(&'static str, String); 4] {
+    [
+        ("k8s.pod.uid", pod.uid.to_string()),
+        ("k8s.pod.name", pod.name.to_string()),
+        ("k8s.namespace.name", pod.namespace.to_string()),
+        ("k8s.node.name", node.to_owned()),
+    ]
+}
+
 /// Names the pod and its node on `span`.
 pub(crate) fn identify(span: Span, pod: &PodRef, node: &str) -> Span {
     if super::is_exporting() {
-        span.set_attribute("k8s.pod.uid", pod.uid.to_string());
-        span.set_attribute("k8s.pod.name", pod.name.clone());
-        span.set_attribute("k8s.namespace.name", pod.namespace.clone());
-        span.set_attribute("k8s.node.name", node.to_owned());
+        identity(pod, node).into_iter().for_each(|(key, value)| span.set_attribute(key, value));
     }
     span
 }

@@ -32,7 +32,7 @@ pub use k8s_openapi::api::core::v1 as k8s;
 pub use node::{Backend, NodeFacts, NodeIdentity, NodeProfile, Pressure, Resources};
 pub use pod::{AttemptId, DesiredPod, Manifest, PodRef, PodUid, Stop};
 pub use provider::Provider;
-pub use report::{Cause, ContainerReport, ContainerState, Event, EventKind, Exit, PodReport, Reporter};
+pub use report::{Cause, ContainerReport, ContainerState, Event, EventKind, Exit, PastSpan, PodReport, Reporter};
 pub use runtime::{Attempt, Check, Runtime, Sandbox, Signal, Started};
 pub use spec::{ContainerSpec, Image, ImageRequest, Mount, SandboxSpec, Volume, VolumeFile, VolumeSource};
 pub use support::{Feature, Support};

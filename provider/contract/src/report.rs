@@ -20,6 +20,34 @@ pub trait Reporter: Send + Sync {
     fn trace(&self, span: tracing::Span) -> tracing::Span {
         span
     }
+
+    /// Puts a step that another process has timed into the pod's trace, in the same place as [`Reporter::trace`].
+    fn trace_past(&self, span: PastSpan) {
+        let _ = span;
+    }
+}
+
+/// A span that has ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PastSpan {
+    /// Such as `image.pull`.
+    pub name: String,
+    /// When it began.
+    pub start: Timestamp,
+    /// When it ended.
+    pub end: Timestamp,
+    /// Names and values.
+    pub attributes: Vec<(String, String)>,
+    /// Why the step failed, if it did.
+    pub error: Option<String>,
+}
+
+impl PastSpan {
+    /// A step that succeeded.
+    pub fn new(name: impl Into<String>, start: Timestamp, end: Timestamp) -> Self {
+        Self { name: name.into(), start, end, attributes: Vec::new(), error: None }
+    }
 }
 
 /// A snapshot of a pod.
