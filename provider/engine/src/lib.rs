@@ -14,3 +14,4 @@ mod tests;
 pub use engine::Engine;
 pub use files::write_files;
 pub use polled::Poller;
+pub use resolve::ask_for_inputs;

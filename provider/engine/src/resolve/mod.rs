@@ -59,6 +59,20 @@ pub(crate) async fn image_request(
     request
 }
 
+/// Asks `inputs` every question that an engine would ask for the pod, and drops the answers.
+///
+/// For a backend whose engine runs where the cluster cannot be reached: it notes the answers and sends them along.
+pub async fn ask_for_inputs(pod: &Pod, inputs: &dyn Inputs) {
+    let ephemeral = spec(pod).ephemeral_containers.iter().flatten().filter_map(|one| find_container(pod, &one.name));
+    let variables = lasting_containers(pod).cloned().chain(ephemeral).map(|container| async move {
+        drop(env::variables(pod, &container, &[], inputs, &mut expand::Budget::new()).await);
+    });
+    let variables: Vec<_> = variables.collect();
+    let pull_secrets = spec(pod).image_pull_secrets.iter().flatten().filter(|secret| !secret.name.is_empty());
+    let pull_secrets: Vec<_> = pull_secrets.map(|secret| inputs.secret(&secret.name)).collect();
+    futures::future::join3(volumes(pod, inputs), join_all(variables), join_all(pull_secrets)).await;
+}
+
 fn spec(pod: &Pod) -> &PodSpec {
     static EMPTY: LazyLock<PodSpec> = LazyLock::new(PodSpec::default);
     pod.spec.as_ref().unwrap_or_else(|| &EMPTY)
