@@ -228,6 +228,9 @@ pub(crate) struct Bind {
     pub(crate) sub_path: PathBuf,
     pub(crate) target: PathBuf,
     pub(crate) read_only: bool,
+    /// A device file that must work.
+    #[serde(default)]
+    pub(crate) device: bool,
 }
 
 #[cfg(test)]

@@ -66,7 +66,8 @@ impl LocalSandbox {
             let missing = || plan::config_error(format!("the volume {:?} is not ready", mount.volume));
             let source = self.volumes.lock().get(&mount.volume).cloned().ok_or_else(missing)?;
             let (sub_path, target) = (mount.sub_path.clone(), plan::absolute(&mount.path));
-            plan.binds.push(Bind { source, sub_path, target, read_only: mount.read_only });
+            let device = node.settings.devices.contains(&source);
+            plan.binds.push(Bind { source, sub_path, target, read_only: mount.read_only, device });
         }
         if spec.attempt.number == 0 {
             for note in policy::unenforced(&node.machine, &pod, &spec.container, &plan) {

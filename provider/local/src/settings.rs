@@ -56,6 +56,9 @@ pub struct Settings {
     pub container_log_max_files: u32,
     /// Registries and the collection of unused images.
     pub images: outrigger_image::Settings,
+    /// Device files that work where a `hostPath` mounts them, given no device cgroup. Not a key of the file.
+    #[serde(skip)]
+    pub devices: Vec<PathBuf>,
 }
 
 impl Default for Settings {
@@ -75,6 +78,7 @@ impl Default for Settings {
             container_log_max_size: "10Mi".into(),
             container_log_max_files: 5,
             images: outrigger_image::Settings::default(),
+            devices: Vec::new(),
         }
     }
 }

@@ -114,7 +114,7 @@ impl Stage {
             {
                 let _ = tree::make_beneath(sources[outer].as_fd(), inner, tree::kind(source)? != FileType::Directory);
             }
-            self.add(source.as_fd(), &bind.target, flags(bind.read_only))?;
+            self.add(source.as_fd(), &bind.target, if bind.device { 0 } else { flags(bind.read_only) })?;
         }
         self.mounts.sort_by_key(|mount| mount.target.components().count());
         Ok(())
