@@ -45,7 +45,7 @@ build:
 	$(CARGO) build --workspace --locked --bins --examples
 
 tools:
-	@tests/tools/install cluster test
+	@tests/tools/install cluster test hpc
 
 cluster-tools:
 	@tests/tools/install cluster

@@ -38,6 +38,8 @@ pub(crate) enum BackendName {
     Local,
     /// Runs nothing.
     Mock,
+    /// A job of a Slurm cluster for each pod.
+    Slurm,
 }
 
 impl BackendName {
@@ -58,7 +60,9 @@ impl BackendName {
                 let mock = outrigger_mock::Mock::new(&setup.settings()?, &setup.node_name)?;
                 Ok(Arc::new(crate::Engine::new(mock)))
             }
-            #[cfg(not(all(feature = "local", feature = "mock")))]
+            #[cfg(feature = "slurm")]
+            Self::Slurm => Ok(Arc::new(outrigger_slurm::Slurm::open(setup.settings()?)?)),
+            #[cfg(not(all(feature = "local", feature = "mock", feature = "slurm")))]
             _ => {
                 anyhow::bail!("node {}: this build leaves that backend out; enable its cargo feature", setup.node_name)
             }

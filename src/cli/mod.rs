@@ -64,6 +64,10 @@ pub fn main() -> ExitCode {
     if let Some(code) = outrigger_local::dispatch() {
         return code;
     }
+    #[cfg(feature = "slurm")]
+    if let Some(code) = outrigger_slurm::dispatch() {
+        return code;
+    }
     let Arguments { command, provider, node, log } = parse();
     execute(&log, async move {
         match command {

@@ -1,0 +1,67 @@
+//! A job's first process. It claims the pod, runs the agent, and leaves nothing behind however that ends.
+//!
+//! Not every site tracks a job's processes with cgroups, and shims are made to outlive their parent.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::time::Duration;
+
+use outrigger_contract::{Error, Result};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::folder::{self, Claim, PodFolder};
+use crate::settings::JobSettings;
+use crate::{mode, processes};
+
+pub(crate) async fn keep(pod: PodFolder) -> Result<()> {
+    let id = std::env::var("SLURM_JOB_ID").ok().and_then(|id| id.parse().ok());
+    let id = id.ok_or_else(|| Error::rejected("this mode is for the inside of a Slurm job"))?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let settings: Option<JobSettings> = pod.read(folder::SETTINGS)?;
+    let unseen =
+        || Error::rejected(format!("{} is missing on this compute node", pod.path(folder::SETTINGS).display()));
+    let parent = settings.ok_or_else(unseen)?.scratch_dir.unwrap_or_else(std::env::temp_dir);
+    if !pod.take(Claim::Job(id))? {
+        eprintln!("job {id} ends: the pod is another job's, or is no longer wanted");
+        return Ok(());
+    }
+    let scratch = parent.join(format!("outrigger-{id}-{}", pod.0.file_name().unwrap_or_default().display()));
+    // It must be new: others can write to the folder around it.
+    DirBuilder::new().mode(0o700).create(&scratch).map_err(|error| {
+        Error::rejected(format!(
+            "cannot make {}: {error}; set scratchDir to a folder on a local disk",
+            scratch.display()
+        ))
+    })?;
+    process::set_child_subreaper(Some(process::getpid())).map_err(std::io::Error::from)?;
+    let supervise = async {
+        let mut agent = tokio::process::Command::new(std::env::current_exe()?);
+        let mut agent = agent.arg(mode::AGENT).arg(&pod.0).current_dir(&scratch).spawn()?;
+        loop {
+            tokio::select! {
+                status = agent.wait() => return status,
+                _ = terminate.recv() => if let Some(pid) = agent.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
+                    let _ = process::kill_process(pid, Signal::TERM);
+                },
+            }
+        }
+    };
+    let status = supervise.await;
+    kill_the_rest();
+    folder::remove_tree(&scratch)?;
+    let status = status?;
+    if status.success() { Ok(()) } else { Err(Error::retry(format!("the agent ended with {status}"))) }
+}
+
+fn kill_the_rest() {
+    // An error means that there is no child left.
+    while let Ok(reaped) = process::wait(WaitOptions::NOHANG) {
+        if reaped.is_none() {
+            for (pid, _) in processes::beneath(process::getpid()) {
+                let _ = process::kill_process(pid, Signal::KILL);
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! From a pod to the options of `sbatch`.
+
+use std::collections::BTreeMap;
+
+use outrigger_contract::k8s::{Container, Pod, PodSpec, ResourceRequirements};
+use outrigger_contract::{Error, PodUid, Result, quantity};
+
+use crate::Settings;
+
+/// The options that settings and annotations can set.
+pub(crate) const OPTIONS: [&str; 6] = ["partition", "account", "qos", "constraint", "reservation", "time"];
+
+const ANNOTATION_PREFIX: &str = "slurm.outrigger.dev/";
+const LONGEST_VALUE: usize = 256;
+/// Added to a pod's memory for the agent, which unpacks images inside the job.
+const AGENT_MEBIBYTES: u128 = 128;
+
+/// The name that a pod's job is known by, whatever its id.
+pub(crate) fn name(uid: &PodUid) -> String {
+    format!("outrigger-{uid}")
+}
+
+/// A value is only ever one argument of `sbatch`. This keeps what a site's own scripts might misread out of it too.
+pub(crate) fn check_value(what: &str, value: &str) -> Result<()> {
+    const PUNCTUATION: &str = "_-.,:+@/&|*[]()";
+    let plain = value.chars().all(|c| c.is_ascii_alphanumeric() || PUNCTUATION.contains(c));
+    if plain && (1..=LONGEST_VALUE).contains(&value.len()) {
+        return Ok(());
+    }
+    Err(Error::rejected(format!("{what} must be 1 to {LONGEST_VALUE} letters, digits or any of {PUNCTUATION}")))
+}
+
+/// The options that follow from the pod, each as `--name=value`.
+pub(crate) fn options(pod: &Pod, settings: &Settings) -> Result<Vec<String>> {
+    let mut options: BTreeMap<&str, String> =
+        settings.sbatch.iter().map(|(name, value)| (name.as_str(), value.clone())).collect();
+    for (key, value) in pod.metadata.annotations.iter().flatten() {
+        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX) else { continue };
+        if !settings.allowed_annotations.iter().any(|allowed| allowed == name) {
+            let allowed = settings.allowed_annotations.join(", ");
+            let message = format!("the annotation {key} is not among this node's allowedAnnotations: [{allowed}]");
+            return Err(Error::rejected(message));
+        }
+        check_value(&format!("the annotation {key}"), value)?;
+        options.insert(name, value.clone());
+    }
+    let spec = pod.spec.as_ref().ok_or_else(|| Error::rejected("the pod has no spec"))?;
+    options.insert("cpus-per-task", peak(spec, "cpu").div_ceil(1000).max(1).to_string());
+    let mebibytes = peak(spec, "memory").div_ceil(1000 << 20);
+    options.extend((mebibytes > 0).then(|| ("mem", format!("{}M", mebibytes + AGENT_MEBIBYTES))));
+    let counts = settings.gres.iter().map(|(resource, gres)| (&gres.name, peak(spec, resource).div_ceil(1000)));
+    let gres: Vec<_> = counts.filter(|(_, count)| *count > 0).map(|(name, count)| format!("{name}:{count}")).collect();
+    options.extend((!gres.is_empty()).then(|| ("gres", gres.join(","))));
+    options.extend(spec.active_deadline_seconds.map(|limit| ("time", limit.unsigned_abs().div_ceil(60).to_string())));
+    Ok(options.into_iter().map(|(name, value)| format!("--{name}={value}")).collect())
+}
+
+/// The limit, or else the request, in thousandths. One that cannot be read is too large for any cluster.
+pub(crate) fn amount(resources: Option<&ResourceRequirements>, name: &str) -> Option<u128> {
+    let text = [&resources?.limits, &resources?.requests].into_iter().flatten().find_map(|list| list.get(name))?;
+    Some(quantity::millis(&text.0).unwrap_or(u128::MAX))
+}
+
+/// The most that the pod needs at once. An init container runs beside the sidecars before it.
+fn peak(spec: &PodSpec, name: &str) -> u128 {
+    let of = |container: &Container| amount(container.resources.as_ref(), name).unwrap_or_default();
+    let (mut sidecars, mut most) = (0u128, 0);
+    for container in spec.init_containers.iter().flatten() {
+        let meanwhile = sidecars.saturating_add(of(container));
+        most = meanwhile.max(most);
+        if container.restart_policy.as_deref() == Some("Always") {
+            sidecars = meanwhile;
+        }
+    }
+    let together = spec.containers.iter().map(of).fold(sidecars, u128::saturating_add);
+    amount(spec.resources.as_ref(), name).unwrap_or(together.max(most))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+    use crate::settings::tests::settings;
+
+    fn of(annotations: Value, spec: Value) -> Result<String> {
+        let settings =
+            settings(json!({"sbatch": {"partition": "cpu", "time": "60"}, "allowedAnnotations": ["partition"]}));
+        let pod = from_value(json!({"metadata": {"annotations": annotations}, "spec": spec})).unwrap();
+        options(&pod, &settings).map(|options| options.join(" "))
+    }
+
+    #[test]
+    fn a_pod_that_asks_for_nothing_gets_one_cpu_and_the_sites_memory() {
+        let options = of(json!({}), json!({"containers": [{"name": "a"}]}));
+        assert_eq!(options.unwrap(), "--cpus-per-task=1 --partition=cpu --time=60");
+    }
+
+    #[test]
+    fn the_job_holds_the_pods_peak() {
+        let needs = |requests: Value, limits: Value| json!({"requests": requests, "limits": limits});
+        let spec = json!({
+            "activeDeadlineSeconds": 61,
+            "initContainers": [
+                {"name": "s", "restartPolicy": "Always", "resources": needs(json!({"cpu": "1", "memory": "1Mi"}), json!({}))},
+                {"name": "i", "resources": needs(json!({"memory": "1Gi"}), json!({}))},
+            ],
+            "containers": [
+                {"name": "a", "resources": needs(json!({"cpu": "1"}), json!({"cpu": "1500m", "nvidia.com/gpu": "1"}))},
+                {"name": "b", "resources": needs(json!({"memory": "5Mi"}), json!({"nvidia.com/gpu": "1"}))},
+            ],
+        });
+        let options = of(json!({"slurm.outrigger.dev/partition": "big"}), spec);
+        assert_eq!(options.unwrap(), "--cpus-per-task=3 --gres=gpu:2 --mem=1153M --partition=big --time=2");
+    }
+
+    #[test]
+    fn an_annotation_must_be_allowed_and_plain() {
+        let cases = [("account", "a"), ("partition", "a\n#SBATCH --uid=0"), ("partition", "$(id)"), ("partition", "")];
+        for (name, value) in cases {
+            let key = format!("{ANNOTATION_PREFIX}{name}");
+            assert!(of(json!({&key: value}), json!({"containers": []})).unwrap_err().to_string().contains(&key));
+        }
+    }
+}
