@@ -21,6 +21,7 @@ mod parity;
 mod restart;
 mod root_folder;
 mod run;
+mod slurm;
 mod streams;
 mod tracing;
 
@@ -33,6 +34,7 @@ fn main() -> std::process::ExitCode {
     tests.extend(chaos::tests());
     tests.extend(outages::tests());
     tests.extend(failover::tests());
+    tests.extend(slurm::tests());
     tests.extend(callers::tests());
     tests.extend(certificates::tests());
     tests.extend(chart::tests());

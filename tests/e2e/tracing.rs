@@ -1,7 +1,7 @@
 //! Every step of a pod is a span, as an OTLP receiver gets it.
 
 #[path = "../../examples/demo/collector.rs"]
-mod collector;
+pub(crate) mod collector;
 
 use std::collections::BTreeSet;
 

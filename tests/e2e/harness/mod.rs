@@ -6,6 +6,7 @@ pub(crate) mod cgroups;
 mod cluster;
 #[path = "../../../src/dev/control_plane/mod.rs"]
 mod control_plane;
+pub(crate) mod hpc;
 mod link;
 mod machine;
 mod node;

@@ -31,6 +31,8 @@ pub(crate) enum Backend {
     /// Allows host paths, the host's network and the `host` image. Pods get a CNI bridge as root, else only loopback.
     Local,
     Mock,
+    /// Has no settings but those given: start it with `hpc::Site::node`.
+    Slurm,
 }
 
 /// A node that has not been started yet.
@@ -111,6 +113,10 @@ impl<'a> NodeBuilder<'a> {
             Backend::Local => {
                 registry().await?;
                 ("local", merged(local_settings(&home)?, settings))
+            }
+            Backend::Slurm => {
+                registry().await?;
+                ("slurm", settings.into())
             }
             Backend::Mock => {
                 ("mock", json!({&name: merged(json!({"cpu": "1000", "memory": "10Ti", "pods": "30000"}), settings)}))

@@ -39,6 +39,14 @@ fn misconfigured(message: String) -> Error {
     Error::retry(message).with_reason("CreateContainerConfigError")
 }
 
+/// Apptainer hands variables to its built-in shell. That keeps a few names for itself, and one name that it cannot read
+/// would cost the container all the others.
+pub(super) fn can_set(name: &str) -> bool {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let reserved = ["UID", "EUID", "GID", "IFS", "OPTIND"].contains(&name);
+    plain && !reserved && name.starts_with(|first: char| !first.is_ascii_digit())
+}
+
 impl Bind {
     /// Apptainer reads it as CSV.
     fn option(&self) -> Result<String> {
@@ -104,7 +112,7 @@ impl Invocation {
             root::make_mount_point(&at?, &bind.source)?;
         }
 
-        let mut env = spec.env.clone();
+        let mut env: Vec<_> = spec.env.iter().filter(|(name, _)| can_set(name)).cloned().collect();
         let home = env.extract_if(.., |(name, _)| name == "HOME").last().map_or("/".into(), |(_, home)| home);
         let fixed = ["--cleanenv", "--no-eval", "--no-umask", "--no-mount=home,cwd,tmp,hostfs,bind-paths"];
         let mut options: Vec<String> = fixed.map(Into::into).into();

@@ -171,7 +171,10 @@ impl Pod {
         let groups = pod.security_context.is_some_and(|it| it.fs_group.is_some() || it.supplemental_groups.is_some());
         let limits = spec.container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
         let mut folders = pod.volumes.iter().flatten().filter_map(|volume| volume.empty_dir.as_ref());
+        let unset: Vec<_> = spec.env.iter().map(|(name, _)| name).filter(|name| !invocation::can_set(name)).collect();
+        let unset_note = format!("Apptainer cannot set variables with the names {unset:?}");
         let shortfalls = [
+            (!unset.is_empty(), unset_note.as_str()),
             (
                 groups || security.run_as_user.or(security.run_as_group).is_some() || !spec.image.user.is_empty(),
                 "the user and groups are not enforced: Apptainer runs containers as the job's account",

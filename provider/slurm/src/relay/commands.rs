@@ -7,6 +7,7 @@ use std::time::Duration;
 use outrigger_contract::{Connection, Error, PodUid, Result};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::Batch;
@@ -60,6 +61,9 @@ struct Ran {
 }
 
 async fn run(command: &mut Command, input: &str) -> Result<Ran> {
+    // Many pods may be deleted at once, and login hosts count a user's processes.
+    static TURNS: Semaphore = Semaphore::const_new(8);
+    let _turn = TURNS.acquire().await;
     let (mut child, mut ran) = (spawn(command)?, Ran::default());
     let (Some(mut stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
     else {

@@ -1,0 +1,196 @@
+//! An HPC site: Slurm with two compute nodes, an sshd, and an ordinary account that exists only there.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::json;
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::machine::tools;
+use super::node::NodeBuilder;
+use super::{Backend, Launch, Program, free_port, log_file, output, scratch, shared};
+
+/// The account's user and group id.
+pub(crate) const ACCOUNT: u32 = 54321;
+/// The nodes' `pollSeconds`.
+pub(crate) const POLL_SECONDS: f64 = 0.5;
+
+/// Gives a daemon its own view of the accounts, of sshd's empty folder, and of the way to the tools.
+const ENTER: &str = r#"set -e
+site=$1 tools=$2 closed=$3; shift 3
+mount --bind "$site/passwd" /etc/passwd
+mount --bind "$site/group" /etc/group
+mount --rbind "$tools" "$site/tools"
+[ -d /var/empty ] || { mount -t tmpfs -o mode=755 none /var; mkdir /var/empty; }
+[ -z "$closed" ] || mount -t tmpfs -o mode=755 none "$closed"
+mkdir -p "$tools"
+mount --rbind "$site/tools" "$tools"
+exec "$@""#;
+
+/// Counts its calls, and runs the script `NAME.instead` if there is one, with the real command as `$real`.
+const WRAPPER: &str = r#"#!/bin/sh
+name=${0##*/} site=${0%/bin/*}
+real=$(readlink "$site/bin/$name.real")
+echo >>"$site/home/$name.calls"
+[ ! -e "$site/$name.instead" ] || . "$site/$name.instead"
+exec "$real" "$@"
+"#;
+
+pub(crate) struct Site {
+    folder: PathBuf,
+    ssh_port: u16,
+    pub(crate) controller: Program,
+    _daemons: Vec<Program>,
+    _turn: SemaphorePermit<'static>,
+}
+
+fn tool(name: &str) -> String {
+    tools().join("hpc").join(name).display().to_string()
+}
+
+fn configuration(folder: &Path) -> String {
+    let (dir, [controller, first, second]) = (folder.display(), [(); 3].map(|()| free_port()));
+    let options = format!(
+        "ClusterName=test SlurmctldHost=localhost SlurmctldPort={controller} SlurmUser=root MailProg=/bin/true
+        AuthInfo=socket={dir}/munge.sock StateSaveLocation={dir}/state SlurmdSpoolDir={dir}/spool-%n
+        SlurmctldPidFile={dir}/controller.pid SlurmdPidFile={dir}/%n.pid ProctrackType=proctrack/linuxproc
+        TaskPlugin=task/none MpiDefault=none SelectType=select/cons_tres SelectTypeParameters=CR_CPU_Memory
+        DefMemPerCPU=100 SlurmdParameters=config_overrides SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+        ReturnToService=2 GresTypes=gpu PreemptType=preempt/partition_prio PreemptMode=CANCEL MinJobAge=600"
+    );
+    let node = |name, port| {
+        format!(
+            "NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=8 RealMemory=8000 Gres=gpu:2"
+        )
+    };
+    let mut lines: Vec<_> = options.split_whitespace().map(String::from).collect();
+    lines.extend([node("n1", first), node("n2", second)]);
+    for partition in ["main Default=YES", "closed State=DOWN", "urgent PriorityTier=2"] {
+        lines.push(format!("PartitionName={partition} Nodes=ALL MaxTime=INFINITE"));
+    }
+    lines.join("\n") + "\n"
+}
+
+fn write_files(folder: &Path, ssh_port: u16) -> Result<()> {
+    let dir = folder.display();
+    let path = format!("{dir}/bin:{}:{}:/usr/bin:/bin", tool(""), tools().join("bin").display());
+    let sshd = format!(
+        "ListenAddress 127.0.0.1:{ssh_port}\nHostKey {dir}/host\nPidFile none\nAuthorizedKeysFile {dir}/id.pub\n\
+        StrictModes no\nSetEnv SLURM_CONF={dir}/slurm.conf PATH={path}\n"
+    );
+    let accounts =
+        format!("root:*:0:0::/:/bin/sh\nsshd:*:99:99::/:/bin/false\nada:*:{ACCOUNT}:{ACCOUNT}::{dir}/home:/bin/sh\n");
+    for name in ["bin", "state", "tools", "home", "home/work", "home/scratch", "home/data", "home/software"] {
+        fs::create_dir(folder.join(name))?;
+        chown(folder.join(name), name.starts_with("home").then_some(ACCOUNT), None)?;
+    }
+    for (name, mode, text) in [
+        ("slurm.conf", 0o644, configuration(folder)),
+        ("gres.conf", 0o644, format!("Name=gpu File={dir}/gpu[0-1]\n")),
+        ("sshd_config", 0o644, sshd),
+        ("passwd", 0o644, accounts),
+        ("group", 0o644, format!("root:*:0:\nada:*:{ACCOUNT}:\n")),
+        ("munge.key", 0o600, std::iter::repeat_with(fastrand::alphanumeric).take(128).collect()),
+    ] {
+        fs::write(folder.join(name), text)?;
+        fs::set_permissions(folder.join(name), Permissions::from_mode(mode))?;
+    }
+    for name in ["sbatch", "squeue"] {
+        std::os::unix::fs::symlink(tool(name), folder.join(format!("bin/{name}.real")))?;
+        fs::write(folder.join("bin").join(name), WRAPPER)?;
+        fs::set_permissions(folder.join("bin").join(name), Permissions::from_mode(0o755))?;
+    }
+    Ok(())
+}
+
+impl Site {
+    pub(crate) async fn start() -> Result<Self> {
+        static TURNS: Semaphore = Semaphore::const_new(3);
+        let (_turn, folder, ssh_port) = (TURNS.acquire().await?, scratch("hpc"), free_port());
+        for open in folder.ancestors().take(2) {
+            fs::set_permissions(open, Permissions::from_mode(0o755))?;
+        }
+        write_files(&folder, ssh_port)?;
+        let at = |name: &str| folder.join(name).display().to_string();
+        for (key, gpu) in [("host", "gpu0"), ("id", "gpu1")] {
+            output(&tool("ssh-keygen"), &["-q", "-t", "ed25519", "-N", "", "-f", &at(key)]).await?;
+            // A GPU is a device that reads as zeros.
+            output("mknod", &["-m", "666", &at(gpu), "c", "1", "5"]).await?;
+        }
+        let tools = fs::canonicalize(tools())?;
+        let closed = tools.ancestors().filter(|above| above.metadata().is_ok_and(|meta| meta.mode() & 1 == 0)).last();
+        let daemon = async |name: &str, args: &[&str]| {
+            let mut launch = Launch::new("unshare", log_file(name)).args(["--mount", "sh", "-c", ENTER, "enter"]);
+            launch.env.push(("SLURM_CONF".into(), at("slurm.conf").into()));
+            launch.args([&folder, &tools, closed.unwrap_or(Path::new(""))]).args([tool(name)]).args(args).start().await
+        };
+        let files = [("key-file", "key"), ("socket", "sock"), ("pid-file", "pid"), ("seed-file", "seed")];
+        let [key, socket, pid, seed] = files.map(|(flag, end)| format!("--{flag}={}.{end}", at("munge")));
+        let munge = daemon("munged", &["--foreground", "--force", &key, &socket, &pid, &seed]).await?;
+        Program::wait_until(&[&munge], async || folder.join("munge.sock").exists()).await?;
+        let controller = daemon("slurmctld", &["-D"]).await?;
+        let mut daemons = vec![munge, daemon("sshd", &["-D", "-e", "-f", &at("sshd_config")]).await?];
+        for name in ["n1", "n2"] {
+            daemons.push(daemon("slurmd", &["-D", "-N", name]).await?);
+        }
+        let site = Self { folder, ssh_port, controller, _daemons: daemons, _turn };
+        let ready = async || {
+            let idle = site.slurm("sinfo", &["-h", "-p", "main", "-t", "idle", "-o", "%D"]).await;
+            idle.is_ok_and(|count| count == "2") && TcpStream::connect(("127.0.0.1", ssh_port)).await.is_ok()
+        };
+        Program::wait_until(&site._daemons.iter().chain([&site.controller]).collect::<Vec<_>>(), ready).await?;
+        Ok(site)
+    }
+
+    /// A path of the site. The account owns `home`, with `work`, `scratch`, `data` and `software` in it.
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    /// Runs one of Slurm's commands as the administrator.
+    pub(crate) async fn slurm(&self, command: &str, args: &[&str]) -> Result<String> {
+        let configuration = format!("SLURM_CONF={}", self.path("slurm.conf").display());
+        Ok(output("env", &[&[&*configuration, &tool(command)], args].concat()).await?.trim().into())
+    }
+
+    /// How often the account has run `sbatch` or `squeue`.
+    pub(crate) fn calls(&self, command: &str) -> u64 {
+        self.path(&format!("home/{command}.calls")).metadata().map_or(0, |meta| meta.len())
+    }
+
+    /// Runs `script` ahead of the account's every `sbatch`, which it knows as `$real`.
+    pub(crate) fn before_sbatch(&self, script: &str) -> Result<()> {
+        Ok(fs::write(self.path("sbatch.instead"), script)?)
+    }
+
+    /// A node that reaches the site by ssh.
+    pub(crate) async fn node(&self) -> Result<NodeBuilder<'static>> {
+        let args = json!([
+            "-Fnone",
+            "-oStrictHostKeyChecking=no",
+            "-oUserKnownHostsFile=/dev/null",
+            "-oLogLevel=ERROR",
+            "-i",
+            self.path("id"),
+            "-p",
+            self.ssh_port.to_string(),
+        ]);
+        let gpu = json!({
+            "name": "gpu", "variables": ["CUDA_VISIBLE_DEVICES"], "devices": [self.path("gpu*")], "libraries": ["libm.so"],
+        });
+        let folders = json!([{"path": self.path("home/data")}, {"path": self.path("home/software"), "readOnly": true}]);
+        let node = shared().await?.node(Backend::Slurm).env("PATH", format!("{}:/usr/bin:/bin", tool("")));
+        Ok(node
+            .setting("ssh", json!({"destination": "ada@127.0.0.1", "args": args}))
+            .setting("workDir", json!(self.path("home/work")))
+            .setting("scratchDir", json!(self.path("home/scratch")))
+            .setting("siteFolders", folders)
+            .setting("gres", json!({"nvidia.com/gpu": gpu}))
+            .setting("allowHostImage", json!(true))
+            .setting("allowedAnnotations", json!(["partition"]))
+            .setting("pollSeconds", json!(POLL_SECONDS)))
+    }
+}

@@ -1,0 +1,58 @@
+//! Pods as jobs of a real Slurm, run by an ordinary account that the node reaches through ssh.
+
+mod faults;
+mod queue;
+mod runtimes;
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::harness::hpc::Site;
+use crate::harness::*;
+
+pub(crate) fn tests() -> Vec<Test> {
+    let all = faults::tests().into_iter().chain(queue::tests()).chain(runtimes::tests());
+    all.map(|test| test.needs_root("slurmd and sshd switch to the account that runs the jobs")).collect()
+}
+
+/// Runs `test`, then deletes its pods and checks that the site has nothing left of them.
+async fn on(site: &Site, node: &Node, test: impl AsyncFnOnce(&Case) -> Result<()>) -> Result<()> {
+    node.case(test).await?;
+    until("the pods' folders to go", async || pod_folders(site), Vec::is_empty).await?;
+    until("the queue to empty", async || site.slurm("squeue", &["-h"]).await, String::is_empty).await?;
+    Ok(())
+}
+
+fn entries(folder: PathBuf) -> Result<Vec<PathBuf>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
+}
+
+fn pod_folders(site: &Site) -> Result<Vec<PathBuf>> {
+    Ok(entries(site.path("home/work/v1"))?.into_iter().map(entries).collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn pod_folder(site: &Site, pod: &Pod) -> Result<PathBuf> {
+    pod_folders(site)?.into_iter().find(|folder| folder.ends_with(pod.uid())).context("the pod has no folder")
+}
+
+/// A field of `squeue` for each job that the pod has had.
+async fn jobs(site: &Site, pod: &Pod, field: &str) -> Result<String> {
+    site.slurm("squeue", &["-h", "-t", "all", "-n", &format!("outrigger-{}", pod.uid()), "-o", field]).await
+}
+
+fn in_partition(name: &str) -> Value {
+    json!({"annotations": {"slurm.outrigger.dev/partition": name}})
+}
+
+/// What the container `main` is told while it waits.
+fn message(pod: &Pod) -> &str {
+    pod.container("main")["state"]["waiting"]["message"].as_str().unwrap_or_default()
+}
+
+/// A pod that has the site's folder `data` at `/v`.
+fn with_data(site: &Site, c: &Case, script: &str) -> Value {
+    c.spec([c.sh(script).mounting()]).volume(json!({"hostPath": {"path": site.path("home/data")}}))
+}
