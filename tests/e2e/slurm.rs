@@ -44,7 +44,7 @@ async fn jobs(site: &Site, pod: &Pod, field: &str) -> Result<String> {
 }
 
 fn in_partition(name: &str) -> Value {
-    json!({"annotations": {"slurm.outrigger.dev/partition": name}})
+    json!({"annotations": {"slurm.outrigger/partition": name}})
 }
 
 /// What the container `main` is told while it waits.

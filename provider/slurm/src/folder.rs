@@ -52,6 +52,8 @@ pub(crate) struct Order {
 pub(crate) struct Submission {
     pub(crate) at: Timestamp,
     pub(crate) job: Option<u64>,
+    /// An earlier call may have made a job too.
+    pub(crate) repeated: bool,
 }
 
 /// Who has the pod. It is taken once and never given back, so at most one job ever runs the pod.

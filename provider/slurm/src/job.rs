@@ -10,7 +10,7 @@ use crate::Settings;
 /// The options that settings and annotations can set.
 pub(crate) const OPTIONS: [&str; 6] = ["partition", "account", "qos", "constraint", "reservation", "time"];
 
-const ANNOTATION_PREFIX: &str = "slurm.outrigger.dev/";
+const ANNOTATION_PREFIX: &str = "slurm.outrigger/";
 const LONGEST_VALUE: usize = 256;
 /// Added to a pod's memory for the agent, which unpacks images inside the job.
 const AGENT_MEBIBYTES: u128 = 128;
@@ -51,7 +51,10 @@ pub(crate) fn options(pod: &Pod, settings: &Settings) -> Result<Vec<String>> {
     let counts = settings.gres.iter().map(|(resource, gres)| (&gres.name, peak(spec, resource).div_ceil(1000)));
     let gres: Vec<_> = counts.filter(|(_, count)| *count > 0).map(|(name, count)| format!("{name}:{count}")).collect();
     options.extend((!gres.is_empty()).then(|| ("gres", gres.join(","))));
-    options.extend(spec.active_deadline_seconds.map(|limit| ("time", limit.unsigned_abs().div_ceil(60).to_string())));
+    if let Some(seconds) = spec.active_deadline_seconds {
+        // The engine enforces the deadline in any case, so it need not lift a limit that has been set.
+        options.entry("time").or_insert(seconds.unsigned_abs().div_ceil(60).to_string());
+    }
     Ok(options.into_iter().map(|(name, value)| format!("--{name}={value}")).collect())
 }
 
@@ -84,8 +87,7 @@ mod tests {
     use crate::settings::tests::settings;
 
     fn of(annotations: Value, spec: Value) -> Result<String> {
-        let settings =
-            settings(json!({"sbatch": {"partition": "cpu", "time": "60"}, "allowedAnnotations": ["partition"]}));
+        let settings = settings(json!({"sbatch": {"partition": "cpu"}, "allowedAnnotations": ["partition", "time"]}));
         let pod = from_value(json!({"metadata": {"annotations": annotations}, "spec": spec})).unwrap();
         options(&pod, &settings).map(|options| options.join(" "))
     }
@@ -93,7 +95,7 @@ mod tests {
     #[test]
     fn a_pod_that_asks_for_nothing_gets_one_cpu_and_the_sites_memory() {
         let options = of(json!({}), json!({"containers": [{"name": "a"}]}));
-        assert_eq!(options.unwrap(), "--cpus-per-task=1 --partition=cpu --time=60");
+        assert_eq!(options.unwrap(), "--cpus-per-task=1 --partition=cpu");
     }
 
     #[test]
@@ -110,8 +112,15 @@ mod tests {
                 {"name": "b", "resources": needs(json!({"memory": "5Mi"}), json!({"nvidia.com/gpu": "1"}))},
             ],
         });
-        let options = of(json!({"slurm.outrigger.dev/partition": "big"}), spec);
+        let options = of(json!({"slurm.outrigger/partition": "big"}), spec);
         assert_eq!(options.unwrap(), "--cpus-per-task=3 --gres=gpu:2 --mem=1153M --partition=big --time=2");
+    }
+
+    #[test]
+    fn a_deadline_does_not_lift_a_time_limit() {
+        let options =
+            of(json!({"slurm.outrigger/time": "5"}), json!({"containers": [], "activeDeadlineSeconds": 6000}));
+        assert!(options.unwrap().ends_with("--time=5"));
     }
 
     #[test]

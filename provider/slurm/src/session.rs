@@ -18,9 +18,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::wire::{self, Channel, Frame, lane};
-
-const PIPE_BYTES: usize = 32 << 10;
+use crate::wire::{self, Channel, Frame, PIPE_BYTES, lane};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Call {

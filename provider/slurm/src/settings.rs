@@ -185,7 +185,10 @@ impl Settings {
         need(self.scratch_dir.as_deref().is_none_or(is_plain), "scratchDir must be an absolute path")?;
         let named = |ssh: &Ssh| !ssh.destination.is_empty() && !ssh.destination.starts_with('-');
         need(self.ssh.as_ref().is_none_or(named), "ssh.destination must be a host or user@host")?;
-        for SiteFolder { path, .. } in &self.site_folders {
+        for SiteFolder { path, read_only } in &self.site_folders {
+            let exposed =
+                *read_only && self.site_folders.iter().any(|outer| !outer.read_only && path.starts_with(&outer.path));
+            need(!exposed, &format!("siteFolders: {} cannot be read-only within a writable one", path.display()))?;
             let apart = is_plain(path) && !path.starts_with(&self.work_dir) && !self.work_dir.starts_with(path);
             let rule = "must be absolute and apart from workDir, which holds the secrets of all pods";
             need(apart, &format!("siteFolders: {} {rule}", path.display()))?;
@@ -283,6 +286,7 @@ pub(crate) mod tests {
             (json!({"workDir": "/a/%j"}), "workDir"),
             (json!({"ssh": {"destination": "-oX=y"}}), "ssh.destination"),
             (json!({"siteFolders": [{"path": "/shared"}]}), "siteFolders"),
+            (json!({"siteFolders": [{"path": "/a"}, {"path": "/a/b", "readOnly": true}]}), "read-only"),
             (json!({"sbatch": {"wrap": "id"}}), "wrap"),
             (json!({"sbatch": {"qos": "a\nb"}}), "sbatch.qos"),
             (json!({"allowedAnnotations": ["uid"]}), "uid"),

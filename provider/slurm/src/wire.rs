@@ -10,11 +10,13 @@ use futures::{SinkExt, StreamExt};
 use outrigger_contract::{Connection, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio_util::codec::{Decoder, Encoder, Framed};
 
 /// Room for a pod with some sixty full Secrets.
 const LARGEST_FRAME: usize = 256 << 20;
+/// The most that is moved in one step. Each step wakes six processes in turn.
+pub(crate) const PIPE_BYTES: usize = 256 << 10;
 const HEADER_BYTES: usize = 5;
 /// The most that a login script may print before a greeting.
 const MOST_NOISE: u64 = 1 << 20;
@@ -63,6 +65,17 @@ impl Decoder for Codec {
 fn checked(length: usize) -> io::Result<usize> {
     let too_large = || io::Error::other(format!("a message of more than {} MiB", LARGEST_FRAME >> 20));
     Some(length).filter(|length| *length <= LARGEST_FRAME).ok_or_else(too_large)
+}
+
+/// Copies until the end of `from`, in large steps and holding nothing back.
+pub(crate) async fn pour(mut from: impl AsyncRead + Unpin, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    let mut buffer = BytesMut::with_capacity(PIPE_BYTES);
+    while from.read_buf(&mut buffer).await? > 0 {
+        to.write_all(&buffer).await?;
+        to.flush().await?;
+        buffer.clear();
+    }
+    Ok(())
 }
 
 pub(crate) fn channel(stream: impl Connection + 'static) -> Channel {

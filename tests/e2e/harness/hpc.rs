@@ -82,7 +82,7 @@ fn write_files(folder: &Path, ssh_port: u16) -> Result<()> {
         StrictModes no\nSetEnv SLURM_CONF={dir}/slurm.conf PATH={path}\n"
     );
     let accounts =
-        format!("root:*:0:0::/:/bin/sh\nsshd:*:99:99::/:/bin/false\nada:*:{ACCOUNT}:{ACCOUNT}::{dir}/home:/bin/sh\n");
+        format!("root:*:0:0::/:/bin/sh\nsshd:*:99:99::/:/bin/false\nuser:*:{ACCOUNT}:{ACCOUNT}::{dir}/home:/bin/sh\n");
     for name in ["bin", "state", "tools", "home", "home/work", "home/scratch", "home/data", "home/software"] {
         fs::create_dir(folder.join(name))?;
         chown(folder.join(name), name.starts_with("home").then_some(ACCOUNT), None)?;
@@ -92,7 +92,7 @@ fn write_files(folder: &Path, ssh_port: u16) -> Result<()> {
         ("gres.conf", 0o644, format!("Name=gpu File={dir}/gpu[0-1]\n")),
         ("sshd_config", 0o644, sshd),
         ("passwd", 0o644, accounts),
-        ("group", 0o644, format!("root:*:0:\nada:*:{ACCOUNT}:\n")),
+        ("group", 0o644, format!("root:*:0:\nuser:*:{ACCOUNT}:\n")),
         ("munge.key", 0o600, std::iter::repeat_with(fastrand::alphanumeric).take(128).collect()),
     ] {
         fs::write(folder.join(name), text)?;
@@ -184,7 +184,7 @@ impl Site {
         let folders = json!([{"path": self.path("home/data")}, {"path": self.path("home/software"), "readOnly": true}]);
         let node = shared().await?.node(Backend::Slurm).env("PATH", format!("{}:/usr/bin:/bin", tool("")));
         Ok(node
-            .setting("ssh", json!({"destination": "ada@127.0.0.1", "args": args}))
+            .setting("ssh", json!({"destination": "user@127.0.0.1", "args": args}))
             .setting("workDir", json!(self.path("home/work")))
             .setting("scratchDir", json!(self.path("home/scratch")))
             .setting("siteFolders", folders)

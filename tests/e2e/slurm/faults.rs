@@ -44,7 +44,7 @@ async fn no_fault_loses_a_job_or_runs_one_twice() -> Result<()> {
         kill_process(ssh_of(&node)?, Signal::KILL)?;
         c.wait("dropped", queued).await?;
 
-        site.controller.kill().await;
+        site.controller.terminate().await;
         c.start("meanwhile", counted(&site, c, "meanwhile")).await?;
         c.wait("meanwhile", |pod| message(pod).contains("Unable to contact")).await?;
         site.controller.start().await?;
@@ -58,6 +58,11 @@ async fn no_fault_loses_a_job_or_runs_one_twice() -> Result<()> {
         site.before_sbatch("")?;
         until("one of two jobs to end", async || jobs(&site, &twice, "%T").await, |all| all.contains("COMPLETED"))
             .await?;
+
+        let purged = c.start_ready("purged", counted(&site, c, "purged")).await?;
+        fs::rename(pod_folder(&site, &purged)?, site.path("purged"))?;
+        assert_eq!(c.ended("purged").await?["status"]["reason"], "SlurmJobLost");
+        assert_eq!(jobs(&site, &purged, "%i").await?.lines().count(), 1);
 
         site.slurm("scontrol", &["update", "PartitionName=closed", "State=UP"]).await?;
         assert_eq!(c.exec("running", "touch /v/end; echo still here").await?, "still here\n");

@@ -195,13 +195,13 @@ pub(crate) async fn bridge(scratch: PathBuf) -> Result<()> {
     output.flush().await?;
     let down = async {
         // An agent that reads no more may still have something to say.
-        if tokio::io::copy(&mut input, &mut to_agent).await.is_err() {
+        if wire::pour(&mut input, &mut to_agent).await.is_err() {
             std::future::pending::<()>().await;
         }
     };
     tokio::select! {
         () = down => {}
-        _ = tokio::io::copy(&mut from_agent, &mut output) => {}
+        _ = wire::pour(&mut from_agent, &mut output) => {}
     }
     Ok(output.flush().await?)
 }

@@ -195,6 +195,11 @@ impl Sandbox for SiteSandbox {
                 self.read_only.lock().insert(volume.name.clone());
             }
         }
+        if let VolumeSource::Claim(path) = &volume.source
+            && self.site.settings.admit_path(&resolved(path), resolved) == Ok(true)
+        {
+            self.read_only.lock().insert(volume.name.clone());
+        }
         self.inner.provide(&volume).await
     }
 

@@ -14,7 +14,7 @@ pub(super) struct Knowledge {
     pub(super) stopping: bool,
     /// `activeDeadlineSeconds` has passed.
     pub(super) overdue: bool,
-    /// The cluster has heard that the pod started.
+    /// A job has had the pod, whatever its folder says now.
     pub(super) began: bool,
 }
 
@@ -117,7 +117,7 @@ mod tests {
     /// A pod that has been submitted, whose jobs are numbered from 1.
     fn known(claim: Option<u64>, states: Option<&[&str]>) -> Knowledge {
         let job = |(state, id): (&&str, u64)| Job { id, state: (*state).into(), ..Job::default() };
-        let submission = Some(Submission { at: Timestamp::UNIX_EPOCH, job: None });
+        let submission = Some(Submission { at: Timestamp::UNIX_EPOCH, job: None, repeated: false });
         let record = Record { submission, claim: claim.map(Claim::Job), status: None };
         Knowledge {
             record,

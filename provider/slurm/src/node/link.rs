@@ -104,7 +104,7 @@ async fn keep_connected(settings: Arc<Settings>, state: watch::Sender<State>) {
 async fn hold(settings: &Settings, state: &watch::Sender<State>) -> Result<()> {
     let install::Started { process: _process, streams, architecture } = install::start(settings).await?;
     let mut builder = Builder::new(TokioExecutor::new());
-    builder.timer(TokioTimer::new()).keep_alive_while_idle(true);
+    builder.timer(TokioTimer::new()).max_frame_size(wire::PIPE_BYTES as u32).keep_alive_while_idle(true);
     builder.keep_alive_interval(PING_PERIOD).keep_alive_timeout(PING_PERIOD);
     builder.initial_stream_window_size(relay::STREAM_WINDOW).initial_connection_window_size(relay::CONNECTION_WINDOW);
     let (sender, connection) = builder.handshake(TokioIo::new(streams)).await.map_err(wire::broken)?;

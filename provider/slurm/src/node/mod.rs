@@ -9,7 +9,7 @@ mod poll;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -30,7 +30,7 @@ use self::pod::{Task, Wish};
 use self::poll::Poll;
 use crate::folder::{Claim, PodFolder, Record};
 use crate::queue::Capacity;
-use crate::relay::Request;
+use crate::relay::{Jobs, Request};
 use crate::session::{self, Call};
 use crate::settings::JobSettings;
 use crate::wire::{self, lane};
@@ -57,9 +57,26 @@ struct Cluster {
     link: Arc<Link>,
     poll: Arc<Poll>,
     period: Duration,
-    /// The earliest time for an `sbatch`. Held for as long as one runs.
-    next_submission: tokio::sync::Mutex<Instant>,
+    /// For every submission.
+    gate: Arc<Gate>,
+    /// For those of one partition, account and QOS.
+    gates: Mutex<HashMap<Vec<String>, Weak<Gate>>>,
     opened: Timestamp,
+}
+
+/// The earliest time for an `sbatch`. Held for as long as one runs.
+type Gate = tokio::sync::Mutex<Instant>;
+
+impl Cluster {
+    fn gate_of(&self, options: Vec<String>) -> Arc<Gate> {
+        let mut gates = self.gates.lock();
+        gates.get(&options).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let gate = Arc::new(Gate::new(Instant::now()));
+            gates.retain(|_, gate| gate.strong_count() > 0);
+            gates.insert(options, Arc::downgrade(&gate));
+            gate
+        })
+    }
 }
 
 struct Tracked {
@@ -75,8 +92,8 @@ impl Slurm {
         let settings = Arc::new(settings);
         let (link, poll) = (Arc::new(Link::new(settings.clone())), Arc::new(Poll::default()));
         let _polling = AbortOnDropHandle::new(tokio::spawn(poll.clone().run(link.clone(), period)));
-        let (next_submission, opened) = (Instant::now().into(), Timestamp::now());
-        let cluster = Arc::new(Cluster { settings, for_jobs, link, poll, period, next_submission, opened });
+        let (gate, gates, opened) = (Arc::new(Gate::new(Instant::now())), Mutex::default(), Timestamp::now());
+        let cluster = Arc::new(Cluster { settings, for_jobs, link, poll, period, gate, gates, opened });
         Ok(Self { cluster, home: OnceLock::new(), pods: Mutex::default(), survey: Mutex::default(), _polling })
     }
 
@@ -109,13 +126,18 @@ impl Slurm {
     /// Ends the pod's jobs, whatever state they are in, and waits for one that was running.
     async fn evict(&self, uid: &PodUid, folder: &PodFolder) -> Result<()> {
         let Cluster { link, poll, .. } = &*self.cluster;
-        let record: Record = link.call(Request::Withdraw(folder.clone())).await?;
+        // With the quota full this fails. The next two calls need no space, and free some for the next try.
+        let record: Result<Record> = link.call(Request::Withdraw(folder.clone())).await;
         link.call::<()>(Request::Close(folder.clone())).await?;
-        if record.submission.is_none() || record.status.is_some_and(|status| status.report.finished) {
+        let finished = |record: &Record| record.status.as_ref().is_some_and(|status| status.report.finished);
+        if record
+            .as_ref()
+            .is_ok_and(|record| record.submission.as_ref().is_none_or(|it| !it.repeated && finished(record)))
+        {
             return Ok(());
         }
-        link.call::<()>(Request::Cancel(uid.clone(), None)).await?;
-        if let Some(Claim::Job(_)) = record.claim {
+        link.call::<()>(Request::Cancel(uid.clone(), Jobs::All)).await?;
+        if let Some(Claim::Job(_)) = record?.claim {
             let mut queue = poll.listen(uid);
             while queue.next().await.iter().any(|job| job.end().is_none()) {}
         }

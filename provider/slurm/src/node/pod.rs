@@ -4,25 +4,29 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::{BoxFuture, OptionFuture};
 use outrigger_contract::{
     Cause, ContainerReport, ContainerState, DesiredPod, Event, PastSpan, PodReport, PodUid, Reporter, Result, Timestamp,
 };
-use tokio::sync::watch;
+use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::Cluster;
 use super::course::{self, Knowledge, Step};
 use super::poll::Listener;
+use super::{Cluster, Gate};
 use crate::folder::{Claim, Note, Order, PodFolder, Record, Submission};
 use crate::inputs::Answers;
 use crate::queue::{End, Job, Submitted};
-use crate::relay::{Batch, Request};
+use crate::relay::{Batch, Jobs, Request};
 use crate::{job, wire};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(15);
 /// How soon an input that could not be fetched is asked for again.
 const INPUT_RETRY: Duration = Duration::from_secs(5);
+
+/// How long a verdict waits for accounting that is out.
+const PERIODS_FOR_ACCOUNTING: u32 = 12;
 
 /// What the task is told. `None` dismisses it.
 pub(super) type Wish = Option<DesiredPod>;
@@ -46,6 +50,12 @@ pub(super) struct Task {
     withdrawn: Option<Option<Cause>>,
     /// Why the last `sbatch` made no job.
     delay: Option<String>,
+    /// Kept, so that its pause outlasts a turn.
+    gate: Option<Arc<Gate>>,
+    /// The inputs that were sent last.
+    inputs: Option<Answers>,
+    /// How often accounting has failed to answer.
+    unanswered: u32,
 }
 
 async fn until(at: Option<Timestamp>) {
@@ -74,6 +84,9 @@ impl Task {
             adopted_at: desired.prior.is_some().then_some(cluster.opened),
             withdrawn: None,
             delay: None,
+            gate: None,
+            inputs: None,
+            unanswered: 0,
             cluster,
             uid,
             folder,
@@ -115,7 +128,7 @@ impl Task {
         let (record, mut records) = cluster.link.begin(Request::Watch(self.folder.clone())).await?;
         self.learn(record);
         self.forget_jobs();
-        let mut changes = self.desired.inputs.changes();
+        let (mut changes, mut turn) = (self.desired.inputs.changes(), None);
         let (mut sent, mut resend_at, mut deadline) = (None, Some(Timestamp::MIN), None);
         loop {
             if resend_at.is_some_and(|at| at <= Timestamp::now()) {
@@ -131,17 +144,18 @@ impl Task {
             let submits = step == Step::Submit;
             if matches!(step, Step::Submit | Step::Wait) {
                 self.show_progress();
+            } else if turn.take().is_some() {
+                continue;
             } else if let Some(report) = self.end(step).await? {
                 cluster.link.call::<()>(Request::Close(self.folder.clone())).await?;
                 return Ok(Some(report));
             } else {
                 continue;
             }
-            let turn = async {
-                let next = cluster.next_submission.lock().await;
-                sleep_until(*next).await;
-                next
-            };
+            // It keeps its place in the line while other things happen.
+            if submits != turn.is_some() {
+                turn = submits.then(|| self.take_place());
+            }
             tokio::select! {
                 biased;
                 wish = self.wishes.changed() => match wish {
@@ -153,14 +167,28 @@ impl Task {
                 jobs = self.queue.next(), if !submits => self.see(jobs).await?,
                 () = until(resend_at) => {}
                 () = until(deadline), if !self.known.overdue => {}
-                mut next = turn, if submits => {
-                    *next = Instant::now() + Duration::from_secs_f64(1.0 / cluster.settings.submissions_per_second);
+                Some((mut own, mut all)) = OptionFuture::from(turn.as_mut()) => {
+                    turn = None;
+                    *all = Instant::now() + Duration::from_secs_f64(1.0 / cluster.settings.submissions_per_second);
                     if !self.submit().await? {
-                        *next = (*next).max(Instant::now() + cluster.period);
+                        *own = Instant::now() + cluster.period;
                     }
                 }
             }
         }
+    }
+
+    /// Waits behind the pods that share this one's limits, and then behind all. A limit so holds up only its own pods.
+    fn take_place(&mut self) -> BoxFuture<'static, (OwnedMutexGuard<Instant>, OwnedMutexGuard<Instant>)> {
+        async fn pass(gate: Arc<Gate>) -> OwnedMutexGuard<Instant> {
+            let next = gate.lock_owned().await;
+            sleep_until(*next).await;
+            next
+        }
+        let mut options = job::options(&self.desired.manifest.parse(), &self.cluster.settings).unwrap_or_default();
+        options.retain(|option| ["--partition=", "--account=", "--qos="].iter().any(|name| option.starts_with(name)));
+        let (own, all) = (self.gate.insert(self.cluster.gate_of(options)).clone(), self.cluster.gate.clone());
+        Box::pin(async move { (pass(own).await, pass(all).await) })
     }
 
     fn active_deadline(&self) -> Option<Timestamp> {
@@ -169,12 +197,12 @@ impl Task {
     }
 
     /// Writes the order unless it is the one `sent`, and returns whether an input was missing from it.
-    async fn send_order(&self, sent: &mut Option<Box<Order>>) -> Result<bool> {
+    async fn send_order(&mut self, sent: &mut Option<Box<Order>>) -> Result<bool> {
         let DesiredPod { manifest, start_time, stop, inputs, traceparent, .. } = &self.desired;
         let order = Box::new(Order {
             // A stop must not wait for an API server that is slow to answer.
-            inputs: match sent.as_ref().filter(|_| stop.is_some()) {
-                Some(sent) => sent.inputs.clone(),
+            inputs: match self.inputs.as_ref().filter(|_| stop.is_some()) {
+                Some(last) => last.clone(),
                 None => Answers::gather(&manifest.parse(), &**inputs).await,
             },
             manifest: manifest.clone(),
@@ -182,7 +210,7 @@ impl Task {
             stop_by: stop.as_ref().map(|stop| stop.deadline),
             traceparent: sent.as_ref().map_or(traceparent, |sent| &sent.traceparent).clone(),
         });
-        let incomplete = order.inputs.has_failures();
+        let incomplete = self.inputs.insert(order.inputs.clone()).has_failures();
         if sent.as_ref() != Some(&order) {
             self.cluster.link.call::<()>(Request::Put(self.folder.clone(), order.clone())).await?;
             *sent = Some(order);
@@ -208,7 +236,6 @@ impl Task {
         };
         let job = match submitted {
             Submitted::Job(id) => {
-                self.reporter.event(Event::normal("Submitted", format!("Submitted Slurm job {id}")));
                 self.delay = None;
                 Some(id)
             }
@@ -226,13 +253,15 @@ impl Task {
                 return Ok(true);
             }
         };
-        self.known.record.submission = Some(Submission { at: Timestamp::now(), job });
+        let repeated = self.known.record.submission.is_some();
+        self.known.record.submission = Some(Submission { at: Timestamp::now(), job, repeated });
         self.forget_jobs();
         Ok(job.is_some())
     }
 
     /// Takes in the folder's state, and passes the agent's notes on.
     fn learn(&mut self, record: Record) {
+        self.known.began |= matches!(record.claim, Some(Claim::Job(_)));
         if record.claim != self.known.record.claim {
             self.forget_jobs();
         }
@@ -263,11 +292,17 @@ impl Task {
         let expected = claimant.or(record.submission.as_ref().and_then(|submission| submission.job));
         // Slurm forgets a job some minutes after its end. Accounting, where there is any, does not.
         if let Some(id) = expected.filter(|id| jobs.iter().all(|job| job.id != *id)) {
-            let past: Option<Job> = link.call(Request::History(self.uid.clone(), id)).await?;
-            jobs.extend(past.filter(|job| job.end().is_some()));
+            match link.call::<Option<Job>>(Request::History(self.uid.clone(), id)).await {
+                Ok(past) => jobs.extend(past.filter(|job| job.end().is_some())),
+                Err(_) if self.unanswered < PERIODS_FOR_ACCOUNTING => {
+                    self.unanswered += 1;
+                    return Ok(());
+                }
+                Err(error) => tracing::warn!("the end of Slurm job {id} stays unknown: {error}"),
+            }
         }
-        for late in jobs.iter().filter(|job| job.is_queued() && claimant.is_some_and(|id| id != job.id)) {
-            link.call::<()>(Request::Cancel(self.uid.clone(), Some(late.id))).await?;
+        if jobs.iter().any(|job| job.is_queued() && claimant.is_some_and(|id| id != job.id)) {
+            link.call::<()>(Request::Cancel(self.uid.clone(), Jobs::Queued)).await?;
         }
         self.known.jobs = Some(jobs);
         Ok(())
@@ -308,7 +343,7 @@ impl Task {
     /// The pod's last report, or `None` if it turns out that a job has it.
     async fn end(&mut self, step: Step) -> Result<Option<PodReport>> {
         let (cluster, folder) = (self.cluster.clone(), self.folder.clone());
-        let cancel = Request::Cancel(self.uid.clone(), None);
+        let cancel = Request::Cancel(self.uid.clone(), Jobs::All);
         let (mut fault, overruled) = match step {
             Step::Withdraw(fault) => {
                 self.learn(cluster.link.call(Request::Withdraw(folder.clone())).await?);
@@ -334,12 +369,15 @@ impl Task {
             }
             _ => (None, false),
         };
+        if self.known.record.submission.as_ref().is_some_and(|submission| submission.repeated) {
+            cluster.link.call::<()>(Request::Cancel(self.uid.clone(), Jobs::Queued)).await?;
+        }
         if let Some(fault) = fault.as_mut().filter(|fault| &*fault.reason == course::JOB_FAILED) {
             let output: String = cluster.link.call(Request::Output(folder)).await?;
             fault.message =
                 format!("{}: {}", fault.message, if output.is_empty() { "no output" } else { &output }).into();
         }
-        let prior = self.desired.prior.as_deref().filter(|_| self.known.began);
+        let prior = self.shown.as_ref().or(self.desired.prior.as_deref()).filter(|_| self.known.began);
         let report =
             self.known.record.status.as_ref().map(|status| &status.report).or(prior).cloned().unwrap_or_default();
         Ok(Some(if overruled { course::close(report, fault, Timestamp::now()) } else { report }))

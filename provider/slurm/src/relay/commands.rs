@@ -10,7 +10,7 @@ use tokio::process::{Child, ChildStdout, Command};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::Batch;
+use super::{Batch, Jobs};
 use crate::folder::{self, PodFolder};
 use crate::queue::{self, Capacity, Job, Submitted};
 use crate::{agent, job, mode, quoted, wire};
@@ -30,6 +30,9 @@ const DISTURBING: [&str; 9] = [
     "SBATCH_CLUSTERS",
     "SLURM_CLUSTERS",
 ];
+
+/// For the commands that many pods may need at once: login hosts count a user's processes.
+static TURNS: Semaphore = Semaphore::const_new(8);
 
 fn command(program: &str) -> Command {
     let mut command = Command::new(program);
@@ -61,9 +64,6 @@ struct Ran {
 }
 
 async fn run(command: &mut Command, input: &str) -> Result<Ran> {
-    // Many pods may be deleted at once, and login hosts count a user's processes.
-    static TURNS: Semaphore = Semaphore::const_new(8);
-    let _turn = TURNS.acquire().await;
     let (mut child, mut ran) = (spawn(command)?, Ran::default());
     let (Some(mut stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
     else {
@@ -118,20 +118,26 @@ pub(super) async fn sinfo(partitions: Option<String>) -> Result<Capacity> {
 }
 
 /// `None` too where the site has no accounting.
-pub(super) async fn sacct(uid: &PodUid, id: u64) -> Option<Job> {
+pub(super) async fn sacct(uid: &PodUid, id: u64) -> Result<Option<Job>> {
+    let _turn = TURNS.acquire().await;
     let mut sacct = command("sacct");
     sacct.args(["--allocations", "--noheader", "--parsable2", "--format=JobName,State"]).arg(format!("--jobs={id}"));
-    let (text, name) = (output(&mut sacct).await.ok()?, job::name(uid));
-    let state = text.lines().rev().find_map(|line| line.strip_prefix(&name)?.strip_prefix('|'))?;
-    Some(Job { id, state: state.into(), name, ..Job::default() })
+    let Ok(ran) = run(&mut sacct, "").await else { return Ok(None) };
+    if ran.code != Some(0) && !ran.errors.contains("disabled") {
+        return Err(Error::retry(format!("sacct failed: {}", ran.errors.trim())));
+    }
+    let name = job::name(uid);
+    let state = ran.output.lines().rev().find_map(|line| line.strip_prefix(&name)?.strip_prefix('|'));
+    Ok(state.map(|state| Job { id, state: state.into(), name, ..Job::default() }))
 }
 
-/// Always by name too: a controller that has lost its state gives old ids to new jobs.
-pub(super) async fn scancel(uid: &PodUid, id: Option<u64>) -> Result<()> {
+/// By name: an id may never have been heard, and a controller that has lost its state gives old ids to new jobs.
+pub(super) async fn scancel(uid: &PodUid, jobs: Jobs) -> Result<()> {
+    let _turn = TURNS.acquire().await;
     let mut scancel = command("scancel");
     scancel.args(["--quiet".into(), format!("--name={}", job::name(uid))]);
     scancel.arg(format!("--user={}", rustix::process::getuid().as_raw()));
-    output(scancel.args(id.map(|id| id.to_string()))).await.map(drop)
+    output(scancel.args((jobs == Jobs::Queued).then_some("--state=PENDING"))).await.map(drop)
 }
 
 pub(super) async fn sbatch(pod: &PodFolder, batch: &Batch) -> Result<Submitted> {
@@ -170,13 +176,13 @@ impl Step {
         let (mut from_node, mut to_node) = tokio::io::split(node);
         if let Some(mut input) = self.srun.stdin.take() {
             let down = async {
-                let _ = tokio::io::copy(&mut from_node, &mut input).await;
+                let _ = wire::pour(&mut from_node, &mut input).await;
                 // A step that has ended may still have output on its way.
                 let _ = tokio::io::copy(&mut from_node, &mut tokio::io::sink()).await;
             };
             tokio::select! {
                 () = down => {}
-                _ = tokio::io::copy_buf(&mut self.output, &mut to_node) => {}
+                _ = wire::pour(&mut self.output, &mut to_node) => {}
             }
         }
         let _ = to_node.shutdown().await;

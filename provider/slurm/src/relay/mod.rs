@@ -35,7 +35,7 @@ pub(crate) const GREETING: &str = "outrigger-relay";
 /// Node and relay are the same program, so the protocol between them has the program's version.
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// What a stream may hold unread. The connection's own window is the largest there is, so none can stall the others.
-pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
+pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = u32::MAX >> 1;
 
 const MOST_STREAMS: u32 = MOST_PODS + 4096;
@@ -56,8 +56,8 @@ pub(crate) enum Request {
     Queue,
     /// `Option<Job>`: what accounting remembers.
     History(PodUid, u64),
-    /// `()`: cancels a job of the pod, or all of them.
-    Cancel(PodUid, Option<u64>),
+    /// `()`: cancels jobs of the pod.
+    Cancel(PodUid, Jobs),
     /// `()`: makes the folder and replaces the order.
     Put(PodFolder, Box<Order>),
     /// A [`Record`] now, and another at each change of the status.
@@ -78,6 +78,12 @@ pub(crate) enum Request {
     Usage(Vec<(PodUid, PodFolder)>),
     /// `()`, after which the stream leads to the agent.
     Enter(PodFolder),
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Jobs {
+    Queued,
+    All,
 }
 
 /// A job to submit.
@@ -114,6 +120,7 @@ pub(crate) async fn run() -> Result<()> {
         .max_concurrent_streams(MOST_STREAMS)
         .max_pending_accept_reset_streams(MOST_STREAMS as usize)
         .max_local_error_reset_streams(None)
+        .max_frame_size(wire::PIPE_BYTES as u32)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .serve_connection(TokioIo::new(tokio::io::join(tokio::io::stdin(), output)), service)
@@ -124,6 +131,14 @@ pub(crate) async fn run() -> Result<()> {
 /// Resolves when the node has closed a stream on which it has no more to say.
 async fn closed(channel: &mut Channel) {
     while let Some(Ok(_)) = channel.next().await {}
+}
+
+/// Drops `work` if the node gives up on it, so that no backlog grows while Slurm is out.
+async fn while_wanted<T>(channel: &mut Channel, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        done = work => done,
+        () = closed(channel) => Err(wire::broken("it was closed")),
+    }
 }
 
 impl Relay {
@@ -143,8 +158,14 @@ impl Relay {
             Request::Inventory(node) => reply(channel, blocking(move || inventory(&node)).await?).await,
             Request::Capacity(partitions) => reply(channel, commands::sinfo(partitions).await?).await,
             Request::Queue => reply(channel, commands::squeue().await?).await,
-            Request::History(uid, job) => reply(channel, commands::sacct(&uid, job).await).await,
-            Request::Cancel(uid, job) => reply(channel, commands::scancel(&uid, job).await?).await,
+            Request::History(uid, job) => {
+                let job = while_wanted(channel, commands::sacct(&uid, job)).await?;
+                reply(channel, job).await
+            }
+            Request::Cancel(uid, jobs) => {
+                while_wanted(channel, commands::scancel(&uid, jobs)).await?;
+                reply(channel, ()).await
+            }
             Request::Put(pod, order) => reply(channel, blocking(move || put(&pod, &order)).await?).await,
             Request::Watch(pod) => {
                 self.watched.fetch_add(1, Ordering::Relaxed);
@@ -253,21 +274,23 @@ fn put(pod: &PodFolder, order: &Order) -> Result<()> {
 
 async fn submit(pod: PodFolder, batch: Batch) -> Result<Submitted> {
     let (at, noting, settings) = (Timestamp::now(), pod.clone(), batch.settings.clone());
-    let before: Option<Submission> = blocking(move || {
+    let repeated = blocking(move || {
         let link = noting.path(folder::AGENT);
         if fs::symlink_metadata(&link).if_present(&link)?.is_none() {
             noting.write(folder::SETTINGS, &settings)?;
             symlink(std::env::current_exe()?, &link).at(&link)?;
         }
-        let before = noting.read(folder::SUBMISSION)?;
-        noting.write(folder::SUBMISSION, &Submission { at, job: None }).map(|()| before)
+        let before: Option<Submission> = noting.read(folder::SUBMISSION)?;
+        noting
+            .write(folder::SUBMISSION, &Submission { at, job: None, repeated: before.is_some() })
+            .map(|()| before.is_some())
     })
     .await?;
     let submitted = commands::sbatch(&pod, &batch).await?;
     blocking(move || {
-        match (&submitted, before) {
-            (Submitted::Job(id), _) => pod.write(folder::SUBMISSION, &Submission { at, job: Some(*id) })?,
-            (Submitted::Later(_) | Submitted::Refused(_), None) => pod.delete(folder::SUBMISSION)?,
+        match (&submitted, repeated) {
+            (Submitted::Job(id), _) => pod.write(folder::SUBMISSION, &Submission { at, job: Some(*id), repeated })?,
+            (Submitted::Later(_) | Submitted::Refused(_), false) => pod.delete(folder::SUBMISSION)?,
             _ => {}
         }
         Ok(submitted)
