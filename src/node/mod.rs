@@ -85,8 +85,10 @@ async fn start(
     let _registration = readiness.wait_for("registration with the API server");
     tasks.spawn(listeners.monitor(metrics.clone(), readiness.clone()));
 
-    let patience = Patience::new(&server, options.startup_timeout, root.as_ref().is_some_and(Root::is_claimed));
-    let cluster = patience.insist("reach the API server", async || startup::cluster_id(&client).await).await?;
+    // Anew for each step: the time that a backend takes to answer is not the API server's fault.
+    let has_run_before = root.as_ref().is_some_and(Root::is_claimed);
+    let patience = || Patience::new(&server, options.startup_timeout, has_run_before);
+    let cluster = patience().insist("reach the API server", async || startup::cluster_id(&client).await).await?;
     let identity = NodeIdentity::new(cluster, &name);
     root.iter().try_for_each(|root| root.claim(&identity))?;
     facts.ips = startup::node_ips(&options.node_ip, &server).await?;
@@ -104,7 +106,7 @@ async fn start(
     let api: Api<Node> = Api::all(client.clone());
     let mut registrar =
         Registrar { api: api.clone(), blueprint, metrics: metrics.clone(), reported: Timestamp::UNIX_EPOCH };
-    let node = patience.insist(&format!("register node {name}"), async || registrar.register(&health).await).await?;
+    let node = patience().insist(&format!("register node {name}"), async || registrar.register(&health).await).await?;
     tracing::info!("node {name} is registered with the backend {}, and listens on port {port}", provider.name());
 
     let handle = NodeHandle {
