@@ -112,11 +112,15 @@ impl Blueprint {
         })
     }
 
-    /// Sets the labels that `current` lacks, and removes none.
+    /// Sets the labels and the provider id that `current` lacks, and removes none.
     pub(super) fn label_patch(&self, health: &Health, current: &Node) -> Option<Value> {
         let mut labels = self.labels(health);
         labels.retain(|key, value| current.metadata.labels.as_ref().and_then(|labels| labels.get(key)) != Some(value));
-        (!labels.is_empty()).then(|| json!({"metadata": {"labels": labels}}))
+        let mut patch = json!({"metadata": {"labels": labels}});
+        let has_id = current.spec.as_ref().is_some_and(|spec| spec.provider_id.is_some());
+        let id = health.profile.as_ref().and_then(|profile| profile.provider_id.as_ref()).filter(|_| !has_id);
+        id.inspect(|id| patch["spec"] = json!({"providerID": id}));
+        (!labels.is_empty() || id.is_some()).then_some(patch)
     }
 
     /// A strategic merge patch of the status fields that the node owns, if one differs or a report is due.
@@ -170,8 +174,12 @@ impl Blueprint {
         });
         // A backend that is out from the start leaves the capacity as it was.
         if health.profile.is_some() || current.status.is_none() {
-            status["capacity"] = json!(health.capacity());
-            status["allocatable"] = status["capacity"].clone();
+            let own = health.capacity();
+            // As on a kubelet, an extended resource that someone adds to the capacity becomes allocatable.
+            let mut allocatable =
+                current.status.as_ref().and_then(|status| status.capacity.clone()).unwrap_or_default();
+            allocatable.extend(own.clone());
+            (status["capacity"], status["allocatable"]) = (json!(own), json!(allocatable));
         }
         status
     }
@@ -227,6 +235,7 @@ mod tests {
     fn others_fields_and_spellings_cause_no_write_until_a_report_is_due() {
         let by_others = |status: &mut Value| {
             status["capacity"]["example.com/dongle"] = "4".into();
+            status["allocatable"]["example.com/dongle"] = "4".into();
             status["capacity"]["cpu"] = "20000m".into();
             status["conditions"]
                 .as_array_mut()
@@ -234,8 +243,11 @@ mod tests {
                 .insert(0, json!({"type": "KernelDeadlock", "status": "False"}));
         };
         assert_eq!(patch_after(&healthy(), 299, by_others), None);
-        let due = patch_after(&healthy(), 300, by_others).unwrap().to_string();
-        assert!(!due.contains("dongle") && !due.contains("KernelDeadlock"), "{due}");
+        let due = patch_after(&healthy(), 300, by_others).unwrap();
+        assert!(
+            !due["status"]["capacity"].to_string().contains("dongle") && !due.to_string().contains("KernelDeadlock"),
+            "{due}"
+        );
     }
 
     #[test]

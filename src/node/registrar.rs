@@ -84,6 +84,7 @@ impl Registrar {
 
     /// Repairs the Node whenever it or the backend's health changes, and passes each version to `publish`.
     pub(super) async fn maintain(mut self, node: Node, mut health: watch::Receiver<Health>, publish: impl Fn(&Node)) {
+        let mut has_profile = health.borrow().profile.is_some();
         let mut versions = cluster::watch_one(self.api.clone(), &self.blueprint.name).boxed();
         let (mut current, mut backoff, mut retry_at) = (Some(node), Backoff::api(), None);
         loop {
@@ -97,10 +98,12 @@ impl Registrar {
             }
             current.iter().for_each(&publish);
             let (health, reported) = (health.borrow_and_update().clone(), self.reported);
-            let outcome = match current.clone() {
+            // A backend that was out at start says only now what the Node's labels are.
+            let outcome = match current.clone().filter(|_| has_profile || health.profile.is_none()) {
                 Some(node) => cluster::in_time(self.report(&health, node)).await,
                 None => cluster::in_time(self.register(&health)).await,
             };
+            has_profile |= outcome.is_ok() && health.profile.is_some();
             retry_at = match outcome {
                 Ok(node) => {
                     publish(current.insert(node));

@@ -77,13 +77,18 @@ async fn what_others_add_to_the_node_stays_and_counts_at_admission() -> Result<(
     let node = shared().await?.node(Backend::Mock).start().await?;
     node.case(async |c| {
         let conditions = json!([{"type": "KernelDeadlock", "status": "False"}, {"type": "Ready", "status": "Unknown"}]);
-        let status = json!({"capacity": {"example.com/dongle": "1"}, "allocatable": {"example.com/dongle": "1"}, "conditions": conditions});
+        let status = json!({"capacity": {"example.com/dongle": "1"},  "conditions": conditions});
         c.patch(&format!("{}/status", c.node_path()), json!({"status": status})).await?;
         c.patch(&c.node_path(), json!({"metadata": {"labels": {"added": "later"}}})).await?;
         let has = |node: &Value, kind: &str, value: &str| {
-            node["status"]["conditions"].as_array().unwrap().iter().any(|one| one["type"] == kind && one["status"] == value)
+            node["status"]["conditions"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|one| one["type"] == kind && one["status"] == value)
         };
-        let restored = until("Ready again", async || c.get(&c.node_path()).await, |node| has(node, "Ready", "True")).await?;
+        let restored =
+            until("Ready again", async || c.get(&c.node_path()).await, |node| has(node, "Ready", "True")).await?;
         assert!(has(&restored, "KernelDeadlock", "False"), "{restored}");
 
         let wants = c.sh(IDLE).with(json!({"resources": {"limits": {"example.com/dongle": "1"}}}));
