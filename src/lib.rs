@@ -16,6 +16,7 @@
 mod cli;
 mod cluster;
 mod dev;
+mod durable;
 mod events;
 mod failover;
 mod inputs;
@@ -25,8 +26,10 @@ mod pods;
 mod readiness;
 mod retry;
 mod run;
+mod runs;
 mod serving;
 mod settings;
+mod stateful;
 mod telemetry;
 
 pub use cli::backends::Setup;

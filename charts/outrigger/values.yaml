@@ -11,6 +11,8 @@ nodeName: ""
 provider: mock
 # The provider's settings file.
 providerConfig: {}
+# Makes volumes for the provisioner outrigger/local, and grants the rights for that. See docs/stateful.md.
+provisionVolumes: false
 # More flags for the node.
 extraArgs: []
 # More variables, such as OTEL_EXPORTER_OTLP_ENDPOINT, as a list of name and value.

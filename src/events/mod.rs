@@ -27,7 +27,10 @@ const LANE_CAPACITY: usize = 1024;
 const MOST_TRIES: usize = 24;
 
 struct Queued {
-    pod: PodRef,
+    /// `None` for a pod.
+    kind: Option<Box<str>>,
+    /// The namespace is empty for an object that has none.
+    object: PodRef,
     /// Such as `spec.containers{main}`.
     field_path: Option<String>,
     event: Event,
@@ -54,8 +57,23 @@ impl Events {
     }
 
     pub(crate) fn record(&self, pod: &PodRef, field_path: Option<String>, event: Event) {
-        let lane = &self.lanes[self.hasher.hash_one(&pod.uid) as usize % LANES];
-        if lane.try_send(Box::new(Queued { pod: pod.clone(), field_path, event, at: Timestamp::now() })).is_err() {
+        self.queue(Queued { kind: None, object: pod.clone(), field_path, event, at: Timestamp::now() });
+    }
+
+    /// For an object of the core group that is no pod.
+    pub(crate) fn record_on(&self, kind: &str, object: &PodRef, event: Event) {
+        self.queue(Queued {
+            kind: Some(kind.into()),
+            object: object.clone(),
+            field_path: None,
+            event,
+            at: Timestamp::now(),
+        });
+    }
+
+    fn queue(&self, queued: Queued) {
+        let lane = &self.lanes[self.hasher.hash_one(&queued.object.uid) as usize % LANES];
+        if lane.try_send(Box::new(queued)).is_err() {
             self.metrics.count_error("event");
         }
     }
@@ -72,7 +90,7 @@ impl Sender {
     async fn run(self, mut queue: mpsc::Receiver<Box<Queued>>) {
         let mut correlator = Correlator::default();
         while let Some(queued) = queue.recv().await {
-            let Some(series) = correlator.admit(&queued.pod.uid, &queued.event, queued.at) else { continue };
+            let Some(series) = correlator.admit(&queued.object.uid, &queued.event, queued.at) else { continue };
             let mut backoff = Backoff::api();
             for tries in 1.. {
                 match cluster::in_time(self.send(&queued, &series)).await {
@@ -80,11 +98,7 @@ impl Sender {
                     // 409: an earlier try arrived after all.
                     Err(error) if cluster::code(&error) != Some(409) => {
                         self.metrics.count_error("event");
-                        tracing::debug!(
-                            "an event of pod {} was dropped: {}",
-                            queued.pod.name,
-                            cluster::explain(&error)
-                        );
+                        tracing::debug!("an event of {} was dropped: {}", queued.object.name, cluster::explain(&error));
                         break;
                     }
                     _ => break,
@@ -94,9 +108,10 @@ impl Sender {
     }
 
     async fn send(&self, queued: &Queued, series: &Series) -> kube::Result<()> {
-        let Queued { pod, field_path, event, at } = queued;
-        let api: Api<core::Event> = Api::namespaced(self.client.clone(), &pod.namespace);
-        let stem = pod.name[..pod.name.floor_char_boundary(230)].trim_end_matches(['-', '.']);
+        let Queued { kind, object, field_path, event, at } = queued;
+        let namespace = Some(&*object.namespace).filter(|namespace| !namespace.is_empty());
+        let api: Api<core::Event> = Api::namespaced(self.client.clone(), namespace.unwrap_or("default"));
+        let stem = object.name[..object.name.floor_char_boundary(230)].trim_end_matches(['-', '.']);
         let name = format!("{stem}.{:x}", series.id);
         if series.count > 1 {
             let patch = json!({"count": series.count, "lastTimestamp": Time(*at), "message": series.message});
@@ -106,14 +121,14 @@ impl Sender {
                 outcome => return outcome.map(drop),
             }
         }
-        let object = core::Event {
+        let created = core::Event {
             metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
             involved_object: core::ObjectReference {
                 api_version: Some("v1".into()),
-                kind: Some("Pod".into()),
-                namespace: Some(pod.namespace.to_string()),
-                name: Some(pod.name.to_string()),
-                uid: Some(pod.uid.to_string()),
+                kind: Some(kind.as_deref().unwrap_or("Pod").into()),
+                namespace: namespace.map(Into::into),
+                name: Some(object.name.to_string()),
+                uid: Some(object.uid.to_string()),
                 field_path: field_path.clone(),
                 resource_version: None,
             },
@@ -128,6 +143,6 @@ impl Sender {
             reporting_instance: Some(self.host.clone()),
             ..core::Event::default()
         };
-        api.create(&PostParams::default(), &object).await.map(drop)
+        api.create(&PostParams::default(), &created).await.map(drop)
     }
 }

@@ -31,6 +31,8 @@ use crate::inputs::Sources;
 use crate::metrics::Metrics;
 use crate::pods::{Parts, Synchronizer};
 use crate::readiness::Readiness;
+use crate::runs::Runs;
+use crate::stateful::{Groups, Hold, Provisioner};
 use crate::{cluster, serving};
 
 /// A node that has started. Dropping it stops the node and leaves its pods running.
@@ -74,7 +76,8 @@ async fn start(
     let metrics = Arc::new(Metrics::new()?);
     let client = cluster::connect(config, metrics.clone())?;
     let root_dir = std::path::absolute(options.root_dir.clone().unwrap_or_else(|| root::default_path(&name)))?;
-    let root = (keeps_state || options.root_dir.is_some()).then(|| Root::lock(&root_dir, &name)).transpose()?;
+    let needs_root = keeps_state || options.runs.keeps_state() || options.root_dir.is_some();
+    let root = needs_root.then(|| Root::lock(&root_dir, &name)).transpose()?;
     let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
     let provider = open(&setup)?;
     let mut listeners = serving::bind(&options.serving).await?;
@@ -92,6 +95,8 @@ async fn start(
     let identity = NodeIdentity::new(cluster, &name);
     root.iter().try_for_each(|root| root.claim(&identity))?;
     facts.ips = startup::node_ips(&options.node_ip, &server).await?;
+    let events = Arc::new(Events::start(&client, "kubelet", &name, &metrics));
+    let runs = Runs::open(&options.runs, &client, &setup.root_dir, &name, &events, &metrics).await?;
 
     let mut health = Health::default();
     registrar::examine(&*provider, &mut health).await;
@@ -135,13 +140,17 @@ async fn start(
         identity,
         node: handle,
         sources: Arc::new(Sources::new(client.clone(), facts, options.pod_api_server.clone())),
-        events: Events::start(&client, "kubelet", &name, &metrics),
+        events: events.clone(),
+        extensions: vec![Arc::new(Hold), Arc::new(Groups::default()), Arc::new(runs)],
         normal_events: options.events.map_or(provider.name() != "mock", |level| level == EventLevel::All),
         metrics: metrics.clone(),
         namespace: options.namespace.clone(),
         workers: options.pod_sync_workers.into(),
     });
     tasks.spawn(pods.clone().run(&readiness));
+    if options.provision_volumes {
+        tasks.spawn(endless(Provisioner::run(client.clone(), provider.clone(), events, name.clone())));
+    }
     tasks.spawn(listeners.serve(serving::Context {
         client,
         node_name: name,

@@ -55,8 +55,13 @@ pub(crate) struct NodeOptions {
     /// How long the start waits for the API server; 0 is without end [default: 10s at first, and 0 once the root folder has been used]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub(super) startup_timeout: Option<Duration>,
+    /// Makes a volume for each claim on this node whose StorageClass has the provisioner outrigger/local.
+    #[arg(long)]
+    pub(super) provision_volumes: bool,
     #[command(flatten)]
     pub(super) serving: ServingOptions,
+    #[command(flatten)]
+    pub(super) runs: crate::runs::RunOptions,
 }
 
 impl NodeOptions {

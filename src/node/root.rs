@@ -1,7 +1,7 @@
 //! The root folder belongs to one process at a time, and to one node of one cluster for good.
 
 use std::fs::{DirBuilder, File, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -82,11 +82,7 @@ impl Root {
             ),
             None => {
                 let owner = Owner { version: FORMAT, cluster: identity.cluster.clone(), node: identity.node.clone() };
-                let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
-                file.write_all(&serde_json::to_vec(&owner)?)?;
-                file.as_file().sync_all()?;
-                file.persist(self.path.join(OWNER_FILE))?;
-                Ok(File::open(&self.path)?.sync_all()?)
+                Ok(crate::durable::replace(&self.path.join(OWNER_FILE), &serde_json::to_vec(&owner)?)?)
             }
         };
         claim().with_context(|| format!("root folder {}", self.path.display()))

@@ -84,7 +84,7 @@ async fn publish(entry: &Entry) -> kube::Result<()> {
     entry.update(|inner| {
         match &outcome {
             Ok(Some(reply)) => inner.state.note_published(&publication, reply.metadata.resource_version.as_deref()),
-            Ok(None) => inner.state.note_gone(Timestamp::now()),
+            Ok(None) => inner.state.note_gone(Object::Missing, Timestamp::now()),
             Err(_) => inner.state.note_publish_failed(),
         };
     });

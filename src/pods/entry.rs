@@ -12,7 +12,7 @@ use tracing::Span;
 use super::state::{ApiStep, BackendStep, Object, State};
 use super::status::Phase;
 use super::steps::Steps;
-use super::{Synchronizer, api_lane, backend_lane};
+use super::{PodHandle, Synchronizer, api_lane, backend_lane};
 use crate::inputs::PodInputs;
 
 pub(super) struct Entry {
@@ -30,6 +30,8 @@ pub(super) struct Inner {
     pub(super) steps: Steps,
     pub(super) backend_lane_runs: bool,
     pub(super) api_lane_runs: bool,
+    /// Tells extensions of each change.
+    pub(super) followers: Option<tokio::sync::watch::Sender<()>>,
     /// The version of the pod that the ledger counts.
     charged: Option<outrigger_contract::Manifest>,
     /// The phase that the metrics count it under.
@@ -54,8 +56,10 @@ impl Entry {
             inner: Mutex::new(Inner {
                 state,
                 steps,
-                backend_lane_runs: false,
-                api_lane_runs: false,
+                // No lane starts until the extensions have had their say.
+                backend_lane_runs: true,
+                api_lane_runs: true,
+                followers: None,
                 charged,
                 counted: None,
             }),
@@ -66,8 +70,14 @@ impl Entry {
         table.by_uid.insert(id.uid, entry.clone());
         table.by_name.insert((id.namespace, id.name), entry.clone());
         drop(table);
-        entry.update(|_| ());
+        entry.show_extensions(pod);
+        entry.update(|inner| (inner.backend_lane_runs, inner.api_lane_runs) = (false, false));
         entry
+    }
+
+    pub(super) fn show_extensions(self: &Arc<Self>, pod: &Pod) {
+        let handle = PodHandle(self.clone());
+        self.sync.parts.extensions.iter().for_each(|extension| extension.clone().observe(&handle, pod));
     }
 
     /// Changes the pod's state, and sets off whatever that calls for.
@@ -78,6 +88,7 @@ impl Entry {
         steps.follow(state, &self.sync);
         self.keep_accounts(&mut inner);
         self.wake_lanes(&mut inner);
+        inner.followers.iter().for_each(|followers| followers.send_replace(()));
         outcome
     }
 
@@ -94,19 +105,19 @@ impl Entry {
         if state.report.finished {
             self.inputs.release();
         }
-        let phase = (state.object != Object::Gone).then_some(state.phase);
+        let phase = (state.object < Object::Missing).then_some(state.phase);
         if phase != inner.counted {
             let count = |phase: Phase| self.sync.parts.metrics.pods.with_label_values(&[phase.name()]);
             std::mem::replace(&mut inner.counted, phase).map(count).inspect(|count| count.dec());
             phase.map(count).inspect(|count| count.inc());
         }
-        if state.object == Object::Gone {
+        if state.object >= Object::Missing {
             let mut table = self.sync.table.write();
             let name = (self.id.namespace.clone(), self.id.name.clone());
             if table.by_name.get(&name).is_some_and(|entry| entry.id.uid == self.id.uid) {
                 table.by_name.remove(&name);
             }
-            if state.is_cleared() {
+            if state.object == Object::Gone && state.is_cleared() {
                 table.by_uid.remove(&self.id.uid);
             }
         }
@@ -132,7 +143,7 @@ impl Entry {
     pub(super) fn desired(self: &Arc<Self>, inner: &Inner) -> DesiredPod {
         let state = &inner.state;
         let mut desired = DesiredPod::new(state.manifest.clone(), state.start_time, self.inputs.clone(), self.clone());
-        desired.stop = state.stop_by.map(Stop::by);
+        desired.stop = state.stop_order().map(Stop::by);
         desired.prior = state.adopting.then(|| state.report.clone());
         desired.traceparent = inner.steps.trace.for_containers().map(Into::into);
         desired
@@ -155,8 +166,10 @@ impl Entry {
 
 /// Waits for news, or until `at`.
 pub(super) async fn wait_until(news: &Notify, at: Timestamp) {
-    let left = at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
-    let _ = tokio::time::timeout(left, news.notified()).await;
+    tokio::select! {
+        () = news.notified() => {}
+        () = super::sleep_until(Some(at)) => {}
+    }
 }
 
 impl Reporter for Entry {

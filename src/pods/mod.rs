@@ -7,6 +7,7 @@ mod admission;
 mod api_lane;
 mod backend_lane;
 mod entry;
+mod extension;
 mod observed;
 mod orphans;
 mod state;
@@ -25,6 +26,7 @@ use tokio::sync::Semaphore;
 
 use self::admission::Ledger;
 use self::entry::Entry;
+pub(crate) use self::extension::{Extension, PodHandle, PodView, sleep_until};
 use crate::events::Events;
 use crate::inputs::Sources;
 use crate::metrics::Metrics;
@@ -40,7 +42,8 @@ pub(crate) struct Parts {
     pub(crate) identity: NodeIdentity,
     pub(crate) node: NodeHandle,
     pub(crate) sources: Arc<Sources>,
-    pub(crate) events: Events,
+    pub(crate) events: Arc<Events>,
+    pub(crate) extensions: Vec<Arc<dyn Extension>>,
     pub(crate) normal_events: bool,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) namespace: Option<String>,

@@ -38,6 +38,8 @@ pub(super) struct Observed {
     pub(super) phase: Phase,
     pub(super) deletion: Option<Deletion>,
     pub(super) gates: Gates,
+    /// Its Job has not counted it yet.
+    pub(super) is_tracked: bool,
     /// The pod's own grace period.
     pub(super) grace: Duration,
 }
@@ -48,23 +50,26 @@ pub(super) struct Past {
     pub(super) created: Option<Timestamp>,
     pub(super) start_time: Option<Timestamp>,
     pub(super) transitions: Transitions,
+    pub(super) place: Option<u64>,
+}
+
+pub(super) fn grace(seconds: Option<i64>) -> Duration {
+    Duration::from_secs(seconds.unwrap_or(30).try_into().unwrap_or_default()).min(LONGEST_GRACE)
 }
 
 impl Observed {
     pub(super) fn new(mut pod: Pod) -> Result<Self> {
-        let seconds = |seconds: Option<i64>| {
-            Duration::from_secs(seconds.unwrap_or(30).try_into().unwrap_or_default()).min(LONGEST_GRACE)
-        };
         let gates = Gates::of(&pod);
         let status = pod.status.take().unwrap_or_default();
         let meta = &pod.metadata;
-        let grace = seconds(meta.deletion_grace_period_seconds);
+        let left = grace(meta.deletion_grace_period_seconds);
         Ok(Self {
             revision: Revision::new(meta.resource_version.as_deref(), status::fingerprint(&status)),
             phase: Phase::of(&status),
-            deletion: meta.deletion_timestamp.as_ref().map(|at| Deletion { grace, ends_at: at.0 }),
+            deletion: meta.deletion_timestamp.as_ref().map(|at| Deletion { grace: left, ends_at: at.0 }),
             gates,
-            grace: seconds(pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds)),
+            is_tracked: meta.finalizers.iter().flatten().any(|name| name == "batch.kubernetes.io/job-tracking"),
+            grace: grace(pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds)),
             manifest: Manifest::new(pod)?,
         })
     }
@@ -77,6 +82,7 @@ impl Past {
             prior: status.and_then(status::prior),
             created: pod.metadata.creation_timestamp.as_ref().map(|at| at.0),
             start_time: status.and_then(|status| status.start_time.as_ref()).map(|at| at.0),
+            place: status.and_then(status::place),
             transitions: status.map(Transitions::of).unwrap_or_default(),
         }
     }

@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
-use outrigger_contract::{Cause, Manifest, PodReport};
+use outrigger_contract::{Cause, ContainerState, Manifest, PodReport};
 
+use super::extension::Steering;
 use super::observed::{Observed, Past, Revision};
 use super::status::{self, Facts, Gates, Phase, Transitions};
 
@@ -43,6 +44,8 @@ pub(super) enum Object {
     Deleting,
     /// Its grace period is 0: it goes, or only finalizers keep it.
     Released,
+    /// A write has found it gone. The watch may still bring older versions, so its UID must stay known.
+    Missing,
     Gone,
 }
 
@@ -55,6 +58,15 @@ pub(super) struct State {
     pub(super) phase: Phase,
     pub(super) object: Object,
     pub(super) stop_by: Option<Timestamp>,
+    /// It was deleted before it ended.
+    pub(super) is_aborted: bool,
+    /// When it was deleted, if that was before this process saw it.
+    deleted_unseen: Option<Timestamp>,
+    pub(super) is_tracked: bool,
+    /// `None` while it is the default, as for most pods.
+    steering: Option<Box<Steering>>,
+    /// The stop deadline that the backend was last given.
+    stop_sent: Option<Timestamp>,
     /// The backend may have something of the pod.
     held: bool,
     rejected: bool,
@@ -63,7 +75,7 @@ pub(super) struct State {
     must_apply: bool,
     must_publish: bool,
     /// The API server has the status that the pod ends with.
-    end_published: bool,
+    pub(super) end_published: bool,
     hold_until: Option<Timestamp>,
     published: Revision,
     gates: Gates,
@@ -88,6 +100,11 @@ impl State {
             object: Object::Live,
             // Part of the grace period may have passed while no process of the node ran.
             stop_by: observed.deletion.map(|deletion| deletion.ends_at.max(now)),
+            is_aborted: observed.deletion.is_some_and(|deletion| !deletion.grace.is_zero()),
+            deleted_unseen: observed.deletion.and_then(|deletion| deletion.ends_at.checked_sub(deletion.grace).ok()),
+            is_tracked: observed.is_tracked,
+            steering: past.place.map(|place| Box::new(Steering { place: Some(place), ..Steering::default() })),
+            stop_sent: None,
             held,
             failure: None,
             must_apply: !finished,
@@ -105,7 +122,10 @@ impl State {
     }
 
     /// Takes in a newer version of the object. After a relist, trusts it whatever its version: etcd may have been restored.
-    pub(super) fn observe(&mut self, observed: Observed, relisted: bool, now: Timestamp) {
+    ///
+    /// Returns whether the manifest has changed.
+    pub(super) fn observe(&mut self, observed: Observed, relisted: bool, now: Timestamp) -> bool {
+        self.is_tracked = observed.is_tracked;
         let has_changed = observed.manifest != self.manifest;
         if has_changed || observed.manifest.generation() != self.manifest.generation() {
             self.must_publish |= !self.adopting;
@@ -121,6 +141,7 @@ impl State {
         }
         if let Some(deletion) = observed.deletion {
             self.object = self.object.max(if deletion.grace.is_zero() { Object::Released } else { Object::Deleting });
+            self.is_aborted |= !self.report.finished;
             self.stop_within(deletion.grace, now);
         }
         if observed.phase.is_final() && !self.report.finished {
@@ -128,10 +149,52 @@ impl State {
             self.phase = observed.phase;
             self.stop_within(observed.grace, now);
         }
+        has_changed
     }
 
-    pub(super) fn note_gone(&mut self, now: Timestamp) {
-        self.object = Object::Gone;
+    pub(super) fn steering(&self) -> &Steering {
+        const NONE: &Steering =
+            &Steering { wait: None, unready: None, hold_stop: false, hold_end: false, verdict: None, place: None };
+        self.steering.as_deref().unwrap_or(NONE)
+    }
+
+    /// Returns whether that changed anything.
+    pub(super) fn steer(&mut self, change: impl FnOnce(&mut Steering), now: Timestamp) -> bool {
+        let (before, mut after) = (self.steering(), self.steering().clone());
+        change(&mut after);
+        if after == *before {
+            return false;
+        }
+        let is_condemned = after.verdict.is_some() && before.verdict.is_none();
+        self.must_publish |=
+            (&after.wait, &after.unready, after.place) != (&before.wait, &before.unready, before.place);
+        self.steering = (after != Steering::default()).then(|| Box::new(after));
+        if is_condemned {
+            let grace = self.manifest.parse().spec.and_then(|spec| spec.termination_grace_period_seconds);
+            self.stop_within(super::observed::grace(grace), now);
+        }
+        true
+    }
+
+    /// The deadline that the backend is to have.
+    pub(super) fn stop_order(&self) -> Option<Timestamp> {
+        let runs = || self.report.containers.iter().any(|one| matches!(one.state, ContainerState::Running { .. }));
+        let is_held =
+            self.steering().hold_stop && self.object == Object::Deleting && self.stop_sent.is_none() && runs();
+        self.stop_by.filter(|_| !is_held)
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        self.held || status::has_begun(&self.report)
+    }
+
+    pub(super) fn version(&self) -> u64 {
+        self.published.version
+    }
+
+    pub(super) fn note_gone(&mut self, how: Object, now: Timestamp) {
+        self.object = self.object.max(how);
+        self.is_aborted |= !self.report.finished;
         self.stop_within(Duration::ZERO, now);
     }
 
@@ -150,11 +213,20 @@ impl State {
         if report.ips.is_empty() {
             report.ips = if report.sandbox_ready { host_ips.to_vec() } else { self.report.ips.clone() };
         }
-        let phase = status::phase(&self.manifest.parse().spec.unwrap_or_default(), &report);
+        let spec = self.manifest.parse().spec.unwrap_or_default();
+        let mut phase = status::phase(&spec, &report);
         report.finished |= phase.is_final();
+        if report.finished {
+            let had_ended = |at| status::had_ended(&spec, &report, at);
+            self.is_aborted &= !self.deleted_unseen.is_some_and(had_ended);
+            if let Some((cause, _)) = self.steering().verdict.as_ref().filter(|(_, since)| !had_ended(*since)) {
+                (report.fault, phase) = (Some(cause.clone()), Phase::Failed);
+            }
+        }
         if !self.phase.is_final() {
             self.phase = phase;
         }
+        self.failure.take_if(|_| report.finished);
         report.containers.shrink_to_fit();
         (self.report, self.adopting, self.must_publish) = (Arc::new(report), false, true);
     }
@@ -164,7 +236,6 @@ impl State {
         let mut report = PodReport::clone(&self.report);
         (report.finished, report.sandbox_ready) = (true, false);
         report.fault = fault.or(report.fault);
-        self.failure = None;
         self.take_report(report, &[]);
     }
 
@@ -177,14 +248,16 @@ impl State {
     pub(super) fn backend_step(&self, now: Timestamp) -> BackendStep {
         if self.report.finished {
             // The status goes first: once the backend has forgotten the pod, a crash would lose its exit codes.
-            let may_go = self.object == Object::Gone || (self.object != Object::Live && self.end_published);
+            let may_go = self.object >= Object::Missing || (self.object != Object::Live && self.end_published);
             return if self.held && may_go { BackendStep::Remove } else { BackendStep::Rest };
         }
         let is_refused = self.failure.is_some() && !self.must_apply;
         let give_up_at = self.stop_by.map(|deadline| later(deadline, STOP_PATIENCE));
         if is_refused || give_up_at.is_some_and(|at| at <= now) {
             BackendStep::Remove
-        } else if self.must_apply {
+        } else if self.steering().wait.is_some() && self.stop_by.is_none() {
+            BackendStep::Rest
+        } else if self.must_apply || (self.failure.is_none() && self.stop_order() != self.stop_sent) {
             BackendStep::Apply
         } else {
             give_up_at.map_or(BackendStep::Rest, BackendStep::WaitUntil)
@@ -192,7 +265,7 @@ impl State {
     }
 
     pub(super) fn begin_apply(&mut self) {
-        (self.held, self.must_apply) = (true, false);
+        (self.held, self.must_apply, self.stop_sent) = (true, false, self.stop_order());
     }
 
     pub(super) fn note_applied(&mut self) {
@@ -201,7 +274,9 @@ impl State {
 
     /// After a permanent failure the pod is removed from the backend, and only then shown as failed.
     pub(super) fn note_apply_failed(&mut self, cause: Cause, permanent: bool) {
-        (self.failure, self.must_apply, self.must_publish) = (Some(Box::new(cause)), !permanent, true);
+        if !self.report.finished {
+            (self.failure, self.must_apply, self.must_publish) = (Some(Box::new(cause)), !permanent, true);
+        }
     }
 
     pub(super) fn note_removed(&mut self) {
@@ -213,7 +288,7 @@ impl State {
     pub(super) fn api_step(&self, now: Timestamp) -> ApiStep {
         let is_quiet = self.phase == Phase::Pending && self.fault().is_none();
         match self.hold_until {
-            _ if self.object == Object::Gone => ApiStep::Rest,
+            _ if self.object >= Object::Missing || (self.report.finished && self.steering().hold_end) => ApiStep::Rest,
             Some(until) if self.must_publish && is_quiet && now < until => ApiStep::WaitUntil(until),
             _ if self.must_publish => ApiStep::Publish,
             _ if self.object == Object::Deleting && self.end_published && !self.held => ApiStep::Delete,
@@ -223,6 +298,9 @@ impl State {
 
     /// The status to write, or `None` if the API server has it.
     pub(super) fn begin_publish(&mut self, backend: &str, host_ips: &[IpAddr], now: Timestamp) -> Option<Publication> {
+        if self.report.finished && self.steering().hold_end {
+            return None;
+        }
         (self.must_publish, self.hold_until) = (false, None);
         let status = self.pod(backend, host_ips, now).status?;
         let publication =
@@ -252,11 +330,22 @@ impl State {
     /// The pod with the status that the node gives it.
     pub(super) fn pod(&mut self, backend: &str, host_ips: &[IpAddr], now: Timestamp) -> Box<Pod> {
         let mut pod = self.manifest.parse();
-        let Self { report, phase, rejected, start_time, gates, transitions, failure, .. } = self;
-        let facts =
-            Facts { report, phase: *phase, rejected: *rejected, backend, host_ips, start_time: *start_time, gates };
+        let Self { report, phase, rejected, start_time, gates, transitions, failure, steering, .. } = self;
+        let steering = steering.as_deref();
+        let facts = Facts {
+            report,
+            phase: *phase,
+            rejected: *rejected,
+            backend,
+            host_ips,
+            start_time: *start_time,
+            gates,
+            unready: steering.and_then(|steering| steering.unready.as_ref()),
+            place: steering.and_then(|steering| steering.place),
+        };
         let mut status = status::compute(&pod, &facts, transitions, now);
-        if let Some(cause) = failure {
+        let wait = steering.and_then(|steering| steering.wait.as_ref()).filter(|_| !report.finished);
+        if let Some(cause) = failure.as_deref().or(wait) {
             (status.reason, status.message) = (Some(cause.reason.to_string()), Some(cause.message.to_string()));
         }
         pod.status = Some(status);
@@ -269,7 +358,7 @@ impl State {
 
     /// Whether the pod counts against the node's capacity.
     pub(super) fn occupies_node(&self) -> bool {
-        !self.report.finished && self.object != Object::Gone
+        !self.report.finished && self.object < Object::Missing
     }
 
     /// Whether the backend has nothing left of a pod that is on its way out.

@@ -9,14 +9,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::Api;
 use kube::runtime::watcher::{self, Event};
-use outrigger_contract::{Cause, ContainerState, PodRef, PodUid, Reporter};
+use outrigger_contract::{Cause, PodRef, PodUid, Reporter};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::field::Empty;
 use tracing::{Instrument, Span, info_span};
 
 use super::entry::Entry;
 use super::observed::{Observed, Past};
-use super::state::State;
+use super::state::{Object, State};
 use super::{Synchronizer, admission, orphans};
 use crate::readiness::{Awaited, Readiness};
 use crate::{cluster, telemetry};
@@ -80,7 +80,7 @@ impl Synchronizer {
                 }
                 Ok(Event::Delete(pod)) => {
                     if let Some(entry) = uid_of(&pod).and_then(|uid| self.entry(&uid)) {
-                        entry.update(|inner| inner.state.note_gone(Timestamp::now()));
+                        entry.update(|inner| inner.state.note_gone(Object::Gone, Timestamp::now()));
                     }
                 }
                 Err(error) => {
@@ -120,7 +120,10 @@ impl Synchronizer {
         let observed = Observed::new(pod).inspect_err(|error| tracing::warn!("a pod is ignored: {error}")).ok()?;
         match entry {
             Some(entry) => {
-                entry.update(|inner| inner.state.observe(observed, relisted, Timestamp::now()));
+                let manifest = observed.manifest.clone();
+                if entry.update(|inner| inner.state.observe(observed, relisted, Timestamp::now())) {
+                    entry.show_extensions(&manifest.parse());
+                }
                 None
             }
             None => Some((observed, past?)),
@@ -135,7 +138,7 @@ impl Synchronizer {
     ) -> Option<AbortOnDropHandle<()>> {
         let Listing { span, seen, mut new } = listing;
         let gone: Vec<Arc<Entry>> = self.entries().into_iter().filter(|entry| !seen.contains(&entry.id.uid)).collect();
-        gone.iter().for_each(|entry| entry.update(|inner| inner.state.note_gone(Timestamp::now())));
+        gone.iter().for_each(|entry| entry.update(|inner| inner.state.note_gone(Object::Gone, Timestamp::now())));
         for (field, count) in [("pods.listed", seen.len()), ("pods.new", new.len()), ("pods.gone", gone.len())] {
             span.record(field, count as i64);
         }
@@ -143,7 +146,9 @@ impl Synchronizer {
         let is_held =
             |observed: &Observed| inventory.as_ref().is_some_and(|held| held.contains_key(&observed.manifest.id().uid));
         // Pods that have begun keep their room; the others get what is left, oldest first.
-        new.sort_by_key(|(observed, past)| (!is_held(observed) && !has_begun(past), past.created));
+        new.sort_by_key(|(observed, past)| {
+            (!is_held(observed) && !has_begun(past), past.created, observed.revision.version)
+        });
         for (observed, past) in new {
             let held = is_held(&observed);
             self.admit(observed, past, held).await;
@@ -155,11 +160,21 @@ impl Synchronizer {
             counted.record("pods.orphaned", orphans::reap(&sync, held) as i64);
         };
         if let Some(held) = inventory {
+            self.parts.extensions.iter().for_each(|extension| extension.clone().listed());
             reap(held.into_values().collect());
             return None;
         }
         let sync = self.clone();
-        let later = async move { orphans::inventory(&sync).await.map_or((), reap) };
+        let later = async move {
+            // The backend has taken this node before, so a rejection now is an outage, and pods run on.
+            let mut backoff = crate::retry::Backoff::backend();
+            loop {
+                match orphans::inventory(&sync).await {
+                    Ok(held) => return reap(held),
+                    Err(_) => backoff.pause().await,
+                }
+            }
+        };
         Some(AbortOnDropHandle::new(tokio::spawn(later.instrument(span))))
     }
 
@@ -207,6 +222,5 @@ fn uid_of(pod: &Pod) -> Option<PodUid> {
 }
 
 fn has_begun(past: &Past) -> bool {
-    let mut containers = past.prior.iter().flat_map(|prior| &prior.containers);
-    containers.any(|container| container.last.is_some() || !matches!(container.state, ContainerState::Waiting(_)))
+    past.prior.as_ref().is_some_and(super::status::has_begun)
 }

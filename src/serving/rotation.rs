@@ -1,7 +1,7 @@
 //! A serving certificate that the cluster signs.
 
 use std::convert::Infallible;
-use std::io::Write;
+
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -153,10 +153,7 @@ impl<'a> Rotation<'a> {
         let (folder, path) = (self.folder.clone(), self.folder.join(name));
         let write = move || {
             std::fs::create_dir_all(&folder)?;
-            let mut file = tempfile::NamedTempFile::new_in(&folder)?;
-            file.write_all(&content)?;
-            file.as_file().sync_all()?;
-            anyhow::Ok(file.persist(path)?)
+            crate::durable::replace(&path, &content)
         };
         if let Ok(Err(error)) = tokio::task::spawn_blocking(write).await {
             warn!(%error, "{name} cannot be kept in {}", self.folder.display());

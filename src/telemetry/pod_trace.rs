@@ -86,8 +86,13 @@ impl PodTrace {
 
     /// What the pod's containers get as `TRACEPARENT`, if the pod joins a caller's trace.
     pub(crate) fn for_containers(&self) -> Option<String> {
-        let (span, flags) = self.caller.and(self.latest)?;
-        Some(format!("00-{}-{span}-{:02x}", TraceId::from_bytes(self.id), flags.to_u8()))
+        self.caller.map(|_| self.traceparent())
+    }
+
+    /// Names the latest step. While no spans are exported there is none, and the header names the trace alone.
+    pub(crate) fn traceparent(&self) -> String {
+        let (span, flags) = self.latest.unwrap_or((SpanId::from(1), TraceFlags::SAMPLED));
+        format!("00-{}-{span}-{:02x}", TraceId::from_bytes(self.id), flags.to_u8())
     }
 
     fn context(&self, parent: Option<Parent>) -> Context {

@@ -10,7 +10,6 @@ mod cluster;
 mod dev;
 mod failover;
 mod footprint;
-#[allow(dead_code, unused_imports)]
 mod harness;
 mod images;
 mod kit;
@@ -21,7 +20,9 @@ mod parity;
 mod restart;
 mod root_folder;
 mod run;
+mod runs;
 mod slurm;
+mod stateful;
 mod streams;
 mod tracing;
 
@@ -30,26 +31,30 @@ fn main() -> std::process::ExitCode {
     if let Some(code) = outrigger_local::dispatch() {
         return code;
     }
-    let mut tests = Vec::new();
-    tests.extend(chaos::tests());
-    tests.extend(outages::tests());
-    tests.extend(failover::tests());
-    tests.extend(slurm::tests());
-    tests.extend(callers::tests());
-    tests.extend(certificates::tests());
-    tests.extend(chart::tests());
-    tests.extend(cluster::tests());
-    tests.extend(dev::tests());
-    tests.extend(footprint::tests());
-    tests.extend(images::tests());
-    tests.extend(kit::tests());
-    tests.extend(metrics::tests());
-    tests.extend(node::tests());
-    tests.extend(parity::tests());
-    tests.extend(restart::tests());
-    tests.extend(root_folder::tests());
-    tests.extend(run::tests());
-    tests.extend(streams::tests());
-    tests.extend(tracing::tests());
-    harness::main(tests)
+    // Those that mostly wait go first.
+    let groups = [
+        chaos::tests(),
+        outages::tests(),
+        slurm::tests(),
+        failover::tests(),
+        callers::tests(),
+        certificates::tests(),
+        chart::tests(),
+        cluster::tests(),
+        dev::tests(),
+        footprint::tests(),
+        images::tests(),
+        kit::tests(),
+        metrics::tests(),
+        node::tests(),
+        parity::tests(),
+        restart::tests(),
+        root_folder::tests(),
+        run::tests(),
+        runs::tests(),
+        stateful::tests(),
+        streams::tests(),
+        tracing::tests(),
+    ];
+    harness::main(groups.into_iter().flatten().collect())
 }

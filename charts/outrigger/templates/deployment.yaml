@@ -40,6 +40,9 @@ spec:
             - --node-ip=$(POD_IP)
             - --port=10250
             - --metrics-addr=:10255
+            {{- if .Values.provisionVolumes }}
+            - --provision-volumes
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}

@@ -34,6 +34,11 @@ rules:
   - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
   {{- end }}
+  {{- if .Values.provisionVolumes }}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
+  {{- end }}
 ---
 {{ include "outrigger.binding" (dict "root" . "kind" "ClusterRole" "name" $name "account" .Release.Name) }}
 ---

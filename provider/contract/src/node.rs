@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use async_trait::async_trait;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::{Deserialize, Serialize};
 
-use crate::{PodRef, PodUid, Result, Support};
+use crate::{Error, PodRef, PodUid, Result, Support};
 
 /// Amounts by resource name, such as `cpu`, `memory`, `pods` or `nvidia.com/gpu`.
 pub type Resources = BTreeMap<String, Quantity>;
@@ -43,6 +44,19 @@ pub trait Backend: Send + Sync + 'static {
     /// An error is an outage: the node takes no new pods and keeps those it has.
     async fn profile(&self) -> Result<NodeProfile> {
         Ok(NodeProfile::default())
+    }
+
+    /// Makes the folder of the persistent volume `name`, open to any user of a pod, and returns the path that
+    /// [`Inputs::claim`](crate::Inputs::claim) is to give for it. Idempotent: data stays, and outlives every pod.
+    async fn create_volume(&self, name: &str) -> Result<PathBuf> {
+        let _ = name;
+        Err(Error::unsupported("provisioning volumes"))
+    }
+
+    /// Deletes what `create_volume` made, with its data. Succeeds if it is gone already.
+    async fn delete_volume(&self, name: &str) -> Result<()> {
+        let _ = name;
+        Err(Error::unsupported("provisioning volumes"))
     }
 }
 

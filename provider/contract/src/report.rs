@@ -106,6 +106,9 @@ pub struct ContainerReport {
     pub image: Option<Arc<str>>,
     /// That image by digest.
     pub image_id: Option<Arc<str>>,
+    /// How many pulls of its image have failed in a row.
+    #[serde(default)]
+    pub failed_pulls: u32,
 }
 
 impl ContainerReport {
@@ -121,6 +124,7 @@ impl ContainerReport {
             ready: runs,
             image: None,
             image_id: None,
+            failed_pulls: 0,
         }
     }
 }

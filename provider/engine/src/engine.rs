@@ -76,6 +76,14 @@ impl<R: Runtime> Backend for Engine<R> {
     async fn profile(&self) -> Result<NodeProfile> {
         self.runtime.profile().await
     }
+
+    async fn create_volume(&self, name: &str) -> Result<std::path::PathBuf> {
+        self.runtime.create_volume(name).await
+    }
+
+    async fn delete_volume(&self, name: &str) -> Result<()> {
+        self.runtime.delete_volume(name).await
+    }
 }
 
 pub(crate) fn support_of(runtime: &dyn Runtime) -> Support {

@@ -73,6 +73,10 @@ impl Node {
         Ok(entries.filter_map(|entry| PodUid::new(entry.file_name().to_str()?).ok()).collect())
     }
 
+    fn volume(&self, name: &str) -> Result<PathBuf> {
+        crate::sandbox::check_name(name).map(|()| self.pods.with_file_name("volumes").join(name))
+    }
+
     fn dir(&self, uid: &PodUid) -> PodDir {
         PodDir(self.pods.join(uid.as_str()))
     }
@@ -186,6 +190,16 @@ impl Backend for Local {
         self.collect_images_when_due();
         let node = self.node.clone();
         blocking(move || node.machine.profile(&node.pods, node.settings.max_pods)).await
+    }
+
+    async fn create_volume(&self, name: &str) -> Result<PathBuf> {
+        let path = self.node.volume(name)?;
+        blocking(move || crate::volumes::scratch(&path, None).map(|()| path)).await
+    }
+
+    async fn delete_volume(&self, name: &str) -> Result<()> {
+        let path = self.node.volume(name)?;
+        blocking(move || crate::tree::remove(&path)).await
     }
 }
 

@@ -64,6 +64,15 @@ impl Backend for Mock {
     async fn profile(&self) -> Result<NodeProfile> {
         Ok(self.profile.clone())
     }
+
+    /// A path that no pod will open.
+    async fn create_volume(&self, name: &str) -> Result<std::path::PathBuf> {
+        Ok(format!("/mock/volumes/{name}").into())
+    }
+
+    async fn delete_volume(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[async_trait]

@@ -99,6 +99,62 @@ fn deletion_stops_then_publishes_then_removes_then_deletes() {
 }
 
 #[test]
+fn a_held_stop_keeps_its_deadline_and_a_forced_deletion_is_never_held() {
+    for (grace, expected) in [(30, None), (0, Some(at(5)))] {
+        let (mut state, status) = running();
+        state.steer(|steering| steering.hold_stop = true, at(1));
+        see(&mut state, object(11, deleted(grace, 5 + grace), status), 5);
+        state.begin_apply();
+        assert_eq!(state.stop_order(), expected);
+        state.steer(|steering| steering.hold_stop = false, at(9));
+        assert_eq!(state.backend_step(at(9)) == BackendStep::Apply, expected.is_none());
+        assert_eq!(state.stop_order(), Some(at(5 + grace)));
+    }
+}
+
+#[test]
+fn a_verdict_spares_only_a_pod_that_had_run_its_course_in_time() {
+    for (policy, ended_at, expected) in
+        [("Never", 9, Phase::Succeeded), ("Never", 11, Phase::Failed), ("Always", 9, Phase::Failed)]
+    {
+        let mut pod = object(1, json!({}), json!({}));
+        pod.spec.as_mut().unwrap().restart_policy = Some(policy.into());
+        let mut state = first_sight(pod, false, 0);
+        state.steer(|steering| steering.verdict = Some((Cause::new("Late", ""), at(10))), at(20));
+        tell(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(ended_at)))));
+        assert_eq!(state.phase, expected);
+    }
+}
+
+#[test]
+fn an_old_version_does_not_revive_a_pod_that_a_write_found_gone() {
+    let (mut state, _) = running();
+    state.note_gone(Object::Missing, at(5));
+    state.note_removed();
+    see(&mut state, object(11, json!({"labels": {"a": "b"}}), json!({"phase": "Pending"})), 6);
+    assert_eq!((steps(&state, 6), state.object), (IDLE, Object::Missing));
+}
+
+#[test]
+fn a_failed_call_does_not_mark_a_pod_that_ran_all_the_same() {
+    let (mut state, _) = running();
+    state.note_apply_failed(Cause::new(Cause::PROVIDER_FAILED, "timed out"), false);
+    tell(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(6)))));
+    assert_eq!(publish(&mut state, 11).get("reason"), None);
+}
+
+#[test]
+fn a_pod_that_ended_before_a_deletion_that_the_node_missed_is_not_aborted() {
+    for (ended_at, expected) in [(39, false), (91, true)] {
+        let mut pod = object(11, deleted(60, 100), running().1);
+        pod.spec.as_mut().unwrap().restart_policy = Some("Never".into());
+        let mut state = first_sight(pod, true, 90);
+        tell(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(ended_at)))));
+        assert_eq!(state.is_aborted, expected);
+    }
+}
+
+#[test]
 fn a_stop_deadline_only_shortens() {
     let (mut state, status) = running();
     for (grace, now, expected) in [(60, 0, 60), (60, 3, 60), (2, 4, 6)] {

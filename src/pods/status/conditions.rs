@@ -9,6 +9,15 @@ use super::{Facts, Phase, text, time};
 pub(super) const OWNED: [&str; 5] =
     ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"];
 
+/// Its message holds the pod's place in its ordered group.
+pub(super) const GROUPED: &str = "outrigger/Grouped";
+const PLACE: &str = "place ";
+
+pub(crate) fn place(status: &PodStatus) -> Option<u64> {
+    let condition = status.conditions.iter().flatten().find(|condition| condition.type_ == GROUPED)?;
+    condition.message.as_deref()?.strip_prefix(PLACE)?.parse().ok()
+}
+
 /// For each owned condition, its value and the second since which it has had it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Transitions {
@@ -57,9 +66,9 @@ impl Gates {
 }
 
 /// A value, with its reason and message.
-type Verdict = (bool, &'static str, String);
+type Verdict<'a> = (bool, &'a str, String);
 
-const HOLDS: Verdict = (true, "", String::new());
+const HOLDS: Verdict<'_> = (true, "", String::new());
 
 pub(super) fn compute(
     pod: &Pod,
@@ -88,13 +97,15 @@ pub(super) fn compute(
     };
     let ready = if containers_ready.0 && !facts.gates.0.is_empty() {
         (false, "ReadinessGatesNotReady", facts.gates.0.to_string())
+    } else if let (true, Some(cause)) = (containers_ready.0, facts.unready) {
+        (false, &*cause.reason, cause.message.to_string())
     } else {
         containers_ready.clone()
     };
     let sandbox = (facts.report.sandbox_ready && !facts.phase.is_final(), "", String::new());
 
-    let verdicts: [Verdict; OWNED.len()] = [sandbox, initialized, ready, containers_ready, HOLDS];
-    let condition = |(index, (value, reason, message)): (usize, Verdict)| PodCondition {
+    let verdicts: [Verdict<'_>; OWNED.len()] = [sandbox, initialized, ready, containers_ready, HOLDS];
+    let condition = |(index, (value, reason, message)): (usize, Verdict<'_>)| PodCondition {
         type_: OWNED[index].into(),
         status: if value { "True" } else { "False" }.into(),
         reason: text(reason),
@@ -103,5 +114,12 @@ pub(super) fn compute(
         observed_generation: pod.metadata.generation,
         last_probe_time: None,
     };
-    verdicts.into_iter().enumerate().map(condition).collect()
+    let grouped = facts.place.map(|place| PodCondition {
+        type_: GROUPED.into(),
+        status: "True".into(),
+        message: Some(format!("{PLACE}{place}")),
+        last_transition_time: Some(time(facts.start_time)),
+        ..PodCondition::default()
+    });
+    verdicts.into_iter().enumerate().map(condition).chain(grouped).collect()
 }

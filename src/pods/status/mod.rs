@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use outrigger_contract::{ContainerState, PodReport};
 
-pub(crate) use self::conditions::{Gates, Transitions};
+pub(crate) use self::conditions::{Gates, Transitions, place};
 use self::containers::{Member, Role};
 pub(crate) use self::patch::{fingerprint, patch};
 pub(crate) use self::prior::prior;
@@ -58,6 +58,15 @@ pub(crate) struct Facts<'a> {
     pub(crate) host_ips: &'a [IpAddr],
     pub(crate) start_time: Timestamp,
     pub(crate) gates: &'a Gates,
+    /// Why the pod is kept unready.
+    pub(crate) unready: Option<&'a outrigger_contract::Cause>,
+    /// Its place in its group.
+    pub(crate) place: Option<u64>,
+}
+
+/// Whether any container has ever been started.
+pub(crate) fn has_begun(report: &PodReport) -> bool {
+    report.containers.iter().any(|one| one.last.is_some() || !matches!(one.state, ContainerState::Waiting(_)))
 }
 
 /// A kubelet's rules for the phase.
@@ -87,6 +96,16 @@ pub(crate) fn phase(spec: &PodSpec, report: &PodReport) -> Phase {
     } else {
         Phase::Failed
     }
+}
+
+/// Whether the pod had come to its end by itself before `at`.
+pub(crate) fn had_ended(spec: &PodSpec, report: &PodReport, at: Timestamp) -> bool {
+    let mut unprompted = report.clone();
+    unprompted.finished = false;
+    let members = containers::members(spec, report);
+    let mut exits =
+        members.iter().filter(|member| matches!(member.role, Role::Init | Role::App)).filter_map(Member::last_exit);
+    phase(spec, &unprompted).is_final() && exits.all(|exit| exit.finished_at.is_some_and(|end| end < at))
 }
 
 /// The fields of the pod's status that the node owns. A condition that flips gets `now` in `transitions`.

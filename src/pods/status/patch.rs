@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 use outrigger_contract::PodUid;
 use serde_json::{Value, json};
 
-use super::conditions::OWNED;
+use super::conditions::{GROUPED, OWNED};
 
 /// A strategic merge patch that needs no read before it: it clears what it does not set, leaves others' conditions
 /// alone, and fails on another pod of the same name.
@@ -39,7 +39,7 @@ pub(crate) fn fingerprint(status: &PodStatus) -> u64 {
     };
     let owned = (
         (&status.phase, &status.reason, &status.message, &status.start_time, status.observed_generation),
-        (&status.host_ips, &status.pod_ips, OWNED.map(condition)),
+        (&status.host_ips, &status.pod_ips, OWNED.map(condition), condition(GROUPED)),
         (&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses),
     );
     let mut hasher = DefaultHasher::new();

@@ -37,6 +37,8 @@ fn status(pod: &Pod, report: &PodReport, transitions: &mut Transitions, now: i64
         host_ips: &["10.0.0.1".parse().unwrap()],
         start_time: at(0),
         gates: &Gates::of(pod),
+        unready: None,
+        place: None,
     };
     compute(pod, &facts, transitions, at(now))
 }

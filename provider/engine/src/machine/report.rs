@@ -74,6 +74,7 @@ impl Container {
         }
         let mut report = ContainerReport::new(self.plan.name.clone(), state);
         (report.attempt, report.last) = (attempt, last.clone());
+        report.failed_pulls = self.failed_pulls.into();
         report.started = run.is_some_and(|run| run.started);
         report.ready = report.started && self.plan.role != Role::Init && run.is_some_and(|run| run.ready);
         if let Some(latest) = &self.latest {

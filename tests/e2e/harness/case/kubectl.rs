@@ -56,6 +56,18 @@ impl Case {
         command
     }
 
+    /// Applies a file of `examples/` with the test image, this node, and a StorageClass of the test's own.
+    pub(crate) async fn apply_example(&self, file: &str) -> Result<()> {
+        let manifest = std::fs::read_to_string(format!("{}/examples/{file}", env!("CARGO_MANIFEST_DIR")))?
+            .replace("image: busybox", &format!("image: {}", self.image("busybox:1")))
+            .replace("type: virtual-kubelet", &format!("kubernetes.io/hostname: {}", self.target.node))
+            .replace("outrigger-local", &self.namespace);
+        Finished::of(&mut self.command(&["apply", "--validate=false", "-f", "-"]), manifest.as_bytes())
+            .await?
+            .success()
+            .map(drop)
+    }
+
     pub(crate) async fn kubectl(&self, args: &[&str]) -> Result<Finished> {
         Finished::of(&mut self.command(args), b"").await
     }
