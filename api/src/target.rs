@@ -60,6 +60,20 @@ pub(crate) fn has_terminal(pod: &Pod, name: &str) -> Option<bool> {
     regular.chain(ephemeral).find(|(candidate, _)| *candidate == name).map(|(_, tty)| tty == Some(true))
 }
 
+/// Whether the container has an input that outlasts each client.
+pub(crate) fn keeps_input_open(pod: &Pod, name: &str) -> bool {
+    let Some(spec) = &pod.spec else { return false };
+    let regular = spec
+        .containers
+        .iter()
+        .chain(spec.init_containers.iter().flatten())
+        .map(|it| (&it.name, it.stdin, it.stdin_once));
+    let ephemeral = spec.ephemeral_containers.iter().flatten().map(|it| (&it.name, it.stdin, it.stdin_once));
+    regular
+        .chain(ephemeral)
+        .any(|(candidate, stdin, once)| candidate == name && stdin == Some(true) && once != Some(true))
+}
+
 /// The statuses of containers of all three kinds.
 pub(crate) fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     let lists = pod

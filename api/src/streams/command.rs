@@ -81,7 +81,17 @@ async fn begin(
         k8s.pod.uid = %uid,
         k8s.container.name = &*attempt.container,
     );
-    let session = Session { api: Arc::clone(&api), uid, attempt, command, asked, streams, protocol: upgrade.protocol };
+    let ends_with_input = command.is_none() && stdin && !tty && target::keeps_input_open(&pod, &target.container);
+    let session = Session {
+        api: Arc::clone(&api),
+        uid,
+        attempt,
+        command,
+        asked,
+        streams,
+        ends_with_input,
+        protocol: upgrade.protocol,
+    };
     Ok(upgrade.start(&api, ROLES.len(), |link, channels| session.run(link, channels).instrument(span)))
 }
 
@@ -95,6 +105,8 @@ struct Session {
     asked: Streams,
     /// What the backend is asked for.
     streams: Streams,
+    /// The process will never see the end of this client's input, so that end detaches the client.
+    ends_with_input: bool,
     protocol: &'static str,
 }
 
@@ -115,6 +127,8 @@ impl Session {
             outcome = self.relay(stdin, stdout.as_ref(), stderr.as_ref(), resize) => outcome,
             () = status.abandoned() => return,
         };
+        // kubectl takes any other outcome of an attach for a failure to attach, and prints the log again.
+        let outcome = outcome.map(|code| if self.command.is_some() { code } else { 0 });
         if let Some(verdict) = verdict(self.protocol, outcome) {
             status.send(verdict).await;
         }
@@ -181,12 +195,12 @@ impl Session {
         };
         let from_client = async {
             tokio::join!(resizing, feeding);
-            pending().await
+            if self.ends_with_input { Ok(0) } else { pending().await }
         };
         let to_client = async { tokio::join!(exit, send_output(out, stdout), send_output(err, stderr)).0 };
         tokio::select! {
             biased;
-            never = from_client => never,
+            detached = from_client => detached,
             outcome = to_client => outcome,
         }
     }

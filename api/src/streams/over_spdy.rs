@@ -48,7 +48,8 @@ async fn read(mut socket: impl AsyncRead + Unpin, link: &Arc<Link>, offers: mpsc
                 Event::Data(id, data) => link.deliver(id, Bytes::copy_from_slice(&data)).await,
                 Event::End(id) => link.end_input(id),
                 Event::Reset(id) => link.abandon(id),
-                Event::Ping(id) if id % 2 == 1 => link.ping(id),
+                // Never dropped: a Go client sends no other ping until it has this echo.
+                Event::Ping(id) if id % 2 == 1 => _ = link.send(Outgoing::Ping(id)).await,
                 // An even id is the echo of our own ping.
                 Event::Ping(_) => {}
                 Event::GoAway => return Ok(()),

@@ -73,6 +73,7 @@ fn join(answer: Option<Answer>, streams: Streams) -> Result<Process> {
 struct Output {
     fd: AsyncFd<OwnedFd>,
     lingered: Fuse<BoxFuture<'static, ()>>,
+    late_bytes: usize,
 }
 
 impl Output {
@@ -81,17 +82,26 @@ impl Output {
             let _ = ended.changed().await;
             tokio::time::sleep(LINGER).await;
         };
-        Ok(Self { fd: register(fd, Interest::READABLE)?, lingered: lingered.boxed().fuse() })
+        Ok(Self { fd: register(fd, Interest::READABLE)?, lingered: lingered.boxed().fuse(), late_bytes: 0 })
     }
 }
 
 impl AsyncRead for Output {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let last_call = self.lingered.is_terminated() || self.lingered.poll_unpin(cx).is_ready();
+        // The command itself cannot have left more than a full pipe. The rest is from children that outlive it.
+        const LARGEST_PIPE: usize = 1 << 20;
+        let Self { fd, late_bytes, .. } = &mut *self;
+        if *late_bytes >= LARGEST_PIPE {
+            return Poll::Ready(Ok(()));
+        }
         loop {
-            let readiness = if last_call { None } else { Some(ready!(self.fd.poll_read_ready(cx))?) };
-            match (rustix::io::read(&self.fd, buffer.initialize_unfilled()), readiness) {
-                (Ok(length), _) => buffer.advance(length),
+            let readiness = if last_call { None } else { Some(ready!(fd.poll_read_ready(cx))?) };
+            match (rustix::io::read(&*fd, buffer.initialize_unfilled()), readiness) {
+                (Ok(length), _) => {
+                    *late_bytes += if last_call { length } else { 0 };
+                    buffer.advance(length);
+                }
                 (Err(Errno::AGAIN), Some(mut readiness)) => {
                     readiness.clear_ready();
                     continue;

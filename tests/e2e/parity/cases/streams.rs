@@ -127,6 +127,7 @@ async fn attach_leaves_input_open(c: &Case) -> Result<Value> {
         let mut attached = c.command(&["attach", "-i", "-q", "p"]).spawn()?;
         attached.stdin.take().context("no input")?.write_all(line.as_bytes()).await?;
         c.logged("p", "main", line).await?;
+        assert!(within("kubectl to detach", attached.wait()).await??.success());
     }
     Ok(json!([c.log("p", "main").await?, c.pod("p").await?.phase()]))
 }
