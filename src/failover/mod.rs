@@ -123,7 +123,7 @@ impl Controller {
         // When each pod was last looked at, and what it was like then.
         let mut checked = HashMap::<PodUid, (Instant, Arc<Candidate>)>::new();
         let mut done = HashSet::new();
-        let mut was_braked = false;
+        let (mut was_braked, mut released) = (false, None::<Instant>);
         let mut ticks = tokio::time::interval(PERIOD);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -133,7 +133,11 @@ impl Controller {
                 (false, true) => {
                     tracing::warn!("over {max_unready_percent}% of the nodes are not Ready: deleting nothing")
                 }
-                (true, false) => tracing::info!("enough nodes are Ready again"),
+                (true, false) => {
+                    // After a network fault the nodes report back one by one, and the last are alive too.
+                    released = Some(Instant::now());
+                    tracing::info!("enough nodes are Ready again: the others get {after:?} to follow");
+                }
                 _ => {}
             }
             let stranded = view.lock().stranded(Timestamp::now(), after);
@@ -145,7 +149,7 @@ impl Controller {
                 if done.contains(uid) || checked.get(uid).is_some_and(|(_, seen)| seen == candidate) {
                     continue;
                 }
-                if is_braked() || !pace.allows(Instant::now()) {
+                if is_braked() || released.is_some_and(|at| at.elapsed() < after) || !pace.allows(Instant::now()) {
                     break;
                 }
                 checked.insert(uid.clone(), (Instant::now(), candidate.clone()));
