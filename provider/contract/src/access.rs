@@ -38,6 +38,9 @@ pub trait Access: Send + Sync {
     }
 
     /// Opens a TCP connection from inside the pod's network, to `host` (a name or an address) or else to its loopback.
+    ///
+    /// Where the fault is the backend's own, give the error the reason [`ProviderFailed`](crate::Cause::PROVIDER_FAILED):
+    /// it then counts against no probe.
     async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
         let _ = (uid, host, port);
         Err(Error::unsupported("port-forward"))

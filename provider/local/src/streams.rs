@@ -154,7 +154,8 @@ pub(crate) async fn dial(pod: &Pod, host: Option<&str>, port: u16) -> Result<Tcp
     let mut first_failure = None;
     for address in addresses {
         let connect = async {
-            let socket = pod.fetch(Request::Socket { v6: address.is_ipv6() }).await?;
+            let socket = pod.fetch(Request::Socket { v6: address.is_ipv6() }).await;
+            let socket = socket.map_err(|error| error.with_reason(outrigger_contract::Cause::PROVIDER_FAILED))?;
             let stream = TcpSocket::from_std_stream(socket.into()).connect(address).await;
             stream
                 .and_then(|stream| stream.set_nodelay(true).map(|()| stream))

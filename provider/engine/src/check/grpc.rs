@@ -36,6 +36,7 @@ pub(super) async fn run(subject: &Subject, port: u16, service: &str) -> Verdict 
             };
             Verdict::Failure(format!("service unhealthy (responded with {name:?})"))
         }
+        Err(error) if error.downcast_ref().is_some_and(super::is_the_backends) => Verdict::Error(error.to_string()),
         Err(error) => Verdict::Failure(format!("error: {}", explain(&*error))),
     }
 }
@@ -49,8 +50,10 @@ async fn ask(subject: &Subject, port: u16, service: &str) -> Result<i32, Failure
         .header("te", "trailers")
         .header("user-agent", PROBE_AGENT)
         .body(Full::new(bytes::Bytes::from(frame)))?;
-    let dialled = subject.dial(None, port).await;
-    let connection = dialled.map_err(|error| format!("failed to connect service {address:?}: {error}"))?;
+    let connection = match subject.dial(None, port).await {
+        Err(error) if super::is_the_backends(&error) => return Err(error.into()),
+        dialled => dialled.map_err(|error| format!("failed to connect service {address:?}: {error}"))?,
+    };
     let (mut sender, connection) =
         hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(connection)).await?;
     exchange(connection, async {

@@ -33,6 +33,9 @@ pub(super) async fn run(subject: &Subject, get: &HttpGet, purpose: Purpose) -> V
                 url.tls = false;
                 continue;
             }
+            Err(error) if error.downcast_ref().is_some_and(super::is_the_backends) => {
+                return Verdict::Error(error.to_string());
+            }
             Err(error) => return Verdict::Failure(format!("Get {:?}: {}", url.to_string(), explain(&*error))),
         };
         let status = reply.status().as_u16();

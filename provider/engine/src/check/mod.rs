@@ -12,7 +12,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outrigger_contract::{Access, AttemptId, Check, Connection, PodUid, Result, Sandbox};
+use outrigger_contract::{Access, AttemptId, Cause, Check, Connection, Error, ErrorKind, PodUid, Result, Sandbox};
 
 pub(crate) use self::handler::Handler;
 use crate::machine::spell;
@@ -83,6 +83,7 @@ impl Subject {
             Handler::Http(get) => Box::pin(http::run(self, get, purpose)).await,
             Handler::Tcp { host, port } => match self.dial(host.as_deref(), *port).await {
                 Ok(_) => Verdict::Pass,
+                Err(error) if is_the_backends(&error) => Verdict::Error(error.to_string()),
                 Err(error) => Verdict::Failure(error.to_string()),
             },
             Handler::Grpc { port, service } => Box::pin(grpc::run(self, *port, service)).await,
@@ -122,4 +123,9 @@ impl Subject {
         }
         self.access.dial(&self.uid, Some(host.unwrap_or(&self.ip.to_string())), port).await
     }
+}
+
+/// A connection that the backend could not even try says nothing about the container.
+fn is_the_backends(error: &Error) -> bool {
+    error.kind() == ErrorKind::Unsupported || error.reason() == Some(Cause::PROVIDER_FAILED)
 }

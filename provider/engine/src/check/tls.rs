@@ -22,7 +22,9 @@ pub(super) fn met_plain_text(error: &io::Error) -> bool {
 
 pub(super) async fn wrap(connection: Box<dyn Connection>, host: &str) -> io::Result<Box<dyn Connection>> {
     let provider = crypto();
-    let schemes = provider.signature_verification_algorithms.supported_schemes();
+    let mut schemes = provider.signature_verification_algorithms.supported_schemes();
+    // No signature is checked, so a server may use one that ring lacks.
+    schemes.push(SignatureScheme::ECDSA_NISTP521_SHA512);
     let config = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
