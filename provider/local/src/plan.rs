@@ -114,7 +114,9 @@ fn limit(resources: Option<&ResourceRequirements>, name: &str) -> Option<u64> {
 }
 
 fn request(resources: Option<&ResourceRequirements>, name: &str) -> Option<u64> {
-    amount(resources?.requests.as_ref(), name).or(limit(resources, name))
+    // A request of 0 is one too, and is how a pod overcommits.
+    let requests = resources?.requests.as_ref();
+    if requests.is_some_and(|list| list.contains_key(name)) { amount(requests, name) } else { limit(resources, name) }
 }
 
 fn limits(resources: Option<&ResourceRequirements>) -> Limits {
@@ -162,7 +164,7 @@ pub(crate) mod pod_wide {
         let amounts: Vec<_> = amounts.collect();
         if amounts.iter().all(|(request, limit)| limit.is_some() && request == limit) {
             -997
-        } else if amounts.iter().all(|(request, _)| request.is_none()) {
+        } else if amounts.iter().all(|(request, limit)| request.is_none() && limit.is_none()) {
             1000
         } else {
             let requested = request(container.resources.as_ref(), "memory").unwrap_or_default();

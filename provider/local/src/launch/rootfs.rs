@@ -185,7 +185,8 @@ impl Stage {
 fn open_source(bind: &Bind) -> io::Result<OwnedFd> {
     let volume = tree::handle(&bind.source)?;
     tree::make_beneath(volume.as_fd(), &bind.sub_path, false)
-        .context(format_args!("failed to prepare subPath {:?} for the mount at {:?}", bind.sub_path, bind.target))
+        // Without the path: an expanded `subPathExpr` may hold a Secret.
+        .context(format_args!("failed to prepare subPath for the mount at {:?}", bind.target))
         .map_err(|error| io::Error::other(Failure { misconfigured: true, ..Failure::new(error) }))
 }
 
