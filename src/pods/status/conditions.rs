@@ -89,9 +89,17 @@ pub(super) fn compute(
         (false, "ContainersNotInitialized", format!("containers with incomplete status: [{incomplete}]"))
     };
     let unready = names(|member| matches!(member.role, Role::Sidecar | Role::App) && !member.is_ready());
+    // A kubelet fails a pod that is stopped while Pending after it has worked out the conditions, so they do not say so.
+    let never_restarts = pod.spec.as_ref().is_some_and(|spec| spec.restart_policy.as_deref() == Some("Never"));
+    let failed_to_initialize = |member: &Member<'_>| {
+        never_restarts && member.role == Role::Init && member.has_run() && !member.is_initialized()
+    };
+    let was_pending = facts.report.fault.is_none()
+        && members.iter().any(|member| member.role == Role::App && !member.has_run())
+        && !members.iter().any(failed_to_initialize);
     let containers_ready = match facts.phase {
         Phase::Succeeded => (false, "PodCompleted", String::new()),
-        Phase::Failed => (false, "PodFailed", String::new()),
+        Phase::Failed if !was_pending => (false, "PodFailed", String::new()),
         _ if unready.is_empty() => HOLDS,
         _ => (false, "ContainersNotReady", format!("containers with unready status: [{unready}]")),
     };

@@ -46,6 +46,11 @@ impl Member<'_> {
         self.runs() || self.last_exit().is_some()
     }
 
+    /// Whether it has run, as opposed to having been given an end when its pod stopped.
+    pub(super) fn has_run(&self) -> bool {
+        self.runs() || self.last_exit().is_some_and(|exit| exit.started_at.is_some() || &*exit.reason != Exit::UNKNOWN)
+    }
+
     fn has_started(&self) -> bool {
         self.runs() && self.report.is_some_and(|report| report.started)
     }
