@@ -4,8 +4,8 @@ use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures::future::try_join_all;
-use futures::{AsyncBufReadExt, TryStreamExt};
+
+use futures::{AsyncBufReadExt, StreamExt, TryStreamExt};
 use tokio::io::AsyncReadExt;
 
 use crate::harness::*;
@@ -86,7 +86,9 @@ async fn log_followers_that_come_and_go() -> Result<()> {
 
         let mut seen = vec![at_rest(c, &node, usize::MAX).await?];
         for _ in 0..5 {
-            drop(within("200 followers", try_join_all((0..200).map(follow))).await??);
+            // They connect a few at a time, or the API server's limit on a handshake would pass in its own queue.
+            let followers = futures::stream::iter(0..200).map(follow).buffer_unordered(10).try_collect::<Vec<_>>();
+            drop(within("200 followers", followers).await??);
             seen.push(at_rest(c, &node, seen[0].files + POOLED_FILES).await?);
         }
         println!("before and after each round of 200 followers: {seen:?}");

@@ -13,6 +13,11 @@ use super::{Shared, output};
 /// A start takes seconds of CPU, which the other tests' deadlines would pay for.
 static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(3);
 
+/// Hold it while a control plane of the test's own runs.
+pub(crate) async fn cluster_turn() -> Result<SemaphorePermit<'static>> {
+    Ok(PRIVATE_CLUSTERS.acquire().await?)
+}
+
 /// The control plane that all tests share.
 pub(crate) async fn shared() -> Result<&'static Cluster> {
     static CLUSTER: Shared<Cluster> = Shared::new();
@@ -44,7 +49,7 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// A control plane of the test's own. `{ca}` in a flag for its API server stands for [`Self::ca_file`].
     pub(crate) async fn private(api_server_flags: &[&str]) -> Result<Self> {
-        let turn = PRIVATE_CLUSTERS.acquire().await?;
+        let turn = cluster_turn().await?;
         Self::start("cluster", free_port(), api_server_flags, Some(turn)).await
     }
 
