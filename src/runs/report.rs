@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::pods::PodView;
 use crate::pods::status::Phase;
 
-/// The reason of a pod that ran out of time, whoever set the limit.
+/// The reason of a pod that has passed its own time limit or the node's.
 pub(super) const TIMED_OUT: &str = "DeadlineExceeded";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ impl Report {
             || exits(view).map(|(_, exit)| exit).filter(|exit| view.phase == Phase::Failed && exit.code != 0);
         let state = match fault {
             _ if !is_over => RunState::Running,
-            Some(fault) if &*fault.reason == TIMED_OUT => RunState::TimedOut,
+            Some(fault) if matches!(&*fault.reason, TIMED_OUT | "SlurmTimeLimit") => RunState::TimedOut,
             _ if view.is_aborted => RunState::Aborted,
             _ if view.phase == Phase::Succeeded => RunState::Succeeded,
             None if failures().any(|exit| &*exit.reason == Exit::UNKNOWN) => RunState::Unknown,

@@ -15,6 +15,7 @@ use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
     let all = faults::tests().into_iter().chain(queue::tests()).chain(runtimes::tests());
+    let all = all.chain([test!(a_stateful_set_keeps_its_data_in_the_work_folder)]);
     all.map(|test| test.needs_root("slurmd and sshd switch to the account that runs the jobs")).collect()
 }
 
@@ -24,6 +25,20 @@ async fn on(site: &Site, node: &Node, test: impl AsyncFnOnce(&Case) -> Result<()
     until("the pods' folders to go", async || pod_folders(site), Vec::is_empty).await?;
     until("the queue to empty", async || site.slurm("squeue", &["-h"]).await, String::is_empty).await?;
     Ok(())
+}
+
+async fn a_stateful_set_keeps_its_data_in_the_work_folder() -> Result<()> {
+    let site = Site::start().await?;
+    let node = site.node().await?.flag("--provision-volumes").start().await?;
+    on(&site, &node, async |c| {
+        crate::stateful::a_replaced_member_finds_its_data(c).await?;
+        let volumes = || entries(site.path("home/work/volumes"));
+        assert_eq!(volumes()?.len(), 3);
+        c.delete("statefulsets/store").await?;
+        c.delete("persistentvolumeclaims").await?;
+        until("the data to go", async || volumes(), Vec::is_empty).await.map(drop)
+    })
+    .await
 }
 
 fn entries(folder: PathBuf) -> Result<Vec<PathBuf>> {

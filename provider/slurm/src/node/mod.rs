@@ -97,6 +97,11 @@ impl Slurm {
         Ok(Self { cluster, home: OnceLock::new(), pods: Mutex::default(), survey: Mutex::default(), _polling })
     }
 
+    fn volume(&self, name: &str) -> Result<PathBuf> {
+        // A UID's rules make any name safe in a path.
+        PodUid::new(name).map(|_| self.cluster.settings.work_dir.join("volumes").join(name))
+    }
+
     fn folder(&self, uid: &PodUid) -> Result<PodFolder> {
         let home = self.home.get().ok_or_else(|| Error::retry("the node has not listed its jobs yet"))?;
         Ok(PodFolder(home.join(uid.as_str())))
@@ -205,6 +210,16 @@ impl Backend for Slurm {
         self.cluster.link.call::<()>(delete).await?;
         self.pods.lock().remove(uid);
         Ok(())
+    }
+
+    /// Private to the account, which every container of the node runs as.
+    async fn create_volume(&self, name: &str) -> Result<PathBuf> {
+        let path = self.volume(name)?;
+        self.cluster.link.call(Request::MakeVolume(path.clone())).await.map(|()| path)
+    }
+
+    async fn delete_volume(&self, name: &str) -> Result<()> {
+        self.cluster.link.call(Request::DeleteVolume(self.volume(name)?)).await
     }
 
     async fn profile(&self) -> Result<NodeProfile> {

@@ -78,6 +78,10 @@ pub(crate) enum Request {
     Usage(Vec<(PodUid, PodFolder)>),
     /// `()`, after which the stream leads to the agent.
     Enter(PodFolder),
+    /// `()`: makes a persistent volume's folder.
+    MakeVolume(PathBuf),
+    /// `()`: deletes it.
+    DeleteVolume(PathBuf),
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -175,6 +179,8 @@ impl Relay {
             }
             Request::Submit(pod, batch) => reply(channel, submit(pod, *batch).await?).await,
             Request::Withdraw(pod) => reply(channel, blocking(move || withdraw(&pod)).await?).await,
+            Request::MakeVolume(path) => reply(channel, blocking(move || folder::make_private(&path)).await?).await,
+            Request::DeleteVolume(path) => reply(channel, blocking(move || folder::remove_tree(&path)).await?).await,
             Request::Output(pod) => reply(channel, blocking(move || output_tail(&pod)).await?).await,
             Request::Close(pod) => reply(channel, blocking(move || pod.delete(folder::ORDER)).await?).await,
             Request::Delete(pod, uid, settings) => {
