@@ -123,6 +123,13 @@ async fn one_squeue_serves_500_pods() -> Result<()> {
         eprintln!("{PODS} pods: {calls} calls of squeue in {periods:.0} periods");
         assert!((1.0..=periods + 1.0).contains(&(calls as f64)), "{calls} calls in {periods} periods");
         assert_eq!(site.calls("sbatch"), PODS);
+
+        // One call for all of them can outlast the API server's own time limit.
+        let delete = async |number: u64| c.delete(&format!("pods/p{number}")).await;
+        futures::stream::iter(0..PODS).map(delete).buffer_unordered(8).try_collect::<()>().await?;
+        for left in (0..PODS as usize).step_by(50).rev() {
+            until("fewer pods", async || Ok(pod_folders(&site)?.len()), |count| *count <= left).await?;
+        }
         Ok(())
     })
     .await
