@@ -76,7 +76,15 @@ impl<'a> Audit<'a> {
         for pod in ended {
             if !self.checked.contains_key(pod.uid()) {
                 let has_log = !workload::is_server(&pod) && !self.killed_shims.contains(pod.uid());
-                let log = if has_log { Some(self.c.log(pod.name(), "main").await?) } else { None };
+                let mut log = if has_log { Some(self.c.log(pod.name(), "main").await?) } else { None };
+                // A create whose answer dies with the API server makes the Job's controller create a second pod for
+                // one index and then delete one of them. A deleted pod's log goes with it.
+                if log.as_deref() == Some("")
+                    && !self.c.pod(pod.name()).await?["metadata"]["deletionTimestamp"].is_null()
+                {
+                    println!("chaos: the controller has deleted {}, and so its log", pod.name());
+                    log = None;
+                }
                 let starts = self.starts(pod.uid());
                 if let Err(fault) = self.check(&pod, &starts, log) {
                     self.faults.push(format!("{fault}: {pod:?} ({}) recorded {starts:?}", pod.uid()));
