@@ -114,14 +114,19 @@ impl Subject {
     }
 
     async fn dial(&self, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
-        // A pod with no address of its own may have only a loopback, or may listen on the node's address alone.
-        if host.is_none()
-            && !self.has_own_ip
-            && let Ok(connection) = self.access.dial(&self.uid, None, port).await
-        {
-            return Ok(connection);
+        let ip = self.ip.to_string();
+        if host.is_some() || self.has_own_ip {
+            return self.access.dial(&self.uid, Some(host.unwrap_or(&ip)), port).await;
         }
-        self.access.dial(&self.uid, Some(host.unwrap_or(&self.ip.to_string())), port).await
+        // A pod with no address of its own may have only a loopback, or may listen on the node's address alone.
+        match self.access.dial(&self.uid, None, port).await {
+            Err(error) if !is_the_backends(&error) => {
+                // The loopback's failure is the one that tells: the node's address may be out of the pod's reach.
+                let failure = |_| Error::retry(error.to_string().replace("127.0.0.1", &ip));
+                self.access.dial(&self.uid, Some(&ip), port).await.map_err(failure)
+            }
+            outcome => outcome,
+        }
     }
 }
 
