@@ -119,8 +119,15 @@ impl Chaos<'_> {
             Victim::ApiServer => {
                 self.cluster.api_server().kill().await;
                 downtime.await;
-                self.cluster.api_server().start().await?;
-                self.cluster.ready().await?;
+                // On a busy machine it may miss a deadline of its own start, and exit.
+                for tries_left in (0..3).rev() {
+                    self.cluster.api_server().start().await?;
+                    match self.cluster.ready().await {
+                        Err(_) if tries_left > 0 => self.cluster.api_server().kill().await,
+                        Err(error) => return Err(error),
+                        Ok(()) => break,
+                    }
+                }
             }
         }
         *self.kills.entry(victim).or_default() += 1;

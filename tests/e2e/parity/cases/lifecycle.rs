@@ -24,8 +24,8 @@ cases!(
     a_new_image_restarts_the_container,
     ephemeral_container,
     ephemeral_container_never_restarts,
-    ephemeral_container_sees_its_target,
-    children_end_with_the_container
+    ephemeral_container_sees_its_target;
+    root: children_end_with_the_container
 );
 
 async fn succeeds(c: &Case) -> Result<Value> {
