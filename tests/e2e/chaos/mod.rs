@@ -65,18 +65,20 @@ impl Chaos<'_> {
         let began = Instant::now();
         self.c.create("deployments", "d", workload::deployment(self.stage)).await?;
         let mut deck = Vec::new();
-        for round in 0..kills {
+        let mut round = 0;
+        while self.kills.values().sum::<u64>() < kills {
             if deck.is_empty() {
                 deck.extend(DECK);
                 self.rng.shuffle(&mut deck);
             }
             self.add_work(round).await?;
+            round += 1;
             // A random moment, while the new pods start, run or end.
             tokio::time::sleep(Duration::from_millis(self.rng.u64(..1500))).await;
             self.kill(deck.pop().context("an empty deck")?).await?;
             self.collect_until("room for more pods", |open| open < MOST_PODS).await?;
         }
-        self.finish(kills).await?;
+        self.finish(round).await?;
         println!(
             "chaos: seed {}, kills {:?} in {:.0?}; {}",
             setting("CHAOS_SEED", 1),
@@ -109,11 +111,15 @@ impl Chaos<'_> {
             }
             Victim::Shim => {
                 let kill_one = async || {
-                    let pods = self.c.pods().await?;
-                    let pod = self.rng.choice(&pods).context("no pods")?;
-                    self.node.kill_shim(pod.uid()).map(|()| pod.uid().to_owned())
+                    let mut pods = self.c.pods().await?;
+                    pods.retain(|pod| !pod.has_ended() && pod["spec"]["nodeName"].is_string());
+                    let Some(pod) = self.rng.choice(&pods) else { return Ok(None) };
+                    self.node.kill_shim(pod.uid()).with_context(|| format!("{pod:?}"))?;
+                    Ok(Some(pod.uid().to_owned()))
                 };
-                let uid = until("a shim to kill", kill_one, |_| true).await?;
+                // After the API server's death the controllers can take minutes to make pods again. A pod that the
+                // node does have, and does not run, still fails this wait.
+                let Some(uid) = until("a shim to kill", kill_one, |_| true).await? else { return Ok(()) };
                 self.audit.note_killed_shim(uid);
             }
             Victim::ApiServer => {
