@@ -109,8 +109,13 @@ async fn start(
         port,
     };
     let api: Api<Node> = Api::all(client.clone());
-    let mut registrar =
-        Registrar { api: api.clone(), blueprint, metrics: metrics.clone(), reported: Timestamp::UNIX_EPOCH };
+    let mut registrar = Registrar {
+        api: api.clone(),
+        blueprint,
+        owner: options.node_owner.clone(),
+        metrics: metrics.clone(),
+        reported: Timestamp::UNIX_EPOCH,
+    };
     let node = patience().insist(&format!("register node {name}"), async || registrar.register(&health).await).await?;
     tracing::info!("node {name} is registered with the backend {}, and listens on port {port}", provider.name());
 

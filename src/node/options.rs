@@ -31,6 +31,9 @@ pub(crate) struct NodeOptions {
     /// Registers the node without its taint, so that any pod may be scheduled to it.
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = clap::ArgAction::Set)]
     pub(super) disable_taint: bool,
+    /// A ClusterRole that becomes the owner of each Node that this creates, so that deleting the role deletes the Node.
+    #[arg(long, value_name = "CLUSTERROLE")]
+    pub(super) node_owner: Option<String>,
     /// Runs only the pods of this namespace.
     #[arg(long, value_name = "NAME", value_parser = dns_name)]
     pub(super) namespace: Option<String>,

@@ -6,8 +6,9 @@ use std::time::Duration;
 use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
-use kube::Api;
+use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Resource};
 use outrigger_contract::Provider;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -25,6 +26,8 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
 pub(super) struct Registrar {
     pub(super) api: Api<Node>,
     pub(super) blueprint: Blueprint,
+    /// The name of the ClusterRole that a new Node goes with.
+    pub(super) owner: Option<String>,
     pub(super) metrics: Arc<Metrics>,
     pub(super) reported: Timestamp,
 }
@@ -63,8 +66,13 @@ impl Registrar {
     pub(super) async fn register(&mut self, health: &Health) -> kube::Result<Node> {
         let Some(mut node) = self.api.get_opt(&self.blueprint.name).await? else {
             self.reported = Timestamp::now();
-            let node =
+            let mut node: Node =
                 serde_json::from_value(self.blueprint.node(health, self.reported)).map_err(kube::Error::SerdeError)?;
+            // Read anew each time, so that a Node that went with its owner is not made again.
+            if let Some(name) = &self.owner {
+                let role = Api::<ClusterRole>::all(self.api.clone().into_client()).get_metadata(name).await?;
+                node.metadata.owner_references = role.owner_ref(&()).map(|owner| vec![owner]);
+            }
             return self.api.create(&PostParams::default(), &node).await;
         };
         if let Some(patch) = self.blueprint.label_patch(health, &node) {
