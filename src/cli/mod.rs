@@ -1,6 +1,7 @@
 //! The command line.
 
 pub(crate) mod backends;
+mod documents;
 pub(crate) mod duration;
 #[cfg(feature = "local")]
 mod image;
@@ -9,7 +10,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Context as _;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use outrigger_contract::Provider;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -34,6 +35,11 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Prints a script with which a shell completes commands and flags.
+    Completion {
+        /// The shell.
+        shell: clap_complete::Shell,
+    },
     /// Runs a throw-away cluster on loopback, with a node in it.
     Dev(crate::dev::DevOptions),
     /// Force-deletes pods that hold a shared volume on a dead node, so that they are replaced.
@@ -42,6 +48,9 @@ enum Command {
     #[cfg(feature = "local")]
     #[command(subcommand)]
     Image(image::ImageCommand),
+    /// Writes the manual pages into a folder.
+    #[command(hide = true)]
+    Manual { folder: std::path::PathBuf },
     /// Runs a pod's manifest with no cluster, prints its output and exits with its code.
     Run(crate::run::RunOptions),
     /// Prints the version.
@@ -72,10 +81,12 @@ pub fn main() -> ExitCode {
     execute(&log, async move {
         match command {
             None => serve(node, provider.keeps_state(), |setup| provider.open(setup)).await,
+            Some(Command::Completion { shell }) => documents::print_completion(Arguments::command(), shell),
             Some(Command::Dev(options)) => crate::dev::run(options).await,
             Some(Command::Failover(options)) => crate::failover::run(options).await,
             #[cfg(feature = "local")]
             Some(Command::Image(command)) => image::run(command).await,
+            Some(Command::Manual { folder }) => documents::write_manual(Arguments::command(), &folder),
             Some(Command::Run(options)) => crate::run::run(options).await,
             Some(Command::Version) => {
                 println!("outrigger {}", env!("CARGO_PKG_VERSION"));
@@ -161,8 +172,6 @@ fn one_line(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]
