@@ -81,7 +81,7 @@ async fn names_a_missing_program() -> Result<()> {
     let finished = Finished::of(piped_dev(&temporary).env("PATH", &temporary), b"").await?;
     assert_eq!(finished.code, Some(1));
     assert!(
-        finished.err.ends_with("error: etcd is not on PATH; `make dev` installs what is missing\n"),
+        finished.err.contains("error: etcd is not on PATH; install kubernetes-server and etcd"),
         "{}",
         finished.err
     );

@@ -90,6 +90,7 @@ impl ControlPlane {
         let etcd_ca = &etcd_authority.pair.certificate;
         let etcd = etcd(options, &etcd_pair, etcd_ca).start().await?;
         let api_server = api_server(options, &issuer, &token_key)?
+            .flag("feature-gates", feature_gates().await)
             .flag("etcd-servers", format!("https://127.0.0.1:{}", options.etcd_ports[0]))
             .flag("etcd-cafile", etcd_ca)
             .flag("etcd-certfile", &etcd_pair.certificate)
@@ -177,6 +178,16 @@ fn etcd(options: &Options, pair: &Pair, ca: &Path) -> Launch {
     launch
 }
 
+/// Streaming lists need etcd 3.5. Pods keep their `observedGeneration` by default from 1.34; 1.32 has no such gate.
+async fn feature_gates() -> &'static str {
+    match tokio::process::Command::new("kube-apiserver").arg("--version").kill_on_drop(true).output().await {
+        Ok(version) if version.stdout.starts_with(b"Kubernetes v1.33.") => {
+            "WatchList=false,PodObservedGenerationTracking=true"
+        }
+        _ => "WatchList=false",
+    }
+}
+
 fn api_server(options: &Options, issuer: &Issuer, token_key: &Pair) -> Result<Launch> {
     let ip: IpAddr = options.address.ip();
     let ca = &issuer.authority.pair.certificate;
@@ -201,8 +212,6 @@ fn api_server(options: &Options, issuer: &Issuer, token_key: &Pair) -> Result<La
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
             "--allow-privileged",
-            // Streaming lists need etcd 3.5.
-            "--feature-gates=WatchList=false",
         ])
         // Endpoints may not hold a loopback address.
         .args(ip.is_loopback().then_some("--endpoint-reconciler-type=none"))

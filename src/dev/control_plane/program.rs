@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 const POLL_PERIOD: Duration = Duration::from_millis(100);
+const HOW_TO_INSTALL: &str = "install kubernetes-server and etcd from conda-forge, as docs/getting-started.md shows";
 
 /// How to start a program.
 pub(crate) struct Launch {
@@ -77,7 +78,7 @@ impl Program {
         let mut command = self.launch.command()?;
         // The death signal comes when the forking thread ends, and the runtime's workers end last.
         let child = tokio::spawn(async move { command.spawn() }).await?.map_err(|error| match error.kind() {
-            ErrorKind::NotFound => anyhow!("{} is not on PATH; `make dev` installs what is missing", self.name()),
+            ErrorKind::NotFound => anyhow!("{} is not on PATH; {HOW_TO_INSTALL}", self.name()),
             _ => anyhow!("cannot start {}: {error}", self.name()),
         })?;
         *self.child.lock() = Some(child);
