@@ -6,9 +6,10 @@ export OUTRIGGER_TOOLS
 export PATH := $(OUTRIGGER_TOOLS)/bin:$(PATH)
 
 CARGO ?= cargo
-BUILT := $(or $(CARGO_TARGET_DIR),target)/debug
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BUILT := $(TARGET)/debug
 
-.PHONY: demo dev test parity chaos lint build tools cluster-tools lint-tools
+.PHONY: demo dev test parity chaos lint image dist release build tools cluster-tools lint-tools
 
 demo: cluster-tools build
 	@$(BUILT)/examples/demo $(BUILT)/outrigger examples/hello.yaml
@@ -35,10 +36,25 @@ lint: tools lint-tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --locked --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --locked --no-deps
-	shellcheck .ci/run
-	ruff check --no-cache --config tests/tools/ruff.toml . tests/tools/install
-	ruff format --no-cache --config tests/tools/ruff.toml --check tests/tools tests/tools/install
-	helm lint --strict charts/outrigger --set failover.enabled=true
+	shellcheck .ci/run .ci/dist
+	actionlint .github/workflows/ci.yml
+	ruff check --no-cache --config tests/tools/ruff.toml . tests/tools/install .ci/image
+	ruff format --no-cache --config tests/tools/ruff.toml --check tests/tools tests/tools/install .ci/image
+	helm lint --strict charts/outrigger
+
+DIST ?= $(TARGET)/dist
+IMAGE ?= outrigger:$(shell sed -n 's/^appVersion: //p' charts/outrigger/Chart.yaml)
+SSH ?= ssh
+PACKED := $(or $(BINARY),$(TARGET)/release/outrigger)
+
+image: $(if $(BINARY),,release)
+	@.ci/image --name="$(IMAGE)" --ssh="$(SSH)" "$(PACKED)" "$(DIST)/outrigger-image.tar"
+
+dist: $(if $(BINARY),,release)
+	@.ci/dist "$(PACKED)" "$(DIST)"
+
+release:
+	$(CARGO) build --release --locked
 
 # With an example in the build, dependencies get the same features as in `make test`, and are compiled once for both.
 build:

@@ -16,6 +16,7 @@ mod kit;
 mod metrics;
 mod node;
 mod outages;
+mod packages;
 mod parity;
 mod restart;
 mod root_folder;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         kit::tests(),
         metrics::tests(),
         node::tests(),
+        packages::tests(),
         parity::tests(),
         restart::tests(),
         root_folder::tests(),

@@ -1,0 +1,46 @@
+//! The release archive. The image is tested as the chart's pod.
+
+use std::fs;
+
+use anyhow::Result;
+
+use crate::harness::*;
+
+pub(crate) fn tests() -> Vec<Test> {
+    vec![test!(the_archive_runs_the_hello_pod_outside_the_checkout)]
+}
+
+/// Packs the program under test with `make TARGET`, and returns the archive's path.
+pub(crate) async fn make(target: &str, variables: &[&str]) -> Result<String> {
+    let (binary, folder) = (format!("BINARY={BINARY}"), format!("DIST={}", scratch(target).display()));
+    let fixed = ["--no-print-directory", "-C", env!("CARGO_MANIFEST_DIR"), target, &binary, &folder];
+    Ok(output("make", &[&fixed, variables].concat()).await?.trim().to_owned())
+}
+
+async fn the_archive_runs_the_hello_pod_outside_the_checkout() -> Result<()> {
+    let (archive, prefix) = (make("dist", &[]).await?, scratch("prefix"));
+    let top = prefix.display().to_string();
+    output("tar", &["-xf", &archive, "-C", &top, "--strip-components=1", "--no-same-owner"]).await?;
+    for (file, text) in [
+        ("share/outrigger/LICENSE", "Apache License"),
+        ("share/bash-completion/completions/outrigger", "--nodename"),
+        ("share/zsh/site-functions/_outrigger", "--nodename"),
+        ("share/fish/vendor_completions.d/outrigger.fish", "-l nodename"),
+        ("share/man/man1/outrigger.1", r"\-\-nodename"),
+        ("share/man/man1/outrigger-failover.1", r"\-\-dry\-run"),
+        ("lib/systemd/system/outrigger@.service", "\nKillMode=process\n"),
+    ] {
+        assert!(fs::read_to_string(prefix.join(file))?.contains(text), "{file}");
+    }
+    output(&format!("{top}/share/outrigger/tests/tools/install"), &["--help"]).await?;
+
+    let _turn = cluster_turn().await?;
+    let script = "kubectl apply -f examples/hello.yaml
+        kubectl wait --for=jsonpath={.status.phase}=Succeeded pod/hello --timeout=5m
+        kubectl logs hello";
+    let (folder, program) = (format!("--chdir={top}/share/outrigger"), format!("{top}/bin/outrigger"));
+    let temporary = format!("TMPDIR={}", scratch("tmp").display());
+    let printed = output("env", &[&folder, &temporary, &program, "dev", "--", "sh", "-ec", script]).await?;
+    assert!(printed.contains("Hello from pod hello on node outrigger."), "{printed}");
+    Ok(())
+}
