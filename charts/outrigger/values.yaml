@@ -1,26 +1,88 @@
+# docs/chart.md describes these values, and values.schema.json checks them.
+
 image:
-  # An image whose entry point is the outrigger program. None is published: build and push your own.
+  # None is published: `make image` or the Dockerfile builds one.
   repository: outrigger
   # The chart's appVersion if empty.
   tag: ""
   pullPolicy: IfNotPresent
+imagePullSecrets: []
 
-# The name of the virtual node. The release's name if empty.
+# The virtual node.
+
+# The release's name if empty. Never that of another node.
 nodeName: ""
-# mock runs nothing. local runs real containers inside the node's own pod, which is then privileged.
+# More labels for the node.
+nodeLabels: {}
+# Lets any pod be scheduled to the node.
+disableTaint: false
+# Runs only the pods of this namespace, and has no rights to the pods and Secrets of others.
+podNamespace: ""
+# mock runs nothing, slurm runs jobs over ssh, and local runs containers inside the node's own, privileged pod.
 provider: mock
-# The provider's settings file.
+# The provider's settings. For mock, the entry of one node, such as {cpu: 64, pods: 1000}.
 providerConfig: {}
-# Makes volumes for the provisioner outrigger/local, and grants the rights for that. See docs/stateful.md.
-provisionVolumes: false
-# More flags for the node.
-extraArgs: []
-# More variables, such as OTEL_EXPORTER_OTLP_ENDPOINT, as a list of name and value.
-env: []
-resources: {}
+# For mock: a fleet of so many nodes, named NAME-0 and up. 0 is one node, named NAME.
+nodes: 0
 
-# The failover controller. Read docs/failover.md first: it can let two pods write to one volume.
+# For slurm: a Secret that becomes ~/.ssh, with a key such as id_ed25519, known_hosts, and perhaps config.
+sshSecret: ""
+# A Secret of the type kubernetes.io/tls with the serving certificate. Without one it is self-signed.
+tlsSecret: ""
+# Requests the serving certificate from the cluster instead. Each request needs an approval.
+rotateServerCertificates: false
+# A PersistentVolumeClaim for the node's root folder, which otherwise goes with its pod.
+stateClaim: ""
+
+# Makes volumes for the provisioner outrigger/local.
+provisionVolumes: false
+storageClass:
+  # Creates a StorageClass of this name for that provisioner.
+  name: ""
+  reclaimPolicy: Delete
+
+otlp:
+  # Turns the export of traces on.
+  endpoint: ""
+  protocol: http/protobuf
+  # A Secret whose key `headers` holds NAME=VALUE,... for the collector.
+  headersSecret: ""
+
+# For the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# Read docs/failover.md first: it can let two pods write to one volume.
 failover:
   enabled: false
   extraArgs: []
-  resources: {}
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+# The node's own pod.
+
+extraArgs: []
+env: []
+extraVolumes: []
+extraVolumeMounts: []
+resources:
+  requests: {cpu: 50m, memory: 64Mi}
+ports:
+  kubelet: 10250
+  metrics: 10255
+# For an API server that cannot reach pods' addresses. The machine's own kubelet holds port 10250, so choose another.
+hostNetwork: false
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations: []
+# A node whose own pod was scheduled to it would never start again.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: outrigger/release, operator: DoesNotExist}

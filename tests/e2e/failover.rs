@@ -50,7 +50,7 @@ async fn stateful_set(c: &Case, name: &str, replicas: u32, spec: Value) -> Resul
 
 async fn a_stateful_pod_moves_off_a_killed_node() -> Result<()> {
     let cluster = Cluster::private(&[]).await?;
-    chart::install(&cluster, "ha", "failover.enabled=true").await?;
+    chart::install(&cluster, "ha", json!({"failover": {"enabled": true}})).await?;
     let _controller = controller(&cluster, &["--after=2s"]).await?;
     let first = cluster.node(Backend::Mock).start().await?;
     let c = Case::open(first.target()).await?;
@@ -76,7 +76,7 @@ async fn a_stateful_pod_moves_off_a_killed_node() -> Result<()> {
 
 async fn its_guards_hold() -> Result<()> {
     let cluster = Cluster::private(&[]).await?;
-    chart::install(&cluster, "ha", "failover.enabled=true").await?;
+    chart::install(&cluster, "ha", json!({"failover": {"enabled": true}})).await?;
     let node = cluster.node(Backend::Mock).start().await?;
     let c = Case::open(node.target()).await?;
     stateful_set(&c, "db", 3, holding(&c, "db", SHARED).await?).await?;

@@ -2,14 +2,19 @@
 {{ .Values.nodeName | default .Release.Name }}
 {{- end }}
 
+{{/* The names of all its Nodes, as a JSON list. */}}
+{{- define "outrigger.nodeNames" -}}
+{{- $name := include "outrigger.nodeName" . }}
+{{- if .Values.nodes -}}
+[{{ range until (int .Values.nodes) }}{{ if . }}, {{ end }}"{{ $name }}-{{ . }}"{{ end }}]
+{{- else -}}
+["{{ $name }}"]
+{{- end }}
+{{- end }}
+
 {{/* Objects outside the release's namespace bear it in their names, so that releases do not collide. */}}
 {{- define "outrigger.globalName" -}}
 outrigger:{{ .Release.Namespace }}:{{ .Release.Name }}
-{{- end }}
-
-{{- define "outrigger.image" -}}
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "outrigger.labels" -}}
@@ -17,31 +22,72 @@ app.kubernetes.io/name: outrigger
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{- define "outrigger.unprivileged" -}}
-runAsNonRoot: true
-runAsUser: 65532
-allowPrivilegeEscalation: false
-readOnlyRootFilesystem: true
-capabilities: {drop: [ALL]}
-seccompProfile: {type: RuntimeDefault}
-{{- end }}
-
-{{/* Binds a role to a service account of the release. Takes: root, kind (Role or ClusterRole), name, account, namespace. */}}
-{{- define "outrigger.binding" -}}
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ .kind }}Binding
+{{/* Takes: root, name, and namespace unless the object has none. */}}
+{{- define "outrigger.metadata" -}}
 metadata:
-  name: {{ .name }}
+  name: {{ .name | quote }}
   {{- with .namespace }}
-  namespace: {{ . }}
+  namespace: {{ . | quote }}
   {{- end }}
   labels: {{- include "outrigger.labels" .root | nindent 4 }}
+{{- end }}
+
+{{/* A role and its binding. Takes: root, name, account, rules, and namespace unless it is for the whole cluster. */}}
+{{- define "outrigger.grant" -}}
+{{- $kind := empty .namespace | ternary "ClusterRole" "Role" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+{{ include "outrigger.metadata" . }}
+rules: {{- .rules | trim | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+{{ include "outrigger.metadata" . }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: {{ .kind }}
-  name: {{ .name }}
+  kind: {{ $kind }}
+  name: {{ .name | quote }}
 subjects:
   - kind: ServiceAccount
     name: {{ .account | quote }}
     namespace: {{ .root.Release.Namespace | quote }}
+{{- end }}
+
+{{/* What the specs of the node's and the failover controller's pods share. */}}
+{{- define "outrigger.podSpec" -}}
+enableServiceLinks: false
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+affinity: {{ toJson .Values.affinity }}
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "outrigger.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "outrigger.env" -}}
+{{- if .Values.otlp.endpoint }}
+- {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ .Values.otlp.endpoint | quote }}}
+- {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ .Values.otlp.protocol | quote }}}
+{{- end }}
+{{- with .Values.otlp.headersSecret }}
+- name: OTEL_EXPORTER_OTLP_HEADERS
+  valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: headers}}
+{{- end }}
+{{- range .Values.env }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* The user is the image's, 65532, unless the cluster assigns one. */}}
+{{- define "outrigger.unprivileged" -}}
+runAsNonRoot: true
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
 {{- end }}

@@ -1,35 +1,28 @@
+{{- define "outrigger.failoverRules" }}
+- {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+- {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
+{{- end }}
+
 {{- if .Values.failover.enabled }}
-{{- $name := printf "%s:failover" (include "outrigger.globalName" .) }}
-{{- $account := printf "%s-failover" .Release.Name }}
+{{- $role := print (include "outrigger.globalName" .) ":failover" }}
+{{- $account := print .Release.Name "-failover" }}
+{{- $metadata := include "outrigger.metadata" (dict "root" . "name" $account "namespace" .Release.Namespace) -}}
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: {{ $account }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "outrigger.labels" . | nindent 4 }}
+{{ $metadata }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $name }}
-  labels: {{- include "outrigger.labels" . | nindent 4 }}
-rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
-  - {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
----
-{{ include "outrigger.binding" (dict "root" . "kind" "ClusterRole" "name" $name "account" $account) }}
+{{ include "outrigger.grant" (dict "root" . "name" $role "account" $account "rules" (include "outrigger.failoverRules" .)) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata:
-  name: {{ $account }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "outrigger.labels" . | nindent 4 }}
+{{ $metadata }}
 spec:
   # Each process counts its own deletions against the cap.
   replicas: 1
+  strategy:
+    type: Recreate
   selector:
     matchLabels: {{- include "outrigger.labels" . | nindent 6 }}
       app.kubernetes.io/component: failover
@@ -38,16 +31,23 @@ spec:
       labels: {{- include "outrigger.labels" . | nindent 8 }}
         app.kubernetes.io/component: failover
     spec:
-      serviceAccountName: {{ $account }}
-      # It must leave a dead node sooner than the usual five minutes.
+      serviceAccountName: {{ $account | quote }}
+      {{- include "outrigger.podSpec" . | nindent 6 }}
       tolerations:
+        # It must leave a dead node sooner than the usual five minutes.
         - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
         - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+        {{- range .Values.tolerations }}
+        - {{ toJson . }}
+        {{- end }}
       containers:
         - name: failover
           {{- include "outrigger.image" . | nindent 10 }}
-          args: {{ prepend .Values.failover.extraArgs "failover" | toJson }}
-          env: {{ toJson .Values.env }}
-          resources: {{- toYaml .Values.failover.resources | nindent 12 }}
+          args: {{ prepend (.Values.failover.extraArgs | default list) "failover" | toJson }}
+          {{- with include "outrigger.env" . | trim }}
+          env: {{- . | nindent 12 }}
+          {{- end }}
+          resources: {{ toJson .Values.failover.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {{- include "outrigger.unprivileged" . | nindent 12 }}
 {{- end }}

@@ -41,13 +41,13 @@ exec "$real" "$@"
 
 pub(crate) struct Site {
     folder: PathBuf,
-    ssh_port: u16,
+    pub(crate) ssh_port: u16,
     pub(crate) controller: Program,
     _daemons: Vec<Program>,
     _turn: SemaphorePermit<'static>,
 }
 
-fn tool(name: &str) -> String {
+pub(crate) fn tool(name: &str) -> String {
     tools().join("hpc").join(name).display().to_string()
 }
 

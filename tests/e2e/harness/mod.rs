@@ -40,14 +40,14 @@ pub(crate) async fn output(program: &str, args: &[&str]) -> Result<String> {
 }
 
 /// Something that all tests share, started by the first that needs it. A failure is not tried again.
-struct Shared<T>(tokio::sync::OnceCell<Result<T, String>>);
+pub(crate) struct Shared<T>(tokio::sync::OnceCell<Result<T, String>>);
 
 impl<T> Shared<T> {
-    const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self(tokio::sync::OnceCell::const_new())
     }
 
-    async fn get(&self, start: impl Future<Output = Result<T>>) -> Result<&T> {
+    pub(crate) async fn get(&self, start: impl Future<Output = Result<T>>) -> Result<&T> {
         let started = self.0.get_or_init(async || start.await.map_err(|error| format!("{error:#}"))).await;
         started.as_ref().map_err(|error| anyhow::anyhow!("{error}"))
     }

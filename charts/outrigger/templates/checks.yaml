@@ -1,0 +1,21 @@
+{{- /* Values that do not go together. A schema could refuse them too, but could not say why. */}}
+{{- with .Values }}
+{{- if and .nodes (ne .provider "mock") }}
+{{- fail "nodes: only the provider mock runs a fleet" }}
+{{- end }}
+{{- if and (eq .provider "slurm") (not (and .sshSecret (dig "ssh" "destination" "" (.providerConfig | default dict)) .providerConfig.workDir)) }}
+{{- fail "provider slurm: set sshSecret, providerConfig.ssh.destination and providerConfig.workDir" }}
+{{- end }}
+{{- if and .tlsSecret .rotateServerCertificates }}
+{{- fail "set tlsSecret or rotateServerCertificates, not both" }}
+{{- end }}
+{{- if and .storageClass.name (not .provisionVolumes) }}
+{{- fail "storageClass.name: also set provisionVolumes, or nothing makes its volumes" }}
+{{- end }}
+{{- if and .provisionVolumes (eq .provider "local") (not .stateClaim) }}
+{{- fail "provisionVolumes: also set stateClaim, or the volumes' data goes with the node's pod" }}
+{{- end }}
+{{- if and .hostNetwork (eq (int .ports.kubelet) 10250) }}
+{{- fail "hostNetwork: choose another ports.kubelet, as the machine's own kubelet holds 10250" }}
+{{- end }}
+{{- end }}
