@@ -32,6 +32,12 @@ CHAOS_SEED ?= $(shell date +%s)
 chaos: tools
 	CHAOS_KILLS=$(CHAOS_KILLS) CHAOS_SEED=$(CHAOS_SEED) $(CARGO) test --workspace --locked --test e2e -- chaos:: --nocapture
 
+# docs/benchmark.md describes the variables, which reach the program through its environment.
+.PHONY: bench
+bench: $(if $(ON),,cluster-tools)
+	$(CARGO) build --workspace --locked --release --bins
+	@$(dir $(BUILT))release/outrigger-bench
+
 lint: tools lint-tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --locked --all-targets -- -D warnings

@@ -1,10 +1,11 @@
 //! `outrigger dev`: a throw-away cluster on loopback, with a node in it.
 
 mod control_plane;
+mod ports;
 
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -86,7 +87,7 @@ impl Cluster {
     async fn serve(&mut self, command: &[OsString]) -> Result<ExitCode> {
         let logs = self.folder.join("logs");
         fs::create_dir(&logs)?;
-        let [api_port, etcd_port, peer_port, node_port] = free_ports()?;
+        let [api_port, etcd_port, peer_port, node_port] = ports::free_ports()?;
         eprintln!("Starting etcd, the API server, the scheduler and the controller manager...");
         let options = Options {
             state: self.folder.clone(),
@@ -157,16 +158,6 @@ async fn first_failure(programs: &[&Program]) -> anyhow::Error {
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
-}
-
-/// All are bound at once, so that they differ.
-fn free_ports<const N: usize>() -> Result<[u16; N]> {
-    let listeners: [_; N] = std::array::from_fn(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
-    let mut ports = [0; N];
-    for (port, listener) in ports.iter_mut().zip(listeners) {
-        *port = listener.and_then(|listener| listener.local_addr()).context("cannot listen on loopback")?.port();
-    }
-    Ok(ports)
 }
 
 /// Lets the owner into every folder: image layers hold some that nobody may write to. Links are not followed.

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic fails the test that it is in")]
 
+mod bench;
 mod callers;
 mod certificates;
 mod chaos;
@@ -38,6 +39,7 @@ fn main() -> std::process::ExitCode {
         outages::tests(),
         slurm::tests(),
         failover::tests(),
+        bench::tests(),
         callers::tests(),
         certificates::tests(),
         chart::tests(),

@@ -1,6 +1,6 @@
 //! A throw-away Kubernetes control plane made of the real programs, which are taken from `PATH`.
 //!
-//! The end-to-end tests include this module by its path, so it uses nothing else of this crate.
+//! The end-to-end tests and the benchmark include this module by its path, so it uses nothing else of this crate.
 
 mod pki;
 mod program;

@@ -1,0 +1,219 @@
+//! A throw-away cluster on loopback, with at most one `outrigger` process in it at a time.
+
+use std::fs::{self, Permissions};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+use serde_json::json;
+use tokio::process::Command;
+use tokio_util::sync::CancellationToken;
+
+use crate::api::Api;
+use crate::control_plane::{self, ControlPlane, Launch, Program, answers};
+use crate::measure::Subject;
+use crate::pods::Namespace;
+use crate::ports::free_ports;
+use crate::processes::Processes;
+use crate::sink::Sink;
+use crate::{Options, after_clearing, unless_stopped};
+
+/// The machine's own programs, so that no registry is needed.
+pub(crate) const IMAGE: &str = "host";
+const AUDIT_LOG: &str = "lists.log";
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind<'a> {
+    Local,
+    Mock,
+    TracedMock(&'a Sink),
+    Fleet,
+}
+
+pub(crate) struct Rig<'a> {
+    options: &'a Options,
+    folder: &'a Path,
+    /// A copy of the program, so that its path tells this node's processes from any other's, and they share no pages.
+    binary: PathBuf,
+    plane: ControlPlane,
+    pub(crate) namespace: Namespace,
+    node: Option<Node>,
+    started: u32,
+}
+
+struct Node {
+    program: Program,
+    names: Vec<String>,
+    /// Whether its pods are processes, which outlive it.
+    has_real_pods: bool,
+}
+
+/// Runs `work` on a new cluster, of which nothing is left afterwards.
+pub(crate) async fn with<T>(
+    options: &Options,
+    stop: &CancellationToken,
+    work: impl AsyncFnOnce(&mut Rig<'_>) -> Result<T>,
+) -> Result<T> {
+    let folder =
+        tempfile::Builder::new().prefix("outrigger-bench-").permissions(Permissions::from_mode(0o700)).tempdir();
+    let folder = folder.context("cannot create a temporary folder; set TMPDIR")?;
+    let mut rig = unless_stopped(stop, Rig::start(options, folder.path())).await?;
+    let outcome = unless_stopped(stop, work(&mut rig)).await.map_err(|error| rig.blame(error));
+    let cleared = rig.clear(outcome.is_err()).await;
+    after_clearing(outcome, cleared.and(folder.close().context("cannot remove the cluster's folder")))
+}
+
+impl<'a> Rig<'a> {
+    async fn start(options: &'a Options, folder: &'a Path) -> Result<Self> {
+        let (original, binary) = (options.binary()?, folder.canonicalize()?.join("outrigger"));
+        // By another process: a file that this one has had open for writing may be busy in a child that is starting.
+        let copied =
+            Command::new("cp").arg("--").arg(&original).arg(&binary).status().await.context("cannot run cp")?;
+        ensure!(copied.success(), "cannot copy {}; build it, or set BINARY", original.display());
+
+        let pod_lists = json!({
+            "level": "Metadata", "userGroups": ["system:nodes"], "verbs": ["list"], "resources": [{"resources": ["pods"]}],
+        });
+        let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [pod_lists]});
+        fs::write(folder.join("audit.json"), policy.to_string())?;
+        let [api_port, etcd_port, peer_port] = free_ports()?;
+        let plane = ControlPlane::start(&control_plane::Options {
+            state: folder.into(),
+            logs: folder.into(),
+            address: (Ipv4Addr::LOCALHOST, api_port).into(),
+            etcd_ports: [etcd_port, peer_port],
+            api_server_flags: vec![
+                format!("--audit-policy-file={}", folder.join("audit.json").display()),
+                format!("--audit-log-path={}", folder.join(AUDIT_LOG).display()),
+            ],
+        })
+        .await?;
+        let namespace = Namespace::create(&Api::new(plane.client.clone(), options.patience)).await?;
+        Ok(Self { options, folder, binary, plane, namespace, node: None, started: 0 })
+    }
+
+    pub(crate) async fn versions(&self) -> Result<String> {
+        let own = Command::new(&self.binary).arg("--version").output().await.context("cannot run outrigger")?.stdout;
+        let (own, cluster) = (String::from_utf8_lossy(&own), self.namespace.api.version().await?);
+        Ok(format!("{} and Kubernetes {cluster}, both on this machine.", own.trim()))
+    }
+
+    /// Starts a fresh process in place of the last one, and waits until its first node is Ready.
+    pub(crate) async fn start_node(&mut self, kind: Kind<'_>) -> Result<()> {
+        self.stop_node().await?;
+        self.started += 1;
+        let (options, name) = (self.options, format!("node{}", self.started));
+        let (provider, settings) = match kind {
+            // A network of the pod's own that needs no root and changes nothing on the machine.
+            Kind::Local => {
+                let pods = options.pods + 1;
+                ("local", json!({"network": "none", "allowHostNetwork": true, "allowHostImage": true, "maxPods": pods}))
+            }
+            _ => ("mock", json!({&name: {"pods": options.mock_pods.max(options.fleet_pods) + 1}})),
+        };
+        let settings_file = self.folder.join(format!("{name}.json"));
+        fs::write(&settings_file, settings.to_string())?;
+        let issuer = &self.plane.issuer;
+        let (user, group, names) = match kind {
+            Kind::Fleet => (
+                name.clone(),
+                "system:masters",
+                (0..options.fleet_nodes).map(|index| format!("{name}-{index}")).collect(),
+            ),
+            _ => (format!("system:node:{name}"), "system:nodes", vec![name.clone()]),
+        };
+        let [port] = free_ports()?;
+        let mut launch = Launch::new(&self.binary, self.folder.join(format!("{name}.log")))
+            .flag("provider", provider)
+            .flag("provider-config", settings_file)
+            .flag("nodename", &name)
+            .flag("root-dir", self.folder.join(&name))
+            .flag("kubeconfig", issuer.kubeconfig(&issuer.client(&user, group)?)?)
+            .flag("client-ca-file", &issuer.authority.pair.certificate)
+            .flag("port", port.to_string())
+            .args(["--node-ip=127.0.0.1", "--address=127.0.0.1"])
+            .args(matches!(kind, Kind::Fleet).then(|| format!("--nodes={}", options.fleet_nodes)));
+        let variables = match kind {
+            Kind::TracedMock(sink) => vec![
+                ("OTEL_TRACES_EXPORTER", "otlp"),
+                ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/protobuf"),
+                ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &sink.endpoint),
+            ],
+            _ => vec![("OTEL_TRACES_EXPORTER", "none")],
+        };
+        // The user's proxy cannot reach this machine's loopback.
+        let direct =
+            ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"].map(|name| (name, ""));
+        launch.env = variables.into_iter().chain(direct).map(|(name, value)| (name.into(), value.into())).collect();
+        let (program, has_real_pods) = (launch.start().await?, matches!(kind, Kind::Local));
+        let node = self.node.insert(Node { program, names, has_real_pods });
+        ControlPlane::node_ready(&self.plane.client, &node.names[0], &node.program).await
+    }
+
+    /// Lets it flush its spans and exit.
+    pub(crate) async fn stop_node(&mut self) -> Result<()> {
+        let Some(node) = self.node.take() else { return Ok(()) };
+        tokio::time::timeout(self.options.patience, node.program.terminate())
+            .await
+            .context("the node ignores SIGTERM")?;
+        for name in &node.names {
+            self.namespace.api.delete(&format!("/api/v1/nodes/{name}")).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn subject(&self) -> Result<Subject<'_>> {
+        let processes = Some(Processes::of(vec![self.binary.to_string_lossy().into_owned()]));
+        let nodes = self.node()?.names.clone();
+        Ok(Subject { options: self.options, namespace: &self.namespace, nodes, image: IMAGE, processes })
+    }
+
+    /// Makes the node list its pods again, as it must when it has missed a write and the API server has restarted.
+    pub(crate) async fn force_relist(&self) -> Result<()> {
+        let (api, api_server, node) = (&self.namespace.api, &self.plane.api_server, &self.node()?.program);
+        node.signal(Signal::STOP);
+        // Any write takes etcd past the version at which the node's watch would resume.
+        Namespace::create(api).await?;
+        api_server.start().await?;
+        Program::wait_until(&[api_server], async || answers(&self.plane.client, "/readyz").await).await?;
+        let logged = || Ok::<_, anyhow::Error>(fs::metadata(self.folder.join(AUDIT_LOG))?.len());
+        let before = logged()?;
+        node.signal(Signal::CONT);
+        api.poll("the node has not listed its pods again", async || Ok(logged()? > before)).await
+    }
+
+    fn node(&self) -> Result<&Node> {
+        self.node.as_ref().context("no node runs")
+    }
+
+    fn programs(&self) -> impl Iterator<Item = &Program> {
+        self.node.iter().map(|node| &node.program).chain(self.plane.programs())
+    }
+
+    /// Adds the last words of a program that has ended.
+    fn blame(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.programs().try_for_each(Program::ensure_running) {
+            Ok(()) => error,
+            Err(death) => death.context(format!("{error:#}")),
+        }
+    }
+
+    async fn clear(self, may_have_pods: bool) -> Result<()> {
+        let remove_pods = async {
+            let Some(node) = self.node.as_ref().filter(|node| may_have_pods && node.has_real_pods) else {
+                return Ok(());
+            };
+            if node.program.ensure_running().is_err() {
+                node.program.start().await?;
+            }
+            self.namespace.remove().await.context("containers may be left on this machine")
+        };
+        let removed = remove_pods.await;
+        for program in self.programs() {
+            program.kill().await;
+        }
+        removed
+    }
+}

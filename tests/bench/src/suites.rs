@@ -1,0 +1,201 @@
+//! Which measurements are taken on which nodes, and in what order.
+
+use anyhow::{Context, Result, ensure};
+use tokio_util::sync::CancellationToken;
+
+use crate::api::Api;
+use crate::figures::{Figure, Run};
+use crate::measure::{LOG_LINE_BYTES, Subject};
+use crate::options::Suite;
+use crate::pods::Namespace;
+use crate::rig::{self, Kind, Rig};
+use crate::sink::Sink;
+use crate::table::{Column, Table};
+use crate::{Options, after_clearing, heartbeats, unless_stopped, yardstick};
+
+/// Compares nodes of the user's cluster. They take turns, so that a busy spell does not fall on one alone.
+pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> Result<Table> {
+    let api = Api::connect(options.kubeconfig.as_deref(), options.patience).await?;
+    let versions = unless_stopped(stop, versions_of(options, &api)).await?;
+    let namespace = Namespace::create(&api).await?;
+    let compare = async {
+        let mut columns: Vec<_> = options.nodes().into_iter().map(Column::new).collect();
+        for _ in 0..options.runs {
+            for column in &mut columns {
+                let (nodes, processes) = (vec![column.name.clone()], options.processes_of(&column.name)?);
+                let subject = Subject { options, namespace: &namespace, nodes, image: &options.image, processes };
+                column.add(subject.everything().await.with_context(|| format!("node {}", column.name))?);
+            }
+        }
+        Ok(columns)
+    };
+    let columns = unless_stopped(stop, compare).await;
+    eprintln!("Removing the benchmark's namespace...");
+    let columns = after_clearing(columns, namespace.remove().await)?;
+    Ok(Table { title: options.nodes().join(" and "), sizes: sizes_of_everything(options), versions, columns })
+}
+
+/// Also checks that the nodes and their processes exist, before anything is created.
+async fn versions_of(options: &Options, api: &Api) -> Result<String> {
+    let mut versions = format!("Kubernetes {}", api.version().await?);
+    for name in options.nodes() {
+        let is_name = name.bytes().all(|letter| letter.is_ascii_alphanumeric() || b"-.".contains(&letter));
+        ensure!(is_name, "ON: {name:?} is not the name of a node");
+        options.processes_of(name)?.map(|processes| processes.usage()).transpose()?;
+        let node = api.json(&format!("/api/v1/nodes/{name}")).await?;
+        let fact = |key: &str| node["status"]["nodeInfo"][key].as_str().unwrap_or("unknown");
+        versions += &format!("; {name} is {} with {}", fact("kubeletVersion"), fact("containerRuntimeVersion"));
+    }
+    Ok(versions + ".")
+}
+
+/// Runs the chosen suites, each on fresh processes.
+pub(crate) async fn own_nodes(
+    options: &Options,
+    stop: &CancellationToken,
+    publish: &mut dyn FnMut(Table) -> Result<()>,
+) -> Result<()> {
+    let suites = options.suites()?;
+    if suites.contains(&Suite::Local) {
+        publish(local(options, stop).await.context("suite local")?)?;
+    }
+    let (mock, tracing) = (suites.contains(&Suite::Mock), suites.contains(&Suite::Tracing));
+    if mock || tracing {
+        let tables = mock_and_tracing(options, stop, mock, tracing).await.context("the burst on a mock node")?;
+        tables.into_iter().try_for_each(&mut *publish)?;
+    }
+    if suites.contains(&Suite::Fleet) {
+        publish(fleet(options, stop).await.context("suite fleet")?)?;
+    }
+    Ok(())
+}
+
+async fn local(options: &Options, stop: &CancellationToken) -> Result<Table> {
+    rig::with(options, stop, async |rig| {
+        let mut column = Column::new("local");
+        for _ in 0..options.runs {
+            rig.start_node(Kind::Local).await?;
+            column.add(rig.subject()?.everything().await?);
+        }
+        let (sizes, versions) = (sizes_of_everything(options), rig.versions().await?);
+        Ok(Table { title: "local".into(), sizes, versions, columns: vec![column] })
+    })
+    .await
+}
+
+#[derive(Clone, Copy)]
+enum Variant {
+    Plain,
+    Traced,
+    NoNode,
+}
+
+/// The two suites share the plain burst. Each run has a new cluster, as the relist leaves its pods behind.
+async fn mock_and_tracing(
+    options: &Options,
+    stop: &CancellationToken,
+    mock: bool,
+    tracing: bool,
+) -> Result<Vec<Table>> {
+    let [mut plain, mut traced, mut no_node] = ["mock", "export on", "API server alone"].map(Column::new);
+    let mut variants = vec![Variant::Plain];
+    variants.extend(mock.then_some(Variant::NoNode));
+    variants.extend(tracing.then_some(Variant::Traced));
+    let mut versions = String::new();
+    for _ in 0..options.runs {
+        let run = async |rig: &mut Rig<'_>| {
+            for variant in &variants {
+                match variant {
+                    Variant::Plain => plain.add(mock_burst(rig, options, Kind::Mock).await?),
+                    Variant::Traced => traced.add(traced_burst(rig, options).await?),
+                    Variant::NoNode => {
+                        no_node.add(yardstick::burst(&rig.namespace, options.mock_pods, rig::IMAGE).await?)
+                    }
+                }
+            }
+            if mock {
+                plain.add(relist(rig, options).await?);
+            }
+            rig.versions().await
+        };
+        versions = rig::with(options, stop, run).await?;
+        // Whichever goes first meets a cold API server.
+        variants.rotate_left(1);
+    }
+    let sizes = format!("A burst of {} pods. {}", options.mock_pods, medians(options));
+    let table =
+        |title: &str, columns| Table { title: title.into(), sizes: sizes.clone(), versions: versions.clone(), columns };
+    let untraced = plain.beside(&traced, "export off");
+    let tables =
+        [mock.then(|| table("mock", vec![plain, no_node])), tracing.then(|| table("tracing", vec![traced, untraced]))];
+    Ok(tables.into_iter().flatten().collect())
+}
+
+async fn mock_burst(rig: &mut Rig<'_>, options: &Options, kind: Kind<'_>) -> Result<Run> {
+    rig.start_node(kind).await?;
+    let subject = rig.subject()?;
+    let mut burst = subject.burst(options.mock_pods).await?;
+    if matches!(kind, Kind::Mock) {
+        subject.hold(&mut burst).await?;
+    }
+    let run = subject.end(burst).await?;
+    rig.stop_node().await?;
+    Ok(run)
+}
+
+async fn traced_burst(rig: &mut Rig<'_>, options: &Options) -> Result<Run> {
+    let sink = Sink::start().await?;
+    let mut run = mock_burst(rig, options, Kind::TracedMock(&sink)).await?;
+    ensure!(sink.spans() > 0, "the node has exported no span; unset OTEL_SDK_DISABLED and OTEL_TRACES_SAMPLER");
+    run.insert(Figure::Spans, sink.spans() as f64 / f64::from(options.mock_pods));
+    Ok(run)
+}
+
+async fn relist(rig: &mut Rig<'_>, options: &Options) -> Result<Run> {
+    rig.start_node(Kind::Mock).await?;
+    let subject = rig.subject()?;
+    let burst = subject.burst(options.mock_pods).await?;
+    rig.force_relist().await?;
+    Ok(subject.memory_after_outage(&burst).await?.map(|kib| (Figure::MemoryAfterRelist, kib)).into_iter().collect())
+}
+
+/// Each size has a cluster of its own, which is thrown away with the pods in it.
+async fn fleet(options: &Options, stop: &CancellationToken) -> Result<Table> {
+    let (mut columns, mut versions) = (Vec::new(), String::new());
+    for pods in [options.mock_pods, options.fleet_pods] {
+        let mut column = Column::new(format!("{pods} pods"));
+        let run = async |rig: &mut Rig<'_>| {
+            rig.start_node(Kind::Fleet).await?;
+            let subject = rig.subject()?;
+            column.add(heartbeats::during(&rig.namespace.api, subject.nodes.len(), fleet_burst(&subject, pods)).await?);
+            rig.versions().await
+        };
+        versions = rig::with(options, stop, run).await?;
+        columns.insert(0, column);
+    }
+    let sizes = format!("{} mock nodes in one process. One run.", options.fleet_nodes);
+    Ok(Table { title: "fleet".into(), sizes, versions, columns })
+}
+
+async fn fleet_burst(subject: &Subject<'_>, pods: u32) -> Result<Run> {
+    let mut burst = subject.burst(pods).await?;
+    subject.hold(&mut burst).await?;
+    if let Some(processes) = &subject.processes {
+        let usage = processes.usage()?;
+        burst.run.extend([(Figure::Memory, usage.memory_kib / 1024.0), (Figure::PeakMemory, usage.peak_kib / 1024.0)]);
+    }
+    Ok(burst.run)
+}
+
+fn sizes_of_everything(options: &Options) -> String {
+    let megabytes = f64::from(options.log_lines) * LOG_LINE_BYTES as f64 / 1e6;
+    let Options { starts, pods, .. } = options;
+    format!(
+        "{starts} single pods on each network, a burst of {pods} pods, a log of {megabytes} MB. {}",
+        medians(options)
+    )
+}
+
+fn medians(options: &Options) -> String {
+    if options.runs == 1 { "One run.".into() } else { format!("Medians of {} runs.", options.runs) }
+}

@@ -1,0 +1,58 @@
+//! `make bench` with a few pods. Only the presence of its figures is checked, and the counts that cannot vary.
+
+use anyhow::Result;
+use clap::Parser;
+use outrigger_bench::Options;
+use tokio_util::sync::CancellationToken;
+
+use crate::harness::*;
+
+pub(crate) fn tests() -> Vec<Test> {
+    vec![test!(runs_every_suite), test!(compares_given_nodes_and_removes_its_namespace)]
+}
+
+async fn bench(flags: &[&str]) -> Result<String> {
+    let tiny = "bench --runs=1 --starts=1 --pods=2 --log-lines=50 --mock-pods=4 --fleet-nodes=3 --fleet-pods=7 \
+                --settle=0.05 --idle=0.05";
+    let options = Options::try_parse_from(tiny.split(' ').chain(flags.iter().copied()))?;
+    let mut out = Vec::new();
+    outrigger_bench::run(&options, &CancellationToken::new(), &mut out).await?;
+    Ok(String::from_utf8(out)?)
+}
+
+/// The numbers in a row of a table, without their units.
+fn row(report: &str, table: &str, label: &str) -> Vec<f64> {
+    let table = report.split("\n## ").find(|section| section.starts_with(table)).expect(report);
+    let cells = table.lines().find_map(|line| line.strip_prefix(&format!("| {label} |"))).expect(report);
+    cells.split(' ').filter_map(|word| word.replace(',', "").parse().ok()).collect()
+}
+
+async fn runs_every_suite() -> Result<()> {
+    let _turn = cluster_turn().await?;
+    let report = bench(&["--on=", "--suites=local mock tracing", "--binary", BINARY]).await?;
+    for (table, label) in [
+        ("local", "Bound to Ready, host network"),
+        ("local", "Reading the whole log"),
+        ("local", "CPU per start"),
+        ("local", "Idle memory, no pods"),
+        ("mock", "API requests in a pod's life"),
+        ("tracing", "Spans received per pod"),
+    ] {
+        assert!(row(&report, table, label)[0] > 0.0, "{table}, {label}: {report}");
+    }
+    assert_eq!(row(&report, "mock", "Burst, all gone").len(), 3, "{report}");
+    assert_eq!(row(&report, "mock", "Memory per pod after a relist").len(), 1, "{report}");
+    Ok(())
+}
+
+async fn compares_given_nodes_and_removes_its_namespace() -> Result<()> {
+    let (cluster, _, _) = (shared().await?, local().await?, mock().await?);
+    let chart = scratch("bench").join("chart.svg");
+    let (kubeconfig, chart_flag) =
+        (format!("--kubeconfig={}", cluster.kubeconfig.display()), format!("--chart={}", chart.display()));
+    let report = bench(&["--on=local mock", "--image=host", "--log-lines=0", &kubeconfig, &chart_flag]).await?;
+    assert_eq!(row(&report, "local and mock", "Deleted to gone").len(), 3, "{report}");
+    assert!(std::fs::read_to_string(chart)?.contains("Deleted to gone"));
+    assert!(!cluster.kubectl(&["get", "namespaces"]).await?.contains("outrigger-bench"));
+    Ok(())
+}
