@@ -17,6 +17,7 @@ use tower::{BoxError, ServiceBuilder};
 
 use crate::metrics::Metrics;
 use crate::retry::Backoff;
+use crate::throttle::Throttle;
 
 /// How long the API server may take to begin a reply.
 const REPLY_DEADLINE: Duration = Duration::from_secs(15);
@@ -45,13 +46,18 @@ pub(crate) async fn configuration(path: Option<&Path>) -> anyhow::Result<Config>
 }
 
 /// A client that never retries by itself: each caller knows how long its request matters.
-pub(crate) fn connect(mut config: Config, metrics: Arc<Metrics>) -> anyhow::Result<Client> {
+pub(crate) fn connect(mut config: Config, metrics: Arc<Metrics>, throttle: Option<Throttle>) -> anyhow::Result<Client> {
     config.default_retry = false;
     config.connect_timeout = Some(Duration::from_secs(10));
     config.read_timeout = Some(SILENCE_LIMIT);
     let agent = http::HeaderValue::from_static(concat!("outrigger/", env!("CARGO_PKG_VERSION")));
     config.headers.push((http::header::USER_AGENT, agent));
-    let layers = ServiceBuilder::new().layer_fn(move |inner| Measured { inner, metrics: metrics.clone() });
+    let throttle = throttle.map(Arc::new);
+    let layers = ServiceBuilder::new().layer_fn(move |inner| Measured {
+        inner,
+        metrics: metrics.clone(),
+        throttle: throttle.clone(),
+    });
     let builder = ClientBuilder::try_from(config).context("the kubeconfig's credentials cannot be used")?;
     Ok(builder.with_layer(&layers).build())
 }
@@ -59,6 +65,7 @@ pub(crate) fn connect(mut config: Config, metrics: Arc<Metrics>) -> anyhow::Resu
 struct Measured<S> {
     inner: S,
     metrics: Arc<Metrics>,
+    throttle: Option<Arc<Throttle>>,
 }
 
 impl<S, B> tower::Service<http::Request<Body>> for Measured<S>
@@ -75,9 +82,15 @@ where
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let (method, began, metrics) = (request.method().clone(), Instant::now(), self.metrics.clone());
-        let reply = tokio::time::timeout(REPLY_DEADLINE, self.inner.call(request));
+        let (method, metrics) = (request.method().clone(), self.metrics.clone());
+        let throttle = self.throttle.clone().filter(|_| !Throttle::spares(request.uri()));
+        // Nothing is sent until this is polled.
+        let reply = self.inner.call(request);
         Box::pin(async move {
+            if let Some(throttle) = throttle {
+                throttle.pass().await;
+            }
+            let (began, reply) = (Instant::now(), tokio::time::timeout(REPLY_DEADLINE, reply));
             let reply = reply.unwrap_or_else(|_| Err("the API server did not answer in time".into())).await;
             let status = reply.as_ref().ok().map(http::Response::status);
             let code = status.as_ref().map_or("none", http::StatusCode::as_str);

@@ -31,6 +31,7 @@ mod serving;
 mod settings;
 mod stateful;
 mod telemetry;
+mod throttle;
 
 pub use cli::backends::Setup;
 pub use cli::{main, main_with};

@@ -85,6 +85,13 @@ pub(crate) async fn admit(
     Err(Refusal::new(StatusCode::FORBIDDEN, format!("Forbidden {}", attempt())))
 }
 
+/// The namespace and name of the pod that a path leads into.
+pub(crate) fn pod_in(path: &str) -> Option<(&str, &str)> {
+    let mut parts = path.split('/').skip(1);
+    let is_of_pod = matches!(parts.next()?, "containerLogs" | "exec" | "attach" | "portForward" | "run");
+    parts.next().zip(parts.next()).filter(|_| is_of_pod)
+}
+
 fn bearer_token(request: &Parts) -> Option<&str> {
     let (scheme, token) = request.headers.get(AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;
     (scheme.eq_ignore_ascii_case("bearer") && token.len() <= limits::TOKEN_BYTES).then(|| token.trim_start())

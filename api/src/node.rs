@@ -10,6 +10,9 @@ pub trait Node: Send + Sync + 'static {
     /// The name of the Node object, on which callers need their rights.
     fn name(&self) -> &str;
 
+    /// The Node on which a caller needs its rights to reach this pod, where one server stands for several.
+    fn node_of(&self, namespace: &str, name: &str) -> Option<String>;
+
     /// The way into the node's pods.
     fn access(&self) -> &dyn Access;
 

@@ -78,6 +78,10 @@ impl Node for OnePod {
         "node"
     }
 
+    fn node_of(&self, _: &str, _: &str) -> Option<String> {
+        None
+    }
+
     fn access(&self) -> &dyn Access {
         self
     }

@@ -18,6 +18,9 @@ use self::backends::{BackendName, Setup};
 use crate::node::{self, NodeOptions};
 use crate::telemetry::{self, LogOptions};
 
+/// A login host may have hundreds of cores, and each thread would keep a heap of its own.
+const MOST_THREADS: usize = 4;
+
 /// A virtual kubelet. With no command, it runs a node.
 #[derive(Parser)]
 #[command(name = "outrigger", version, args_conflicts_with_subcommands = true, args_override_self = true)]
@@ -78,7 +81,9 @@ pub fn main() -> ExitCode {
         return code;
     }
     let Arguments { command, provider, node, log } = parse();
-    execute(&log, async move {
+    // The mock never waits, and one thread outruns any API server. A second would only pass work back and forth.
+    let threads = if command.is_none() && provider == BackendName::Mock { 1 } else { MOST_THREADS };
+    execute(&log, threads, async move {
         match command {
             None => serve(node, provider.keeps_state(), |setup| provider.open(setup)).await,
             Some(Command::Completion { shell }) => documents::print_completion(Arguments::command(), shell),
@@ -101,7 +106,7 @@ pub fn main() -> ExitCode {
 /// Call it from a synchronous `main`. It starts tokio, and calls `open` inside it.
 pub fn main_with<P: Provider>(open: impl FnOnce(&Setup) -> outrigger_contract::Result<P>) -> ExitCode {
     let CustomArguments { node, log } = parse();
-    execute(&log, serve(node, true, |setup| Ok(Arc::new(open(setup)?))))
+    execute(&log, MOST_THREADS, serve(node, true, |setup| Ok(Arc::new(open(setup)?))))
 }
 
 async fn serve(
@@ -136,7 +141,7 @@ fn parse<T: Parser>() -> T {
     })
 }
 
-fn execute(log: &LogOptions, work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+fn execute(log: &LogOptions, threads: usize, work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
     let run = || {
         // It fails only if the embedding program has chosen a provider already.
         #[allow(
@@ -145,7 +150,9 @@ fn execute(log: &LogOptions, work: impl Future<Output = anyhow::Result<ExitCode>
         )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         raise_open_file_limit();
-        let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+        let threads = threads.min(std::thread::available_parallelism().map_or(1, usize::from));
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+        let runtime = runtime.context("cannot start threads")?;
         let telemetry = telemetry::start(log, runtime.handle())?;
         let outcome = runtime.block_on(work);
         telemetry.flush();

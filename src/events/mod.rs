@@ -31,6 +31,8 @@ struct Queued {
     kind: Option<Box<str>>,
     /// The namespace is empty for an object that has none.
     object: PodRef,
+    /// In a fleet, the node that speaks.
+    host: Option<Arc<str>>,
     /// Such as `spec.containers{main}`.
     field_path: Option<String>,
     event: Event,
@@ -56,8 +58,8 @@ impl Events {
         Self { lanes: (0..LANES).map(lane).collect(), hasher: RandomState::new(), metrics: metrics.clone() }
     }
 
-    pub(crate) fn record(&self, pod: &PodRef, field_path: Option<String>, event: Event) {
-        self.queue(Queued { kind: None, object: pod.clone(), field_path, event, at: Timestamp::now() });
+    pub(crate) fn record(&self, pod: &PodRef, host: Option<Arc<str>>, field_path: Option<String>, event: Event) {
+        self.queue(Queued { kind: None, object: pod.clone(), host, field_path, event, at: Timestamp::now() });
     }
 
     /// For an object of the core group that is no pod.
@@ -65,6 +67,7 @@ impl Events {
         self.queue(Queued {
             kind: Some(kind.into()),
             object: object.clone(),
+            host: None,
             field_path: None,
             event,
             at: Timestamp::now(),
@@ -108,7 +111,8 @@ impl Sender {
     }
 
     async fn send(&self, queued: &Queued, series: &Series) -> kube::Result<()> {
-        let Queued { kind, object, field_path, event, at } = queued;
+        let Queued { kind, object, host, field_path, event, at } = queued;
+        let host = host.as_deref().unwrap_or(&self.host);
         let namespace = Some(&*object.namespace).filter(|namespace| !namespace.is_empty());
         let api: Api<core::Event> = Api::namespaced(self.client.clone(), namespace.unwrap_or("default"));
         let stem = object.name[..object.name.floor_char_boundary(230)].trim_end_matches(['-', '.']);
@@ -138,9 +142,9 @@ impl Sender {
             count: Some(series.count),
             first_timestamp: Some(Time(series.first)),
             last_timestamp: Some(Time(*at)),
-            source: Some(core::EventSource { component: Some(self.component.into()), host: Some(self.host.clone()) }),
+            source: Some(core::EventSource { component: Some(self.component.into()), host: Some(host.into()) }),
             reporting_component: Some(self.component.into()),
-            reporting_instance: Some(self.host.clone()),
+            reporting_instance: Some(host.into()),
             ..core::Event::default()
         };
         api.create(&PostParams::default(), &created).await.map(drop)

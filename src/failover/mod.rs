@@ -63,7 +63,7 @@ pub(crate) struct FailoverOptions {
 pub(crate) async fn run(options: FailoverOptions) -> anyhow::Result<ExitCode> {
     let interrupted = crate::cli::interrupted()?;
     let metrics = Arc::new(Metrics::new()?);
-    let client = cluster::connect(cluster::configuration(options.kubeconfig.as_deref()).await?, metrics.clone())?;
+    let client = cluster::connect(cluster::configuration(options.kubeconfig.as_deref()).await?, metrics.clone(), None)?;
     let (nodes, pods) = (Api::<Node>::all(client.clone()), Api::<Pod>::all(client.clone()));
     let selector = options.selector.clone().unwrap_or_default();
     let first = ListParams::default().limit(1);
@@ -223,7 +223,7 @@ impl Controller {
             Ok(_) => {
                 span.record("k8s.pod.status.reason", "ForceDeleted");
                 span.in_scope(|| tracing::warn!("force-deleted: {reason}"));
-                self.events.record(pod, None, Event::warning("ForceDeleted", format!("Force-deleted: {reason}")));
+                self.events.record(pod, None, None, Event::warning("ForceDeleted", format!("Force-deleted: {reason}")));
                 Ok(())
             }
             // It has gone, or another pod bears its name.

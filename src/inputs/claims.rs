@@ -35,6 +35,6 @@ pub(super) async fn folder(client: &Client, manifest: &Manifest, name: &str) -> 
 
 /// The claim of a generic ephemeral volume has a name that anyone could have taken first.
 fn is_ephemeral(manifest: &Manifest, claim: &str) -> bool {
-    let mut volumes = manifest.parse().spec.and_then(|spec| spec.volumes).into_iter().flatten();
+    let mut volumes = manifest.parse().spec.as_ref().and_then(|spec| spec.volumes.clone()).into_iter().flatten();
     volumes.any(|volume| volume.ephemeral.is_some() && claim == format!("{}-{}", manifest.id().name, volume.name))
 }

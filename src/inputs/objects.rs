@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -15,6 +16,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Known;
 use crate::cluster;
+
+/// Nearly every pod mounts this ConfigMap, so its watch outlasts a namespace's last pod, for the next one.
+const CLUSTER_CA: &str = "kube-root-ca.crt";
+const CLUSTER_CA_LINGER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
@@ -35,10 +40,14 @@ struct Watched {
     content: watch::Receiver<Content>,
     pods: HashMap<PodUid, watch::Sender<()>>,
     _task: AbortOnDropHandle<()>,
+    /// Ends the watch, unless a pod comes first.
+    expiry: Option<AbortOnDropHandle<()>>,
 }
 
 pub(super) struct Objects {
     client: Client,
+    /// A backend may drop a pod on a thread of its own.
+    runtime: tokio::runtime::Handle,
     watched: Mutex<HashMap<Key, Watched>>,
 }
 
@@ -52,7 +61,7 @@ pub(super) struct Subscription {
 
 impl Objects {
     pub(super) fn new(client: Client) -> Arc<Self> {
-        Arc::new(Self { client, watched: Mutex::default() })
+        Arc::new(Self { client, runtime: tokio::runtime::Handle::current(), watched: Mutex::default() })
     }
 
     pub(super) fn subscribe(
@@ -67,9 +76,10 @@ impl Objects {
         let watched = all.entry(key.clone()).or_insert_with(|| {
             let (publisher, content) = watch::channel(Known::Unknown(None));
             let task = tokio::spawn(self.clone().follow(key.clone(), publisher));
-            Watched { content, pods: HashMap::new(), _task: AbortOnDropHandle::new(task) }
+            Watched { content, pods: HashMap::new(), _task: AbortOnDropHandle::new(task), expiry: None }
         });
         watched.pods.insert(pod.uid.clone(), changed);
+        watched.expiry = None;
         Subscription { objects: self.clone(), key, pod: pod.uid.clone(), content: watched.content.clone() }
     }
 
@@ -91,6 +101,14 @@ impl Objects {
                 let all = self.watched.lock();
                 all.get(&key).iter().flat_map(|watched| watched.pods.values()).for_each(|pod| pod.send_replace(()));
             }
+        }
+    }
+
+    async fn expire(self: Arc<Self>, key: Key) {
+        tokio::time::sleep(CLUSTER_CA_LINGER).await;
+        let mut all = self.watched.lock();
+        if all.get(&key).is_some_and(|watched| watched.pods.is_empty()) {
+            all.remove(&key);
         }
     }
 
@@ -117,11 +135,16 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut all = self.objects.watched.lock();
-        if let Some(watched) = all.get_mut(&self.key) {
-            watched.pods.remove(&self.pod);
-            if watched.pods.is_empty() {
-                all.remove(&self.key);
-            }
+        let Some(watched) = all.get_mut(&self.key) else { return };
+        watched.pods.remove(&self.pod);
+        if !watched.pods.is_empty() {
+            return;
+        }
+        if (self.key.kind, &*self.key.name) == (Kind::ConfigMap, CLUSTER_CA) {
+            let expiry = self.objects.runtime.spawn(self.objects.clone().expire(self.key.clone()));
+            watched.expiry = Some(AbortOnDropHandle::new(expiry));
+        } else {
+            all.remove(&self.key);
         }
     }
 }

@@ -31,8 +31,8 @@ impl Token {
         changed: watch::Sender<()>,
     ) -> Result<Self> {
         let pod = manifest.id();
-        let account =
-            manifest.parse().spec.and_then(|spec| spec.service_account_name).unwrap_or_else(|| "default".into());
+        let account = manifest.parse().spec.as_ref().and_then(|spec| spec.service_account_name.clone());
+        let account = account.unwrap_or_else(|| "default".into());
         let body = serde_json::json!({"spec": {
             "audiences": request.audience.iter().filter(|audience| !audience.is_empty()).collect::<Vec<_>>(),
             "expirationSeconds": request.expiration_seconds.unwrap_or(DEFAULT_LIFETIME_SECONDS),

@@ -1,7 +1,7 @@
 //! What the rest of the process knows of its Node.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +10,6 @@ use kube::Api;
 use outrigger_contract::Resources;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout};
-
-use super::lease::LeaseGate;
 
 /// How long a read counts as fresh, and how long it may take.
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -35,11 +33,7 @@ impl NodeView {
 }
 
 pub(crate) struct NodeHandle {
-    pub(crate) ips: Vec<IpAddr>,
-    pub(crate) lease: LeaseGate,
-    /// Why the backend cannot list its pods, which is an outage too.
-    pub(crate) inventory_failure: watch::Sender<Option<String>>,
-    pub(super) name: String,
+    pub(crate) name: Arc<str>,
     pub(super) api: Api<Node>,
     pub(super) view: watch::Sender<Arc<NodeView>>,
     pub(super) last_read: Mutex<Option<Instant>>,

@@ -1,6 +1,7 @@
-//! The node's heartbeat.
+//! The nodes' heartbeats.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -9,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client};
 use serde_json::json;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::NodeView;
@@ -22,6 +23,8 @@ const PERIOD: Duration = Duration::from_secs(10);
 /// Renewals are never closer together than this, however many writers suspect an outage.
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
 const REQUEST_LIMIT: Duration = Duration::from_secs(7);
+/// Renewals in flight, each on a connection of its own. Pods' writes never take these turns.
+const IN_FLIGHT: usize = 64;
 
 /// Lets the lease be the first request to reach an API server that comes back.
 #[derive(Clone, Default)]
@@ -43,43 +46,64 @@ impl LeaseGate {
     }
 }
 
-pub(super) async fn renew_forever(
-    client: Client,
-    name: String,
-    mut node: watch::Receiver<Arc<NodeView>>,
+/// Renews the leases of all nodes of the process.
+pub(super) struct Leases {
+    api: Api<Lease>,
     gate: LeaseGate,
     metrics: Arc<Metrics>,
-) {
-    let api: Api<Lease> = Api::namespaced(client, "kube-node-lease");
-    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
-    let mut is_failing = false;
-    loop {
-        let uid = node.borrow().uid.clone();
-        let failure = match timeout(REQUEST_LIMIT, renew(&api, &name, &uid)).await {
-            Ok(outcome) => outcome.err().map(|error| (cluster::is_outage(&error), cluster::explain(&error))),
-            Err(_) => Some((true, "the API server did not answer in time".into())),
-        };
-        gate.outage.send_replace(failure.as_ref().is_some_and(|(is_outage, _)| *is_outage));
-        let was_failing = std::mem::replace(&mut is_failing, failure.is_some());
-        if let Some((_, message)) = failure {
-            metrics.count_error("lease");
-            if !was_failing {
-                tracing::warn!("cannot renew the lease of node {name}; pods run on: {message}");
+    turns: Semaphore,
+    /// How many cannot be renewed. An outage is logged once, not once a node.
+    failing: AtomicUsize,
+}
+
+impl Leases {
+    pub(super) fn new(client: Client, gate: LeaseGate, metrics: Arc<Metrics>) -> Arc<Self> {
+        let api = Api::namespaced(client, "kube-node-lease");
+        Arc::new(Self { api, gate, metrics, turns: Semaphore::new(IN_FLIGHT), failing: AtomicUsize::new(0) })
+    }
+
+    pub(super) async fn renew_forever(self: Arc<Self>, name: Arc<str>, mut node: watch::Receiver<Arc<NodeView>>) {
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
+        let mut is_failing = false;
+        let mut is_out_of_step = false;
+        loop {
+            let uid = node.borrow().uid.clone();
+            let failure = Box::pin(self.try_once(&name, &uid)).await.err();
+            let was_failing = std::mem::replace(&mut is_failing, failure.is_some());
+            if let Some(message) = failure {
+                if !was_failing && self.failing.fetch_add(1, Ordering::Relaxed) == 0 {
+                    tracing::warn!("cannot renew the lease of node {name}; pods run on: {message}");
+                }
+                is_out_of_step = false;
+                backoff.pause().await;
+                continue;
             }
-            backoff.pause().await;
-            continue;
+            if was_failing {
+                backoff.reset();
+                if self.failing.fetch_sub(1, Ordering::Relaxed) == 1 {
+                    tracing::info!("the lease of node {name} is renewed again");
+                }
+            }
+            // Nodes that start or recover together spread over the whole period.
+            let jitter = if std::mem::replace(&mut is_out_of_step, true) { 0.04 } else { 1.0 };
+            sleep(SHORTEST_PERIOD).await;
+            tokio::select! {
+                () = sleep((PERIOD - SHORTEST_PERIOD).mul_f32(1.0 - jitter * fastrand::f32())) => {}
+                () = self.gate.suspicion.notified() => {}
+                // The garbage collector deletes the lease of a Node that was deleted.
+                Ok(()) = async { node.wait_for(|view| view.uid != uid).await.map(drop) } => {}
+            }
         }
-        if was_failing {
-            tracing::info!("the lease of node {name} is renewed again");
-            backoff.reset();
-        }
-        sleep(SHORTEST_PERIOD).await;
-        tokio::select! {
-            () = sleep((PERIOD - SHORTEST_PERIOD).mul_f32(1.0 - 0.04 * fastrand::f32())) => {}
-            () = gate.suspicion.notified() => {}
-            // The garbage collector deletes the lease of a Node that was deleted.
-            Ok(()) = async { node.wait_for(|view| view.uid != uid).await.map(drop) } => {}
-        }
+    }
+
+    async fn try_once(&self, name: &str, node_uid: &str) -> Result<(), String> {
+        let _turn = self.turns.acquire().await;
+        let outcome = match timeout(REQUEST_LIMIT, renew(&self.api, name, node_uid)).await {
+            Ok(outcome) => outcome.map_err(|error| (cluster::is_outage(&error), cluster::explain(&error))),
+            Err(_) => Err((true, "the API server did not answer in time".into())),
+        };
+        self.gate.outage.send_replace(matches!(outcome, Err((true, _))));
+        outcome.map_err(|(_, message)| message).inspect_err(|_| self.metrics.count_error("lease"))
     }
 }
 

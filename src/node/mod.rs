@@ -6,23 +6,23 @@ mod object;
 mod options;
 mod registrar;
 pub(crate) mod root;
+mod roster;
 pub(crate) mod startup;
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
-use kube::Api;
+use anyhow::{Context as _, ensure};
 use outrigger_contract::{NodeFacts, NodeIdentity, Provider};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 pub(crate) use self::handle::{NodeHandle, NodeView};
+pub(crate) use self::lease::LeaseGate;
 use self::object::{Blueprint, Health};
 use self::options::EventLevel;
 pub(crate) use self::options::NodeOptions;
-use self::registrar::Registrar;
 pub(crate) use self::root::Root;
+use self::roster::Roster;
 use self::startup::Patience;
 pub(crate) use self::startup::machine_facts;
 use crate::cli::backends::Setup;
@@ -70,16 +70,18 @@ async fn start(
 ) -> anyhow::Result<Running> {
     // All that can be wrong on this machine is found before the cluster hears of the node.
     let name = options.nodename.clone();
+    let members = options.members()?;
     let mut facts = startup::facts(&options)?;
     let config = cluster::configuration(options.kubeconfig.as_deref()).await?;
     let server = config.cluster_url.clone();
     let metrics = Arc::new(Metrics::new()?);
-    let client = cluster::connect(config, metrics.clone())?;
+    let client = cluster::connect(config, metrics.clone(), options.throttle())?;
     let root_dir = std::path::absolute(options.root_dir.clone().unwrap_or_else(|| root::default_path(&name)))?;
     let needs_root = keeps_state || options.runs.keeps_state() || options.root_dir.is_some();
     let root = needs_root.then(|| Root::lock(&root_dir, &name)).transpose()?;
     let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
     let provider = open(&setup)?;
+    ensure!(options.nodes.is_none() || provider.name() == "mock", "--nodes needs --provider mock");
     let mut listeners = serving::bind(&options.serving).await?;
     let port = listeners.port();
 
@@ -100,50 +102,40 @@ async fn start(
 
     let mut health = Health::default();
     registrar::examine(&*provider, &mut health).await;
-    let blueprint = Blueprint {
-        name: name.clone(),
+    let (health_publisher, health) = watch::channel(health);
+    let (inventory_failure, lease) = (watch::Sender::new(None), LeaseGate::default());
+    let examine = registrar::examine_forever(provider.clone(), health_publisher, inventory_failure.subscribe());
+    tasks.spawn(endless(examine));
+    let blueprint = |(name, number)| Blueprint {
+        name,
+        number,
         backend: provider.name().to_owned(),
         labels: options.node_labels.iter().cloned().collect(),
         tainted: !options.disable_taint,
         ips: facts.ips.clone(),
         port,
     };
-    let api: Api<Node> = Api::all(client.clone());
-    let mut registrar = Registrar {
-        api: api.clone(),
-        blueprint,
-        owner: options.node_owner.clone(),
+    let roster = Roster {
+        client: client.clone(),
         metrics: metrics.clone(),
-        reported: Timestamp::UNIX_EPOCH,
+        lease: lease.clone(),
+        owner: options.node_owner.clone(),
+        health,
     };
-    let node = patience().insist(&format!("register node {name}"), async || registrar.register(&health).await).await?;
-    tracing::info!("node {name} is registered with the backend {}, and listens on port {port}", provider.name());
+    let nodes = roster.register(members.into_iter().map(blueprint), patience, &mut tasks).await?;
+    let registered = options.nodes.map_or(format!("node {name}"), |count| format!("the fleet {name} of {count} nodes"));
+    tracing::info!("{registered} is registered with the backend {}, and listens on port {port}", provider.name());
 
-    let handle = NodeHandle {
-        ips: facts.ips.clone(),
-        lease: Default::default(),
-        inventory_failure: Default::default(),
-        name: name.clone(),
-        api,
-        view: watch::Sender::new(NodeView::of(&node)),
-        last_read: Default::default(),
-    };
     let node_ips = facts.ips.clone();
-    let facts = keep_registered(&mut tasks, registrar, node, &handle, facts, &provider, health);
-    let lease = lease::renew_forever(
-        client.clone(),
-        name.clone(),
-        handle.view.subscribe(),
-        handle.lease.clone(),
-        metrics.clone(),
-    );
-    tasks.spawn(endless(lease));
-
-    let pods = Synchronizer::new(Parts {
+    let names = nodes.iter().map(|node| node.name.clone()).collect();
+    let facts = follow_facts(&mut tasks, nodes.first().context("no node was registered")?, facts);
+    let parts = Parts {
         client: client.clone(),
         provider: provider.clone(),
         identity,
-        node: handle,
+        ips: node_ips.clone(),
+        lease,
+        inventory_failure,
         sources: Arc::new(Sources::new(client.clone(), facts, options.pod_api_server.clone())),
         events: events.clone(),
         extensions: vec![Arc::new(Hold), Arc::new(Groups::default()), Arc::new(runs)],
@@ -151,10 +143,11 @@ async fn start(
         metrics: metrics.clone(),
         namespace: options.namespace.clone(),
         workers: options.pod_sync_workers.into(),
-    });
+    };
+    let pods = Synchronizer::new(parts, nodes);
     tasks.spawn(pods.clone().run(&readiness));
     if options.provision_volumes {
-        tasks.spawn(endless(Provisioner::run(client.clone(), provider.clone(), events, name.clone())));
+        tasks.spawn(endless(Provisioner::run(client.clone(), provider.clone(), events, name.clone(), names)));
     }
     tasks.spawn(listeners.serve(serving::Context {
         client,
@@ -170,31 +163,21 @@ async fn start(
     Ok(Running { tasks, pods, _root: root })
 }
 
-/// Starts the tasks that look after the Node, and returns its facts as they change.
-fn keep_registered(
+/// The node's facts as its allocatable resources change.
+fn follow_facts(
     tasks: &mut JoinSet<anyhow::Result<()>>,
-    registrar: Registrar,
-    node: Node,
-    handle: &NodeHandle,
+    node: &NodeHandle,
     mut facts: NodeFacts,
-    provider: &Arc<dyn Provider>,
-    health: Health,
 ) -> watch::Receiver<Arc<NodeFacts>> {
-    facts.allocatable = handle.view().allocatable.clone();
-    let (facts_publisher, facts) = watch::channel(Arc::new(facts));
-    let view_publisher = handle.view.clone();
-    let publish = move |node: &Node| {
-        let view = NodeView::of(node);
-        facts_publisher.send_modify(|facts| Arc::make_mut(facts).allocatable = view.allocatable.clone());
-        view_publisher.send_replace(view);
-    };
-    let (health_publisher, health) = watch::channel(health);
-    tasks.spawn(endless(registrar::examine_forever(
-        provider.clone(),
-        health_publisher,
-        handle.inventory_failure.subscribe(),
-    )));
-    tasks.spawn(endless(registrar.maintain(node, health, publish)));
+    let mut view = node.view.subscribe();
+    facts.allocatable = view.borrow_and_update().allocatable.clone();
+    let (publisher, facts) = watch::channel(Arc::new(facts));
+    tasks.spawn(endless(async move {
+        while view.changed().await.is_ok() {
+            let allocatable = view.borrow_and_update().allocatable.clone();
+            publisher.send_modify(|facts| Arc::make_mut(facts).allocatable = allocatable);
+        }
+    }));
     facts
 }
 

@@ -12,13 +12,15 @@ use serde_json::{Value, json};
 
 /// The release of the kubelet that pods behave as on.
 const KUBELET_VERSION: &str = concat!("v1.34.3-outrigger-", env!("CARGO_PKG_VERSION"));
-const REPORT_PERIOD: SignedDuration = SignedDuration::from_mins(5);
+pub(super) const REPORT_PERIOD: SignedDuration = SignedDuration::from_mins(5);
 const OUTAGE: &str = "BackendUnavailable";
 const NO_OUTAGE: &str = "BackendAvailable";
 
 /// What never changes while the process runs.
 pub(super) struct Blueprint {
     pub(super) name: String,
+    /// Its number in a fleet.
+    pub(super) number: Option<u16>,
     pub(super) backend: String,
     pub(super) labels: BTreeMap<String, String>,
     pub(super) tainted: bool,
@@ -101,10 +103,16 @@ impl Blueprint {
         labels
     }
 
+    /// Autoscalers take two nodes with one id for one machine.
+    fn provider_id(&self, health: &Health) -> Option<String> {
+        let id = health.profile.as_ref()?.provider_id.as_ref()?;
+        Some(self.number.map_or_else(|| id.clone(), |number| format!("{id}-{number}")))
+    }
+
     /// The whole object, for its first write: a node may set its taints only then.
     pub(super) fn node(&self, health: &Health, now: Timestamp) -> Value {
         let taint = json!({"key": "virtual-kubelet.io/provider", "value": self.backend, "effect": "NoSchedule"});
-        let provider_id = health.profile.as_ref().and_then(|profile| profile.provider_id.as_ref());
+        let provider_id = self.provider_id(health);
         json!({
             "metadata": {"name": self.name, "labels": self.labels(health)},
             "spec": {"taints": self.tainted.then_some([taint]), "providerID": provider_id},
@@ -118,8 +126,8 @@ impl Blueprint {
         labels.retain(|key, value| current.metadata.labels.as_ref().and_then(|labels| labels.get(key)) != Some(value));
         let mut patch = json!({"metadata": {"labels": labels}});
         let has_id = current.spec.as_ref().is_some_and(|spec| spec.provider_id.is_some());
-        let id = health.profile.as_ref().and_then(|profile| profile.provider_id.as_ref()).filter(|_| !has_id);
-        id.inspect(|id| patch["spec"] = json!({"providerID": id}));
+        let id = self.provider_id(health).filter(|_| !has_id);
+        id.as_ref().inspect(|id| patch["spec"] = json!({"providerID": id}));
         (!labels.is_empty() || id.is_some()).then_some(patch)
     }
 
@@ -218,7 +226,7 @@ mod tests {
 
     fn blueprint() -> Blueprint {
         let (name, backend, ips) = ("n".into(), "mock".into(), vec!["10.0.0.1".parse().unwrap()]);
-        Blueprint { name, backend, labels: BTreeMap::new(), tainted: true, ips, port: 10250 }
+        Blueprint { name, number: None, backend, labels: BTreeMap::new(), tainted: true, ips, port: 10250 }
     }
 
     fn healthy() -> Health {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::cli::duration;
 use crate::inputs::ApiAddress;
 use crate::serving::ServingOptions;
+use crate::throttle::Throttle;
 
 #[derive(clap::Args, Clone, Debug)]
 pub(crate) struct NodeOptions {
@@ -16,9 +17,18 @@ pub(crate) struct NodeOptions {
     /// The node's name.
     #[arg(long, value_name = "NAME", env = "DEFAULT_NODE_NAME", default_value = "virtual-kubelet", value_parser = dns_name)]
     pub(super) nodename: String,
+    /// Runs a fleet of this many mock nodes, named NAME-0 and up.
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    pub(super) nodes: Option<u16>,
     /// How to reach the API server [default: $KUBECONFIG, ~/.kube/config, or the service account of the pod that this runs in]
     #[arg(long, value_name = "FILE")]
     pub(super) kubeconfig: Option<PathBuf>,
+    /// Requests a second to the API server, leases and watches aside; 0 is no limit.
+    #[arg(long, value_name = "N", default_value_t = 0.0, value_parser = rate)]
+    kube_api_qps: f64,
+    /// How many requests may go at once under --kube-api-qps.
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
+    kube_api_burst: u16,
     /// Where pods, images and certificates are kept [default: /var/lib/outrigger/NAME for root, else ~/.local/state/outrigger/NAME]
     #[arg(long, value_name = "DIR")]
     pub(super) root_dir: Option<PathBuf>,
@@ -68,6 +78,21 @@ pub(crate) struct NodeOptions {
 }
 
 impl NodeOptions {
+    /// The name of each node, and in a fleet its number.
+    pub(super) fn members(&self) -> anyhow::Result<Vec<(String, Option<u16>)>> {
+        let Some(count) = self.nodes else { return Ok(vec![(self.nodename.clone(), None)]) };
+        let member = |number| {
+            let name = format!("{}-{number}", self.nodename);
+            dns_name(&name).map_err(|remedy| anyhow::anyhow!("--nodename is too long for node {name}: {remedy}"))?;
+            Ok((name, Some(number)))
+        };
+        (0..count).map(member).collect()
+    }
+
+    pub(super) fn throttle(&self) -> Option<Throttle> {
+        (self.kube_api_qps > 0.0).then(|| Throttle::new(self.kube_api_qps, self.kube_api_burst))
+    }
+
     /// The settings for `/configz`, under a kubelet's names where it has them.
     pub(super) fn describe(&self, provider: &str) -> serde_json::Value {
         serde_json::json!({
@@ -76,6 +101,8 @@ impl NodeOptions {
             "clusterDomain": self.cluster_domain,
             "resolvConf": self.resolv_conf.as_ref().map_or("/etc/resolv.conf".into(), |path| path.to_string_lossy()),
             "podSyncWorkers": self.pod_sync_workers,
+            "kubeAPIQPS": self.kube_api_qps,
+            "kubeAPIBurst": self.kube_api_burst,
         })
     }
 }
@@ -94,6 +121,11 @@ fn dns_name(name: &str) -> Result<String, &'static str> {
     // The name is also the value of a label, which holds no more.
     let is_valid = name.len() <= 63 && name.split('.').all(is_label);
     is_valid.then(|| name.to_owned()).ok_or("use at most 63 lower-case letters, digits, dashes and dots")
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    let is_usable = |rate: &f64| *rate == 0.0 || (1.0..=1e6).contains(rate);
+    text.parse().ok().filter(is_usable).ok_or("write a number from 1 to 1000000, or 0 for no limit")
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {

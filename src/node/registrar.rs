@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Resource};
 use outrigger_contract::Provider;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::object::{Blueprint, Health};
+use super::object::{Blueprint, Health, REPORT_PERIOD};
 use crate::cluster;
 use crate::metrics::Metrics;
 use crate::retry::Backoff;
 
 const PERIOD: Duration = Duration::from_secs(10);
+const REPORT_JITTER: Duration = Duration::from_secs(30);
 const PROFILE_LIMIT: Duration = Duration::from_secs(30);
 /// Bounds the rate of writes, should another controller fight over a field.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
@@ -30,6 +30,8 @@ pub(super) struct Registrar {
     pub(super) owner: Option<String>,
     pub(super) metrics: Arc<Metrics>,
     pub(super) reported: Timestamp,
+    /// Shared by the nodes of a fleet.
+    pub(super) turns: Arc<Semaphore>,
 }
 
 /// Asks the backend how it is, and notes the answer in `health`.
@@ -57,13 +59,19 @@ pub(super) async fn examine_forever(
             None if was_out => tracing::info!("the backend is back"),
             _ => {}
         }
-        publisher.send_replace(health);
+        publisher.send_if_modified(|last| std::mem::replace(last, health) != *last);
     }
+}
+
+/// A Node as it is kept: `managedFields` would be most of its memory.
+pub(super) fn lean(mut node: Node) -> Arc<Node> {
+    node.metadata.managed_fields = None;
+    Arc::new(node)
 }
 
 impl Registrar {
     /// Creates the Node, or takes over the one of its name.
-    pub(super) async fn register(&mut self, health: &Health) -> kube::Result<Node> {
+    pub(super) async fn register(&mut self, health: &Health) -> kube::Result<Arc<Node>> {
         let Some(mut node) = self.api.get_opt(&self.blueprint.name).await? else {
             self.reported = Timestamp::now();
             let mut node: Node =
@@ -73,44 +81,59 @@ impl Registrar {
                 let role = Api::<ClusterRole>::all(self.api.clone().into_client()).get_metadata(name).await?;
                 node.metadata.owner_references = role.owner_ref(&()).map(|owner| vec![owner]);
             }
-            return self.api.create(&PostParams::default(), &node).await;
+            return self.api.create(&PostParams::default(), &node).await.map(lean);
         };
         if let Some(patch) = self.blueprint.label_patch(health, &node) {
             node = self.api.patch(&self.blueprint.name, &PatchParams::default(), &Patch::Merge(patch)).await?;
         }
-        self.report(health, node).await
+        self.report(health, lean(node)).await
     }
 
-    async fn report(&mut self, health: &Health, node: Node) -> kube::Result<Node> {
+    async fn report(&mut self, health: &Health, node: Arc<Node>) -> kube::Result<Arc<Node>> {
         let now = Timestamp::now();
         let Some(patch) = self.blueprint.status_patch(health, &node, self.reported, now) else { return Ok(node) };
         let node =
             self.api.patch_status(&self.blueprint.name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
         self.reported = now;
-        Ok(node)
+        Ok(lean(node))
+    }
+
+    async fn repair(&mut self, health: &Health, known: Option<Arc<Node>>) -> kube::Result<Arc<Node>> {
+        let turns = self.turns.clone();
+        let _turn = turns.acquire().await;
+        match known {
+            Some(node) => cluster::in_time(self.report(health, node)).await,
+            None => cluster::in_time(self.register(health)).await,
+        }
+    }
+
+    /// A little after a report is due, so that a fleet's reports drift apart.
+    fn next_report(&self) -> Instant {
+        let left = REPORT_PERIOD.saturating_sub(Timestamp::now().duration_since(self.reported)).min(REPORT_PERIOD);
+        Instant::now() + left.try_into().unwrap_or(Duration::ZERO) + REPORT_JITTER.mul_f32(fastrand::f32())
     }
 
     /// Repairs the Node whenever it or the backend's health changes, and passes each version to `publish`.
-    pub(super) async fn maintain(mut self, node: Node, mut health: watch::Receiver<Health>, publish: impl Fn(&Node)) {
+    pub(super) async fn maintain(
+        mut self,
+        mut versions: watch::Receiver<Option<Arc<Node>>>,
+        mut health: watch::Receiver<Health>,
+        publish: impl Fn(&Node),
+    ) {
         let mut has_profile = health.borrow().profile.is_some();
-        let mut versions = cluster::watch_one(self.api.clone(), &self.blueprint.name).boxed();
-        let (mut current, mut backoff, mut retry_at) = (Some(node), Backoff::api(), None);
+
+        let (mut current, mut backoff, mut retry_at) = (versions.borrow_and_update().clone(), Backoff::api(), None);
         loop {
             tokio::select! {
-                Some(version) = versions.next() => match version {
-                    Ok(node) => current = node,
-                    Err(_) => continue,
-                },
+                Ok(()) = versions.changed() => current = versions.borrow_and_update().clone(),
                 Ok(()) = health.changed() => {}
-                () = sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {}
+                () = sleep_until(retry_at.unwrap_or_else(|| self.next_report())) => {}
             }
-            current.iter().for_each(&publish);
+            current.iter().for_each(|node| publish(node));
             let (health, reported) = (health.borrow_and_update().clone(), self.reported);
             // A backend that was out at start says only now what the Node's labels are.
-            let outcome = match current.clone().filter(|_| has_profile || health.profile.is_none()) {
-                Some(node) => cluster::in_time(self.report(&health, node)).await,
-                None => cluster::in_time(self.register(&health)).await,
-            };
+            let known = current.clone().filter(|_| has_profile || health.profile.is_none());
+            let outcome = Box::pin(self.repair(&health, known)).await;
             has_profile |= outcome.is_ok() && health.profile.is_some();
             retry_at = match outcome {
                 Ok(node) => {

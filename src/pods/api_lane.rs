@@ -48,7 +48,7 @@ pub(super) async fn run(entry: Arc<Entry>) {
             ApiStep::Publish | ApiStep::Delete => {
                 let sync = &entry.sync;
                 let writer = sync.turn("api", &sync.writers).await;
-                sync.parts.node.lease.goes_first().await;
+                sync.parts.lease.goes_first().await;
                 let outcome = if step == ApiStep::Delete {
                     Box::pin(delete(&entry)).await
                 } else {
@@ -58,7 +58,7 @@ pub(super) async fn run(entry: Arc<Entry>) {
                     Ok(()) => backoff.reset(),
                     Err(is_outage) => {
                         if is_outage {
-                            sync.parts.node.lease.suspect_outage();
+                            sync.parts.lease.suspect_outage();
                             tokio::time::sleep(OUTAGE_REST).await;
                         }
                         drop(writer);
@@ -73,8 +73,8 @@ pub(super) async fn run(entry: Arc<Entry>) {
 async fn publish(entry: &Entry) -> kube::Result<()> {
     let parts = &entry.sync.parts;
     let begun = entry.update(|inner| {
-        let publication = inner.state.begin_publish(parts.provider.name(), &parts.node.ips, Timestamp::now())?;
-        Some((publication, inner.steps.status(&inner.state, &parts.identity.node)))
+        let publication = inner.state.begin_publish(parts.provider.name(), &parts.ips, Timestamp::now())?;
+        Some((publication, inner.steps.status(&inner.state, entry.node())))
     });
     let Some((publication, step)) = begun else { return Ok(()) };
     let patch = Patch::Strategic(status::patch(&entry.id.uid, &publication.status));
@@ -94,7 +94,7 @@ async fn publish(entry: &Entry) -> kube::Result<()> {
 async fn delete(entry: &Entry) -> kube::Result<()> {
     let step = entry.with(|inner| {
         let is_due = inner.state.api_step(Timestamp::now()) == ApiStep::Delete;
-        is_due.then(|| inner.steps.current(&inner.state, &entry.sync.parts.identity.node))
+        is_due.then(|| inner.steps.current(&inner.state, entry.node()))
     });
     let Some(step) = step else { return Ok(()) };
     let this_pod = Preconditions { uid: Some(entry.id.uid.to_string()), resource_version: None };

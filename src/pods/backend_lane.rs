@@ -51,7 +51,7 @@ pub(super) async fn run(entry: Arc<Entry>) {
 /// Takes a worker and does what is due by then. Returns whether the next step may follow at once.
 async fn work(entry: &Arc<Entry>) -> bool {
     let sync = &entry.sync;
-    let step = entry.with(|inner| inner.steps.current(&inner.state, &sync.parts.identity.node));
+    let step = entry.with(|inner| inner.steps.current(&inner.state, entry.node()));
     let queued = entry.identify(info_span!(parent: &step, "queue.wait"));
     let worker = sync.turn("backend", &sync.workers).instrument(queued).await;
     let due = entry.with(|inner| match inner.state.backend_step(Timestamp::now()) {

@@ -12,12 +12,13 @@ use tracing::Span;
 use super::state::{ApiStep, BackendStep, Object, State};
 use super::status::Phase;
 use super::steps::Steps;
-use super::{PodHandle, Synchronizer, api_lane, backend_lane};
+use super::{Host, PodHandle, Synchronizer, api_lane, backend_lane};
 use crate::inputs::PodInputs;
 
 pub(super) struct Entry {
     pub(super) id: PodRef,
     pub(super) sync: Arc<Synchronizer>,
+    host: Arc<Host>,
     this: Weak<Self>,
     inputs: Arc<PodInputs>,
     inner: Mutex<Inner>,
@@ -40,17 +41,18 @@ pub(super) struct Inner {
 
 impl Entry {
     /// Enters the pod in the node's table and ledger, and starts its work.
-    pub(super) fn start(sync: &Arc<Synchronizer>, state: State, pod: &Pod) -> Arc<Self> {
+    pub(super) fn start(sync: &Arc<Synchronizer>, host: Arc<Host>, state: State, pod: &Pod) -> Arc<Self> {
         let id = state.manifest.id().clone();
         let annotation = pod.metadata.annotations.as_ref().and_then(|annotations| annotations.get("traceparent"));
-        let steps = Steps::new(&state, annotation.map(String::as_str), &sync.parts.identity.node);
+        let steps = Steps::new(&state, annotation.map(String::as_str), &host.node.name);
         let charged = pod.spec.as_ref().filter(|_| state.occupies_node()).map(|spec| {
-            sync.ledger.lock().add(spec);
+            host.ledger.lock().add(spec);
             state.manifest.clone()
         });
         let entry = Arc::new_cyclic(|this| Self {
             id: id.clone(),
             sync: sync.clone(),
+            host,
             this: this.clone(),
             inputs: Arc::new(PodInputs::new(sync.parts.sources.clone(), state.manifest.clone())),
             inner: Mutex::new(Inner {
@@ -75,6 +77,11 @@ impl Entry {
         entry
     }
 
+    /// The name of the pod's node.
+    pub(super) fn node(&self) -> &Arc<str> {
+        &self.host.node.name
+    }
+
     pub(super) fn show_extensions(self: &Arc<Self>, pod: &Pod) {
         let handle = PodHandle(self.clone());
         self.sync.parts.extensions.iter().for_each(|extension| extension.clone().observe(&handle, pod));
@@ -85,7 +92,7 @@ impl Entry {
         let mut inner = self.inner.lock();
         let outcome = change(&mut inner);
         let Inner { state, steps, .. } = &mut *inner;
-        steps.follow(state, &self.sync);
+        steps.follow(state, self.node(), &self.sync.parts.metrics);
         self.keep_accounts(&mut inner);
         self.wake_lanes(&mut inner);
         inner.followers.iter().for_each(|followers| followers.send_replace(()));
@@ -100,7 +107,7 @@ impl Entry {
     fn keep_accounts(&self, inner: &mut Inner) {
         let state = &inner.state;
         if let Some(manifest) = inner.charged.take_if(|_| !state.occupies_node()) {
-            self.sync.ledger.lock().subtract(&manifest.parse().spec.unwrap_or_default());
+            manifest.parse().spec.iter().for_each(|spec| self.host.ledger.lock().subtract(spec));
         }
         if state.report.finished {
             self.inputs.release();
@@ -151,7 +158,7 @@ impl Entry {
 
     pub(super) fn pod(&self) -> Box<Pod> {
         let parts = &self.sync.parts;
-        self.with(|inner| inner.state.pod(parts.provider.name(), &parts.node.ips, Timestamp::now()))
+        self.with(|inner| inner.state.pod(parts.provider.name(), &parts.ips, Timestamp::now()))
     }
 
     pub(super) fn close_spans(&self) {
@@ -160,7 +167,7 @@ impl Entry {
 
     /// Names the pod on a span that has its parent already.
     pub(super) fn identify(&self, span: Span) -> Span {
-        crate::telemetry::identify(span, &self.id, &self.sync.parts.identity.node)
+        crate::telemetry::identify(span, &self.id, self.node())
     }
 }
 
@@ -174,7 +181,7 @@ pub(super) async fn wait_until(news: &Notify, at: Timestamp) {
 
 impl Reporter for Entry {
     fn report(&self, report: PodReport) {
-        self.update(|inner| inner.state.take_report(report, &self.sync.parts.node.ips));
+        self.update(|inner| inner.state.take_report(report, &self.sync.parts.ips, Timestamp::now()));
     }
 
     fn event(&self, event: Event) {
@@ -182,7 +189,7 @@ impl Reporter for Entry {
             return;
         }
         let field_path = event.container.as_deref().map(|name| {
-            let spec = self.with(|inner| inner.state.manifest.clone()).parse().spec.unwrap_or_default();
+            let spec = self.with(|inner| inner.state.manifest.clone()).parse().spec.clone().unwrap_or_default();
             let list = if spec.init_containers.iter().flatten().any(|container| container.name == name) {
                 "initContainers"
             } else if spec.ephemeral_containers.iter().flatten().any(|container| container.name == name) {
@@ -192,14 +199,14 @@ impl Reporter for Entry {
             };
             format!("spec.{list}{{{name}}}")
         });
-        self.sync.parts.events.record(&self.id, field_path, event);
+        self.sync.parts.events.record(&self.id, Some(self.node().clone()), field_path, event);
     }
 
     fn trace(&self, span: Span) -> Span {
-        self.with(|inner| inner.steps.trace).adopt(span, &self.id, &self.sync.parts.identity.node)
+        self.with(|inner| inner.steps.trace).adopt(span, &self.id, self.node())
     }
 
     fn trace_past(&self, span: PastSpan) {
-        self.with(|inner| inner.steps.trace).adopt_past(span, &self.id, &self.sync.parts.identity.node);
+        self.with(|inner| inner.steps.trace).adopt_past(span, &self.id, self.node());
     }
 }

@@ -76,12 +76,16 @@ impl PodHandle {
         &self.0.id
     }
 
+    pub(crate) fn node(&self) -> &Arc<str> {
+        self.0.node()
+    }
+
     pub(crate) fn view(&self) -> PodView {
         let parts = &self.0.sync.parts;
         self.0.with(|inner| {
             let state = &mut inner.state;
             PodView {
-                pod: state.pod(parts.provider.name(), &parts.node.ips, Timestamp::now()),
+                pod: state.pod(parts.provider.name(), &parts.ips, Timestamp::now()),
                 report: state.report.clone(),
                 phase: state.phase,
                 has_begun: state.has_begun(),
@@ -118,7 +122,7 @@ impl PodHandle {
 
     /// Starts a [`pod_span!`](crate::telemetry::pod_span) in the pod's trace.
     pub(crate) fn step(&self, span: Span) -> Span {
-        self.trace().step(span, self.id(), &self.0.sync.parts.identity.node)
+        self.trace().step(span, self.id(), self.node())
     }
 
     pub(crate) fn trace(&self) -> crate::telemetry::PodTrace {

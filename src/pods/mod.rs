@@ -8,6 +8,7 @@ mod api_lane;
 mod backend_lane;
 mod entry;
 mod extension;
+mod listed;
 mod observed;
 mod orphans;
 mod state;
@@ -16,13 +17,14 @@ mod steps;
 mod watch;
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
 use outrigger_contract::{NodeIdentity, PodUid, Provider, Support};
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use self::admission::Ledger;
 use self::entry::Entry;
@@ -30,7 +32,7 @@ pub(crate) use self::extension::{Extension, PodHandle, PodView, sleep_until};
 use crate::events::Events;
 use crate::inputs::Sources;
 use crate::metrics::Metrics;
-use crate::node::NodeHandle;
+use crate::node::{LeaseGate, NodeHandle};
 
 /// Status writes and deletions in flight, each on a connection of its own.
 const API_WRITERS: usize = 16;
@@ -39,8 +41,12 @@ const API_WRITERS: usize = 16;
 pub(crate) struct Parts {
     pub(crate) client: Client,
     pub(crate) provider: Arc<dyn Provider>,
+    /// For a fleet, it has the name that the nodes share.
     pub(crate) identity: NodeIdentity,
-    pub(crate) node: NodeHandle,
+    pub(crate) ips: Vec<IpAddr>,
+    pub(crate) lease: LeaseGate,
+    /// Why the backend cannot list its pods, which is an outage too.
+    pub(crate) inventory_failure: tokio::sync::watch::Sender<Option<String>>,
     pub(crate) sources: Arc<Sources>,
     pub(crate) events: Arc<Events>,
     pub(crate) extensions: Vec<Arc<dyn Extension>>,
@@ -57,8 +63,15 @@ pub(crate) struct Synchronizer {
     runtime: tokio::runtime::Handle,
     workers: Semaphore,
     writers: Semaphore,
-    ledger: Mutex<Ledger>,
+    hosts: HashMap<Arc<str>, Arc<Host>>,
     table: RwLock<Table>,
+    is_listed: tokio::sync::watch::Sender<bool>,
+}
+
+/// A node, and what its pods hold of it.
+struct Host {
+    node: NodeHandle,
+    ledger: Mutex<Ledger>,
 }
 
 #[derive(Default)]
@@ -69,7 +82,8 @@ struct Table {
 }
 
 impl Synchronizer {
-    pub(crate) fn new(parts: Parts) -> Arc<Self> {
+    pub(crate) fn new(parts: Parts, nodes: Vec<NodeHandle>) -> Arc<Self> {
+        let host = |node: NodeHandle| (node.name.clone(), Arc::new(Host { node, ledger: Mutex::default() }));
         for phase in status::Phase::ALL {
             parts.metrics.pods.with_label_values(&[phase.name()]).set(0);
         }
@@ -78,8 +92,9 @@ impl Synchronizer {
             runtime: tokio::runtime::Handle::current(),
             workers: Semaphore::new(parts.workers),
             writers: Semaphore::new(API_WRITERS),
-            ledger: Mutex::default(),
+            hosts: nodes.into_iter().map(host).collect(),
             table: RwLock::default(),
+            is_listed: Default::default(),
             parts,
         })
     }
@@ -102,7 +117,7 @@ impl Synchronizer {
     }
 
     /// Waits for a turn, counted in the metrics as waiting in `queue`.
-    async fn turn<'a>(&self, queue: &str, turns: &'a Semaphore) -> Option<tokio::sync::SemaphorePermit<'a>> {
+    async fn turn<'a>(&self, queue: &str, turns: &'a Semaphore) -> Option<SemaphorePermit<'a>> {
         let depth = self.parts.metrics.queue_depth.with_label_values(&[queue]);
         depth.inc();
         let permit = turns.acquire().await.ok();
@@ -116,9 +131,22 @@ impl Synchronizer {
 pub(crate) struct Directory(Arc<Synchronizer>);
 
 impl Directory {
+    /// Waits for the first complete list, before which a pod that is not found may yet exist.
+    pub(crate) async fn complete(&self) {
+        // The synchronizer keeps the sender, so this cannot fail.
+        let _ = self.0.is_listed.subscribe().wait_for(|is_listed| *is_listed).await;
+    }
+
     pub(crate) fn find(&self, namespace: &str, name: &str) -> Option<Pod> {
-        let entry = self.0.table.read().by_name.get(&(namespace.into(), name.into())).cloned()?;
-        Some(*entry.pod())
+        Some(*self.entry(namespace, name)?.pod())
+    }
+
+    pub(crate) fn node_of(&self, namespace: &str, name: &str) -> Option<String> {
+        Some(self.entry(namespace, name)?.node().to_string())
+    }
+
+    fn entry(&self, namespace: &str, name: &str) -> Option<Arc<Entry>> {
+        self.0.table.read().by_name.get(&(namespace.into(), name.into())).cloned()
     }
 
     pub(crate) fn list(&self) -> Vec<Pod> {

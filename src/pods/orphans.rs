@@ -17,7 +17,7 @@ pub(super) async fn inventory(sync: &Synchronizer) -> Result<Vec<PodRef>> {
         let span = info_span!("provider.recover", otel.status_description = Empty);
         let outcome =
             backend_lane::call(sync, "recover", None, parts.provider.recover(&parts.identity)).instrument(span).await;
-        parts.node.inventory_failure.send_replace(outcome.as_ref().err().map(ToString::to_string));
+        parts.inventory_failure.send_replace(outcome.as_ref().err().map(ToString::to_string));
         match outcome {
             Ok(held) => return Ok(held),
             Err(error) if error.kind() == ErrorKind::Rejected => return Err(error),

@@ -17,6 +17,8 @@ use super::status::{self, Facts, Gates, Phase, Transitions};
 
 /// A first `Pending` is held back this long, so that a quick start costs one write.
 const PENDING_HOLD: Duration = Duration::from_millis(500);
+/// A change that nobody waits for is held back this long, so that it can go with the next.
+const MINOR_HOLD: Duration = Duration::from_secs(2);
 /// A backend that has not ended a pod this long after its deadline is told to remove it.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -77,6 +79,8 @@ pub(super) struct State {
     /// The API server has the status that the pod ends with.
     pub(super) end_published: bool,
     hold_until: Option<Timestamp>,
+    /// When a minor change is written, if nothing else has taken it along.
+    minor_due: Option<Timestamp>,
     published: Revision,
     gates: Gates,
     transitions: Transitions,
@@ -111,6 +115,7 @@ impl State {
             must_publish: false,
             end_published: finished,
             hold_until: past.start_time.is_none().then(|| later(now, PENDING_HOLD)),
+            minor_due: None,
             published: observed.revision,
             gates: observed.gates.clone(),
             transitions: past.transitions,
@@ -128,7 +133,12 @@ impl State {
         self.is_tracked = observed.is_tracked;
         let has_changed = observed.manifest != self.manifest;
         if has_changed || observed.manifest.generation() != self.manifest.generation() {
-            self.must_publish |= !self.adopting;
+            if !has_changed && !self.adopting && observed.deletion.is_some() {
+                // A deletion raises the generation, and the final status says so too.
+                self.publish_soon(now);
+            } else {
+                self.must_publish |= !self.adopting;
+            }
             self.must_apply |= has_changed;
             self.manifest = observed.manifest;
         }
@@ -170,7 +180,7 @@ impl State {
             (&after.wait, &after.unready, after.place) != (&before.wait, &before.unready, before.place);
         self.steering = (after != Steering::default()).then(|| Box::new(after));
         if is_condemned {
-            let grace = self.manifest.parse().spec.and_then(|spec| spec.termination_grace_period_seconds);
+            let grace = self.manifest.parse().spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
             self.stop_within(super::observed::grace(grace), now);
         }
         true
@@ -205,19 +215,43 @@ impl State {
         }
     }
 
+    fn publish_soon(&mut self, now: Timestamp) {
+        self.minor_due.get_or_insert(later(now, MINOR_HOLD));
+    }
+
     /// Takes in the backend's word, unless the pod has finished already.
-    pub(super) fn take_report(&mut self, mut report: PodReport, host_ips: &[IpAddr]) {
+    pub(super) fn take_report(&mut self, report: PodReport, host_ips: &[IpAddr], now: Timestamp) {
+        let may_wait = !self.must_publish && !self.adopting;
+        self.replace_report(report, host_ips);
+        if may_wait && self.is_in_passing() {
+            self.must_publish = false;
+            self.publish_soon(now);
+        }
+    }
+
+    /// Whether only the sandbox is at work: before the first container, or after the last of a pod that is stopped.
+    fn is_in_passing(&self) -> bool {
+        let mut states = self.report.containers.iter().map(|one| (&one.state, &one.last));
+        let is_passing = match self.stop_by {
+            None => states.all(|state| matches!(state, (ContainerState::Waiting(None), None))),
+            Some(_) => !states.any(|(state, _)| matches!(state, ContainerState::Running { .. })),
+        };
+        is_passing && !self.report.finished && self.fault().is_none()
+    }
+
+    fn replace_report(&mut self, mut report: PodReport, host_ips: &[IpAddr]) {
         if self.report.finished {
             return;
         }
         if report.ips.is_empty() {
             report.ips = if report.sandbox_ready { host_ips.to_vec() } else { self.report.ips.clone() };
         }
-        let spec = self.manifest.parse().spec.unwrap_or_default();
-        let mut phase = status::phase(&spec, &report);
+        let pod = self.manifest.parse();
+        let Some(spec) = &pod.spec else { return };
+        let mut phase = status::phase(spec, &report);
         report.finished |= phase.is_final();
         if report.finished {
-            let had_ended = |at| status::had_ended(&spec, &report, at);
+            let had_ended = |at| status::had_ended(spec, &report, at);
             self.is_aborted &= !self.deleted_unseen.is_some_and(had_ended);
             if let Some((cause, _)) = self.steering().verdict.as_ref().filter(|(_, since)| !had_ended(*since)) {
                 (report.fault, phase) = (Some(cause.clone()), Phase::Failed);
@@ -236,7 +270,7 @@ impl State {
         let mut report = PodReport::clone(&self.report);
         (report.finished, report.sandbox_ready) = (true, false);
         report.fault = fault.or(report.fault);
-        self.take_report(report, &[]);
+        self.replace_report(report, &[]);
     }
 
     /// Fails a pod that was not admitted.
@@ -292,7 +326,11 @@ impl State {
             Some(until) if self.must_publish && is_quiet && now < until => ApiStep::WaitUntil(until),
             _ if self.must_publish => ApiStep::Publish,
             _ if self.object == Object::Deleting && self.end_published && !self.held => ApiStep::Delete,
-            _ => ApiStep::Rest,
+            _ => match self.minor_due {
+                Some(due) if now < due => ApiStep::WaitUntil(due),
+                Some(_) => ApiStep::Publish,
+                None => ApiStep::Rest,
+            },
         }
     }
 
@@ -301,8 +339,8 @@ impl State {
         if self.report.finished && self.steering().hold_end {
             return None;
         }
-        (self.must_publish, self.hold_until) = (false, None);
-        let status = self.pod(backend, host_ips, now).status?;
+        (self.must_publish, self.hold_until, self.minor_due) = (false, None, None);
+        let status = self.status(backend, host_ips, now);
         let publication =
             Publication { fingerprint: status::fingerprint(&status), status, is_end: self.report.finished };
         if publication.fingerprint == self.published.fingerprint {
@@ -329,7 +367,12 @@ impl State {
 
     /// The pod with the status that the node gives it.
     pub(super) fn pod(&mut self, backend: &str, host_ips: &[IpAddr], now: Timestamp) -> Box<Pod> {
-        let mut pod = self.manifest.parse();
+        let status = Some(self.status(backend, host_ips, now));
+        Box::new(Pod { status, ..Pod::clone(&self.manifest.parse()) })
+    }
+
+    fn status(&mut self, backend: &str, host_ips: &[IpAddr], now: Timestamp) -> PodStatus {
+        let pod = self.manifest.parse();
         let Self { report, phase, rejected, start_time, gates, transitions, failure, steering, .. } = self;
         let steering = steering.as_deref();
         let facts = Facts {
@@ -348,8 +391,7 @@ impl State {
         if let Some(cause) = failure.as_deref().or(wait) {
             (status.reason, status.message) = (Some(cause.reason.to_string()), Some(cause.message.to_string()));
         }
-        pod.status = Some(status);
-        pod
+        status
     }
 
     pub(super) fn fault(&self) -> Option<&Cause> {

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use outrigger_contract::{Cause, ContainerState};
 use tracing::Span;
 
-use super::Synchronizer;
 use super::state::{Object, State};
 use super::status::Phase;
+use crate::metrics::Metrics;
 use crate::telemetry::{self, PodTrace, pod_span};
 
 pub(super) struct Steps {
@@ -48,7 +48,7 @@ impl Steps {
     }
 
     /// Opens and ends the lasting spans as `state` moves on.
-    pub(super) fn follow(&mut self, state: &State, sync: &Synchronizer) {
+    pub(super) fn follow(&mut self, state: &State, node: &str, metrics: &Metrics) {
         let is_deleted = state.object != Object::Live;
         if let Some(span) =
             self.create.take_if(|_| state.phase != Phase::Pending || is_deleted || trouble(state).is_some())
@@ -66,11 +66,11 @@ impl Steps {
         if self.starting && state.phase != Phase::Pending {
             self.starting = false;
             if !is_deleted && state.fault().is_none() {
-                sync.parts.metrics.pod_start.observe(Timestamp::now().duration_since(state.start_time).as_secs_f64());
+                metrics.pod_start.observe(Timestamp::now().duration_since(state.start_time).as_secs_f64());
             }
         }
         if is_deleted && !std::mem::replace(&mut self.deletion_begun, true) {
-            let span = self.trace.step(pod_span!("pod.delete"), state.manifest.id(), &sync.parts.identity.node);
+            let span = self.trace.step(pod_span!("pod.delete"), state.manifest.id(), node);
             self.trace.lead_with(&span);
             self.delete = Some(Box::new(span));
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Context as _;
 use futures::StreamExt;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::api::core::v1::PodSpec;
 use kube::Api;
 use kube::runtime::watcher::{self, Event};
 use outrigger_contract::{Cause, PodRef, PodUid, Reporter};
@@ -15,9 +15,10 @@ use tracing::field::Empty;
 use tracing::{Instrument, Span, info_span};
 
 use super::entry::Entry;
+use super::listed::ListedPod;
 use super::observed::{Observed, Past};
 use super::state::{Object, State};
-use super::{Synchronizer, admission, orphans};
+use super::{Host, Synchronizer, admission, orphans};
 use crate::readiness::{Awaited, Readiness};
 use crate::{cluster, telemetry};
 
@@ -28,7 +29,14 @@ const PAGE_SIZE: u32 = 100;
 struct Listing {
     span: Span,
     seen: HashSet<PodUid>,
-    new: Vec<(Observed, Past)>,
+    new: Vec<Newcomer>,
+}
+
+/// A pod that this process sees for the first time.
+struct Newcomer {
+    host: Arc<Host>,
+    observed: Observed,
+    past: Past,
 }
 
 impl Synchronizer {
@@ -46,14 +54,16 @@ impl Synchronizer {
         drop(recovery);
 
         let (client, node) = (self.parts.client.clone(), &self.parts.identity.node);
-        let api: Api<Pod> = match &self.parts.namespace {
+        let api: Api<ListedPod> = match &self.parts.namespace {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         };
-        let mut events = cluster::watch(
-            api,
-            watcher::Config::default().fields(&format!("spec.nodeName={node}")).page_size(PAGE_SIZE),
-        );
+        let selector = match self.hosts.keys().next().filter(|_| self.hosts.len() == 1) {
+            Some(only) => format!("spec.nodeName={only}"),
+            // No selector takes a set of names, so a fleet gets every pod that has a node.
+            None => "spec.nodeName!=".to_owned(),
+        };
+        let mut events = cluster::watch(api, watcher::Config::default().fields(&selector).page_size(PAGE_SIZE));
         let mut _later_inventory = None;
         let mut last_failure = None;
         while let Some(event) = events.next().await {
@@ -63,7 +73,7 @@ impl Synchronizer {
                     (listing.seen, listing.new) = Default::default();
                 }
                 Ok(Event::InitApply(pod)) => {
-                    if let (Some(listing), Some(uid)) = (&mut listing, uid_of(&pod)) {
+                    if let (Some(listing), Some(uid), Some(_)) = (&mut listing, pod.uid(), self.host_of(&pod)) {
                         listing.seen.insert(uid);
                         listing.new.extend(self.observe(pod, true));
                     }
@@ -72,14 +82,15 @@ impl Synchronizer {
                     let Some(listing) = listing.take() else { continue };
                     _later_inventory = self.reconcile(listing, first_inventory.take()).await;
                     (last_failure, _) = (None, first_list.take());
+                    self.is_listed.send_replace(true);
                 }
                 Ok(Event::Apply(pod)) => {
-                    if let Some((observed, past)) = self.observe(pod, false) {
-                        self.admit(observed, past, false).await;
+                    if let Some(newcomer) = self.observe(pod, false) {
+                        self.admit(newcomer, false).await;
                     }
                 }
                 Ok(Event::Delete(pod)) => {
-                    if let Some(entry) = uid_of(&pod).and_then(|uid| self.entry(&uid)) {
+                    if let Some(entry) = pod.uid().and_then(|uid| self.entry(&uid)) {
                         entry.update(|inner| inner.state.note_gone(Object::Gone, Timestamp::now()));
                     }
                 }
@@ -113,9 +124,14 @@ impl Synchronizer {
         Listing { span, seen: HashSet::new(), new: Vec::new() }
     }
 
+    fn host_of(&self, pod: &ListedPod) -> Option<&Arc<Host>> {
+        self.hosts.get(pod.node()?)
+    }
+
     /// Passes a version of a known pod on to its entry, or returns a pod that is new.
-    fn observe(&self, pod: Pod, relisted: bool) -> Option<(Observed, Past)> {
-        let entry = self.entry(&uid_of(&pod)?);
+    fn observe(&self, pod: ListedPod, relisted: bool) -> Option<Newcomer> {
+        let (host, entry) = (self.host_of(&pod)?, self.entry(&pod.uid()?));
+        let pod = pod.into();
         let past = entry.is_none().then(|| Past::of(&pod));
         let observed = Observed::new(pod).inspect_err(|error| tracing::warn!("a pod is ignored: {error}")).ok()?;
         match entry {
@@ -126,7 +142,7 @@ impl Synchronizer {
                 }
                 None
             }
-            None => Some((observed, past?)),
+            None => Some(Newcomer { host: host.clone(), observed, past: past? }),
         }
     }
 
@@ -146,12 +162,12 @@ impl Synchronizer {
         let is_held =
             |observed: &Observed| inventory.as_ref().is_some_and(|held| held.contains_key(&observed.manifest.id().uid));
         // Pods that have begun keep their room; the others get what is left, oldest first.
-        new.sort_by_key(|(observed, past)| {
+        new.sort_by_key(|Newcomer { observed, past, .. }| {
             (!is_held(observed) && !has_begun(past), past.created, observed.revision.version)
         });
-        for (observed, past) in new {
-            let held = is_held(&observed);
-            self.admit(observed, past, held).await;
+        for newcomer in new {
+            let held = is_held(&newcomer.observed);
+            self.admit(newcomer, held).await;
         }
 
         let (sync, counted) = (self.clone(), span.clone());
@@ -178,36 +194,37 @@ impl Synchronizer {
         Some(AbortOnDropHandle::new(tokio::spawn(later.instrument(span))))
     }
 
-    async fn admit(self: &Arc<Self>, observed: Observed, past: Past, held: bool) {
+    async fn admit(self: &Arc<Self>, newcomer: Newcomer, held: bool) {
+        let Newcomer { host, observed, past } = newcomer;
         let pod = observed.manifest.parse();
         let has_begun = has_begun(&past);
         let mut state = State::new(observed, past, held, Timestamp::now());
         let refusal = match &pod.spec {
             Some(spec) if !held && state.occupies_node() && state.stop_by.is_none() => {
-                self.judge(spec, has_begun).await.err()
+                self.judge(&host, spec, has_begun).await.err()
             }
             _ => None,
         };
         if let Some(cause) = &refusal {
             state.reject(cause.clone());
         }
-        let entry = Entry::start(self, state, &pod);
+        let entry = Entry::start(self, host, state, &pod);
         if let Some(Cause { reason, message }) = refusal {
             entry.event(outrigger_contract::Event::warning(&reason, admission::detail(&message)));
         }
     }
 
-    async fn judge(&self, spec: &PodSpec, has_begun: bool) -> Result<(), Cause> {
+    async fn judge(&self, host: &Host, spec: &PodSpec, has_begun: bool) -> Result<(), Cause> {
         self.support
             .check(spec)
             .map_err(|error| admission::rejection(error.reason().unwrap_or_default(), &error.to_string()))?;
         if has_begun {
             return Ok(());
         }
-        let node = &self.parts.node;
+        let Host { node, ledger } = host;
         let fits = |view: &crate::node::NodeView| {
-            admission::check_placement(spec, &self.parts.identity.node, &view.labels)?;
-            self.ledger.lock().check(spec, &view.allocatable)
+            admission::check_placement(spec, &node.name, &view.labels)?;
+            ledger.lock().check(spec, &view.allocatable)
         };
         // The scheduler may have seen a new label or resource before our watch has.
         match fits(&node.view()) {
@@ -215,10 +232,6 @@ impl Synchronizer {
             Err(_) => fits(&*node.fresh_view().await),
         }
     }
-}
-
-fn uid_of(pod: &Pod) -> Option<PodUid> {
-    PodUid::new(pod.metadata.uid.as_deref()?).ok()
 }
 
 fn has_begun(past: &Past) -> bool {

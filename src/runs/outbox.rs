@@ -236,7 +236,7 @@ impl Outbox {
             tracing::warn!(parent: &step, "{message}");
         }
         drop(step);
-        self.events.record(&report.pod, None, Event::warning("ReportFailed", message));
+        self.events.record(&report.pod, None, None, Event::warning("ReportFailed", message));
         tokio::time::sleep(FAILURE_REST).await;
         false
     }

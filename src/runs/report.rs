@@ -73,7 +73,7 @@ impl Report {
             || exits(view).map(|(_, exit)| exit).filter(|exit| view.phase == Phase::Failed && exit.code != 0);
         let state = match fault {
             _ if !is_over => RunState::Running,
-            Some(fault) if matches!(&*fault.reason, TIMED_OUT | "SlurmTimeLimit") => RunState::TimedOut,
+            Some(fault) if fault.is_time_limit() => RunState::TimedOut,
             _ if view.is_aborted => RunState::Aborted,
             _ if view.phase == Phase::Succeeded => RunState::Succeeded,
             None if failures().any(|exit| &*exit.reason == Exit::UNKNOWN) => RunState::Unknown,

@@ -14,6 +14,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context as _;
 use k8s_openapi::api::core::v1::Pod;
@@ -34,6 +35,8 @@ use crate::pods::Directory;
 use crate::readiness::Readiness;
 
 const BACKLOG: u32 = 1024;
+/// How long callers wait at start for the node to know its pods.
+const FIRST_LIST_LIMIT: Duration = Duration::from_secs(10);
 
 /// What the listeners serve.
 pub(crate) struct Context {
@@ -163,6 +166,7 @@ impl Listeners {
                 // Callers wait in the backlog meanwhile, which is better than being refused.
                 None => ClientCa::look_up(&context.client, &tls, &context.readiness).await,
             };
+            let _ = tokio::time::timeout(FIRST_LIST_LIMIT, context.pods.complete()).await;
             tokio::select! {
                 never = client_ca.follow() => never,
                 never = server.serve(api) => never,
@@ -179,6 +183,10 @@ impl Listeners {
 impl Node for Context {
     fn name(&self) -> &str {
         &self.node_name
+    }
+
+    fn node_of(&self, namespace: &str, name: &str) -> Option<String> {
+        self.pods.node_of(namespace, name)
     }
 
     fn access(&self) -> &dyn Access {

@@ -1,6 +1,6 @@
 //! Gives each claim that the scheduler has placed on this node a folder and a PersistentVolume.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Debug;
 use std::sync::Arc;
 
@@ -24,6 +24,7 @@ use crate::{cluster, telemetry};
 
 const PROVISIONER: &str = "outrigger/local";
 const NODE_LABEL: &str = "outrigger/node";
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const AT_ONCE: usize = 4;
 const RIGHTS: &str = "--provision-volumes needs get, list and watch on persistentvolumeclaims; get, list, watch, create and \
                       delete on persistentvolumes; and get on storageclasses";
@@ -32,7 +33,9 @@ pub(crate) struct Provisioner {
     client: Client,
     provider: Arc<dyn Provider>,
     events: Arc<Events>,
+    /// For a fleet, the name that its nodes share.
     node: String,
+    members: HashSet<Arc<str>>,
     turns: Semaphore,
 }
 
@@ -49,9 +52,15 @@ fn annotation<'a>(object: &'a impl ResourceExt, key: &str) -> Option<&'a str> {
 }
 
 impl Provisioner {
-    pub(crate) async fn run(client: Client, provider: Arc<dyn Provider>, events: Arc<Events>, node: String) {
+    pub(crate) async fn run(
+        client: Client,
+        provider: Arc<dyn Provider>,
+        events: Arc<Events>,
+        node: String,
+        members: HashSet<Arc<str>>,
+    ) {
         let ours = Config::default().labels(&format!("{NODE_LABEL}={node}"));
-        let this = Arc::new(Self { client, provider, events, node, turns: Semaphore::new(AT_ONCE) });
+        let this = Arc::new(Self { client, provider, events, node, members, turns: Semaphore::new(AT_ONCE) });
         tokio::join!(
             this.follow(Config::default(), Self::is_wanted, |this, claim, due| tokio::spawn(this.provide(claim, due))),
             this.follow(ours, Self::is_spent, |this, volume, due| tokio::spawn(this.reclaim(volume, due))),
@@ -96,7 +105,7 @@ impl Provisioner {
     }
 
     fn is_wanted(&self, claim: &PersistentVolumeClaim) -> bool {
-        annotation(claim, "volume.kubernetes.io/selected-node") == Some(&self.node)
+        annotation(claim, SELECTED_NODE).is_some_and(|node| self.members.contains(node))
             && annotation(claim, "volume.kubernetes.io/storage-provisioner") == Some(PROVISIONER)
             && claim.metadata.deletion_timestamp.is_none()
             && claim.spec.as_ref().is_some_and(|spec| spec.volume_name.as_deref().unwrap_or_default().is_empty())
@@ -183,7 +192,8 @@ impl Provisioner {
         );
 
         let folder = self.provider.create_volume(name).await.context("the backend cannot make the folder")?;
-        let here = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [self.node]});
+        let here =
+            json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [annotation(claim, SELECTED_NODE)]});
         let volume = serde_json::from_value(json!({
             "metadata": {"name": name, "labels": {NODE_LABEL: self.node}, "annotations": {"pv.kubernetes.io/provisioned-by": PROVISIONER}},
             "spec": {

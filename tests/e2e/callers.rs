@@ -50,7 +50,7 @@ async fn token_without_rights(cluster: &Cluster) -> Result<String> {
 }
 
 /// Gives `user` a right, and waits until the API server knows: a node would remember a refusal.
-async fn grant(cluster: &Cluster, user: &str, verb: &str, subresource: &str, node: &str) -> Result<()> {
+pub(crate) async fn grant(cluster: &Cluster, user: &str, verb: &str, subresource: &str, node: &str) -> Result<()> {
     let (name, rule) = (format!("{user}-{node}"), format!("--verb={verb} --resource=nodes/{subresource}"));
     for command in [
         format!("create clusterrole {name} {rule} --resource-name={node}"),

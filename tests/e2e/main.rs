@@ -10,6 +10,7 @@ mod chart;
 mod cluster;
 mod dev;
 mod failover;
+mod fleet;
 mod footprint;
 mod harness;
 mod images;
@@ -19,6 +20,7 @@ mod node;
 mod outages;
 mod packages;
 mod parity;
+mod requests;
 mod restart;
 mod root_folder;
 mod run;
@@ -40,11 +42,13 @@ fn main() -> std::process::ExitCode {
         slurm::tests(),
         failover::tests(),
         bench::tests(),
+        requests::tests(),
         callers::tests(),
         certificates::tests(),
         chart::tests(),
         cluster::tests(),
         dev::tests(),
+        fleet::tests(),
         footprint::tests(),
         images::tests(),
         kit::tests(),

@@ -1,5 +1,7 @@
 //! What names a pod, and what the node wants of it.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
@@ -81,6 +83,13 @@ struct Packed {
     json: Box<RawValue>,
 }
 
+/// A start reads its pod many times in a row, so each thread keeps the last few as they were parsed.
+const RECENT_PODS: usize = 8;
+
+thread_local! {
+    static RECENT: RefCell<VecDeque<(Manifest, Arc<Pod>)>> = const { RefCell::new(VecDeque::new()) };
+}
+
 impl Manifest {
     /// Packs `pod`, which needs a UID, a namespace, a name and a spec.
     pub fn new(mut pod: Pod) -> Result<Self> {
@@ -97,7 +106,9 @@ impl Manifest {
         pod.status = None;
         let json = serde_json::value::to_raw_value(&pod)
             .map_err(|error| Error::rejected(format!("pod {} cannot be encoded: {error}", id.name)))?;
-        Ok(Self(Arc::new(Packed { id, generation, json })))
+        let manifest = Self(Arc::new(Packed { id, generation, json }));
+        manifest.remember(pod);
+        Ok(manifest)
     }
 
     /// The pod's identity.
@@ -111,10 +122,24 @@ impl Manifest {
     }
 
     /// The pod, with `spec` set and no `status`.
-    pub fn parse(&self) -> Box<Pod> {
+    pub fn parse(&self) -> Arc<Pod> {
+        let find = |recent: &RefCell<VecDeque<(Self, Arc<Pod>)>>| {
+            recent.borrow().iter().find(|(known, _)| Arc::ptr_eq(&known.0, &self.0)).map(|(_, pod)| pod.clone())
+        };
         // The text was written from a `Pod`, so it reads back as one.
-        let mut pod: Box<Pod> = serde_json::from_str(self.0.json.get()).unwrap_or_default();
+        let read = || self.remember(serde_json::from_str(self.0.json.get()).unwrap_or_default());
+        RECENT.try_with(find).ok().flatten().unwrap_or_else(read)
+    }
+
+    fn remember(&self, mut pod: Pod) -> Arc<Pod> {
         pod.metadata.generation = Some(self.0.generation).filter(|generation| *generation > 0);
+        let pod = Arc::new(pod);
+        // It fails only on a thread that is ending.
+        let _ = RECENT.try_with(|recent| {
+            let mut recent = recent.borrow_mut();
+            recent.truncate(RECENT_PODS - 1);
+            recent.push_front((self.clone(), pod.clone()));
+        });
         pod
     }
 }
@@ -218,8 +243,10 @@ mod tests {
 
     #[test]
     fn a_manifest_reads_back_with_its_generation() {
-        let pod = manifest(json!({"generation": 3})).parse();
-        assert_eq!(pod.metadata.generation, Some(3));
-        assert_eq!(pod.spec.unwrap().containers[0].name, "main");
+        let manifest = manifest(json!({"generation": 3, "resourceVersion": "7"}));
+        let remembered = manifest.parse();
+        assert_eq!(remembered.metadata.generation, Some(3));
+        assert_eq!(remembered.spec.as_ref().unwrap().containers[0].name, "main");
+        assert_eq!(std::thread::spawn(move || manifest.parse()).join().unwrap(), remembered);
     }
 }

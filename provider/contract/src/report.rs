@@ -84,6 +84,12 @@ impl Cause {
     pub fn new(reason: &str, message: impl Into<Box<str>>) -> Self {
         Self { reason: reason.into(), message: message.into() }
     }
+
+    /// Whether a pod that fails for this cause has run out of time: the reason is `DeadlineExceeded`, or a backend's own
+    /// that ends in `TimeLimit`.
+    pub fn is_time_limit(&self) -> bool {
+        &*self.reason == "DeadlineExceeded" || self.reason.ends_with("TimeLimit")
+    }
 }
 
 /// A snapshot of a container.

@@ -34,7 +34,7 @@ pub(crate) struct LocalSandbox {
 }
 
 fn spec_of(manifest: &Manifest) -> Box<PodSpec> {
-    Box::new(manifest.parse().spec.unwrap_or_default())
+    Box::new(manifest.parse().spec.clone().unwrap_or_default())
 }
 
 /// Names become parts of paths. The API server checks them too, but a manifest may come from a file.

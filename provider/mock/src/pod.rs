@@ -63,7 +63,7 @@ impl MockPod {
             Err(_) if has_started => Script::of(&Pod { spec: pod.spec.clone(), ..Pod::default() }),
             script => script,
         }?;
-        let own_network = pod.spec.is_some_and(|spec| spec.host_network != Some(true));
+        let own_network = pod.spec.as_ref().is_some_and(|spec| spec.host_network != Some(true));
         let address = own_network.then(|| match prior.and_then(|prior| prior.ips.first()) {
             Some(ip) => Address::keep(*ip),
             None => Address::allocate(&id.uid),

@@ -32,7 +32,7 @@ fn tell(state: &mut State, container: ContainerState) {
     let mut report = PodReport::default();
     report.finished = matches!(container, ContainerState::Terminated(_));
     report.containers = vec![ContainerReport::new("main", container)];
-    state.take_report(report, &[]);
+    state.take_report(report, &[], at(0));
 }
 
 /// Publishes, and returns what was written.
@@ -62,6 +62,36 @@ fn a_first_pending_is_held_but_readiness_goes_at_once() {
     assert_eq!(steps(&state, 0), (BackendStep::Apply, ApiStep::WaitUntil(later(at(0), PENDING_HOLD))));
     tell(&mut state, ContainerState::Running { since: at(0) });
     assert_eq!(state.api_step(at(0)), ApiStep::Publish);
+}
+
+#[test]
+fn a_sandbox_alone_waits_for_the_container_and_then_goes_by_itself() {
+    let mut state = first_sight(object(1, json!({}), json!({})), false, 0);
+    publish(&mut state, 2);
+    let mut report = PodReport::default();
+    report.sandbox_ready = true;
+    state.take_report(report, &[], at(1));
+    let due = later(at(1), MINOR_HOLD);
+    assert_eq!([state.api_step(at(1)), state.api_step(due)], [ApiStep::WaitUntil(due), ApiStep::Publish]);
+    tell(&mut state, ContainerState::Waiting(Some(Cause::new("ErrImagePull", ""))));
+    assert_eq!(state.api_step(at(1)), ApiStep::Publish);
+}
+
+#[test]
+fn a_prompt_deletion_costs_one_status_write() {
+    let (mut state, status) = running();
+    let mut metadata = deleted(30, 35);
+    metadata["generation"] = 2.into();
+    see(&mut state, object(11, metadata, status), 5);
+    let mut report = PodReport::default();
+    let exit = ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(6))));
+    report.containers = vec![ContainerReport::new("main", exit.clone())];
+    state.take_report(report, &[], at(6));
+    assert_eq!(state.api_step(at(6)), ApiStep::WaitUntil(later(at(5), MINOR_HOLD)));
+    tell(&mut state, exit);
+    assert_eq!(publish(&mut state, 12)["observedGeneration"], 2);
+    state.note_removed();
+    assert_eq!(state.api_step(at(6)), ApiStep::Delete);
 }
 
 #[test]

@@ -22,8 +22,8 @@ const WAITING: &str = "WaitingForGroup";
 /// A pod stops waiting this long before its grace period ends, so that it is asked to stop before it is killed.
 const LAST_CALL: SignedDuration = SignedDuration::from_secs(2);
 
-/// Namespace and label value.
-type Key = (Arc<str>, String);
+/// Node, namespace and label value.
+type Key = (Arc<str>, Arc<str>, String);
 
 #[derive(Default)]
 pub(crate) struct Groups(Mutex<Inner>);
@@ -50,7 +50,8 @@ struct Membership {
 fn key_of(handle: &PodHandle, pod: &Pod) -> Option<Key> {
     // A StatefulSet's controller has an order of its own, and the two could wait for each other.
     let is_ordered_already = pod.owner_references().iter().any(|owner| owner.kind == "StatefulSet");
-    pod.labels().get(LABEL).filter(|_| !is_ordered_already).map(|group| (handle.id().namespace.clone(), group.clone()))
+    let group = pod.labels().get(LABEL).filter(|_| !is_ordered_already)?;
+    Some((handle.node().clone(), handle.id().namespace.clone(), group.clone()))
 }
 
 impl Extension for Groups {

@@ -58,7 +58,7 @@ impl Driver {
         };
         let Order { manifest, stop } = poll_fn(|cx| Poll::Ready(link.take_order(cx))).await?;
         let manifest = manifest?;
-        let pod: Arc<Pod> = manifest.parse().into();
+        let pod = manifest.parse();
         if let Some(attempts) = &mut record.attempts {
             history::complete_messages(&link, &pod, attempts).await;
         }
@@ -119,7 +119,7 @@ impl Driver {
                 self.machine.handle_stop(deadline, &mut turn);
             }
             if let Some(manifest) = manifest {
-                let pod = self.parsed.insert(manifest.parse().into());
+                let pod = self.parsed.insert(manifest.parse());
                 self.machine.handle_manifest(manifest, pod, &mut turn);
             }
             return Poll::Ready(turn);

@@ -89,7 +89,7 @@ impl Driver {
     }
 
     fn pod(&mut self) -> Arc<Pod> {
-        self.parsed.get_or_insert_with(|| self.machine.manifest().parse().into()).clone()
+        self.parsed.get_or_insert_with(|| self.machine.manifest().parse()).clone()
     }
 
     /// The pod's addresses, and whether they are its own rather than the node's.

@@ -60,9 +60,9 @@ impl Subject {
 
     /// The same pod with an edit.
     pub(super) fn edited(&self, edit: impl FnOnce(&mut Pod)) -> Result<DesiredPod> {
-        let (mut desired, mut pod) = (self.desired.clone(), self.desired.manifest.parse());
+        let (mut desired, mut pod) = (self.desired.clone(), Pod::clone(&self.desired.manifest.parse()));
         edit(&mut pod);
-        desired.manifest = Manifest::new(*pod)?;
+        desired.manifest = Manifest::new(pod)?;
         Ok(desired)
     }
 

@@ -140,7 +140,7 @@ impl Agent {
         let stop_within = async |time: Duration| {
             let _ = self.engine.apply(self.desired(order, Some(now.checked_add(time).unwrap_or(Timestamp::MAX)))).await;
         };
-        let grace = order.manifest.parse().spec.and_then(|spec| spec.termination_grace_period_seconds);
+        let grace = order.manifest.parse().spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
         stop_within(Duration::from_secs(grace.unwrap_or(30).unsigned_abs())).await;
         if let Some(wait) = kill_wait().await {
             stop_within(wait.saturating_sub(CLEARING_UP)).await;

@@ -167,7 +167,7 @@ impl Pod {
     /// Tells the pod what it asks for and does not get.
     fn warn(&self, spec: &ContainerSpec) {
         let security = spec.container.security_context.clone().unwrap_or_default();
-        let pod = self.spec.manifest.parse().spec.unwrap_or_default();
+        let pod = self.spec.manifest.parse().spec.clone().unwrap_or_default();
         let groups = pod.security_context.is_some_and(|it| it.fs_group.is_some() || it.supplemental_groups.is_some());
         let limits = spec.container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
         let mut folders = pod.volumes.iter().flatten().filter_map(|volume| volume.empty_dir.as_ref());

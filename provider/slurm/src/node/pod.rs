@@ -192,7 +192,7 @@ impl Task {
     }
 
     fn active_deadline(&self) -> Option<Timestamp> {
-        let seconds = self.desired.manifest.parse().spec?.active_deadline_seconds?;
+        let seconds = self.desired.manifest.parse().spec.as_ref()?.active_deadline_seconds?;
         self.desired.start_time.checked_add(Duration::from_secs(seconds.unsigned_abs())).ok()
     }
 
@@ -332,7 +332,7 @@ impl Task {
         if self.known.began || self.known.record.status.is_some() {
             return;
         }
-        let spec = self.desired.manifest.parse().spec.unwrap_or_default();
+        let spec = self.desired.manifest.parse().spec.clone().unwrap_or_default();
         let containers = spec.init_containers.iter().flatten().chain(&spec.containers);
         let waiting = ContainerState::Waiting(Some(Cause::new("ContainerCreating", message)));
         let mut report = PodReport::default();

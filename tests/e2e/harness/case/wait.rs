@@ -52,7 +52,11 @@ pub(crate) async fn within<T>(what: &str, future: impl Future<Output = T>) -> Re
 impl Case {
     /// The pod as it is, and then every later version of it.
     pub(crate) async fn watch(&self, name: &str) -> Result<BoxStream<'static, Result<Pod>>> {
-        let path = self.locate(&format!("pods?watch=true&fieldSelector=metadata.name={name}"));
+        // A watch with no version starts from the API server's cache, which may not have the test's last write yet.
+        let only_it = format!("pods?fieldSelector=metadata.name={name}");
+        let mut list = self.get(&only_it).await?;
+        let version = list["metadata"]["resourceVersion"].as_str().context("a list without a version")?;
+        let path = self.locate(&format!("{only_it}&watch=true&resourceVersion={version}"));
         let lines = self.client.request_stream(http::Request::get(path).body(Vec::new())?).await?.lines();
         let versions = lines.map(|line| {
             let mut event: Value = serde_json::from_str(&line?)?;
@@ -61,7 +65,8 @@ impl Case {
             }
             Ok(Pod(event["object"].take()))
         });
-        Ok(versions.boxed())
+        let current = list["items"].get_mut(0).map(|pod| Ok(Pod(pod.take())));
+        Ok(futures::stream::iter(current).chain(versions).boxed())
     }
 
     /// The first version of the pod, from now on, that `accept` likes. It outlasts a restart of the API server.
