@@ -20,6 +20,7 @@ mod durable;
 mod events;
 mod failover;
 mod inputs;
+mod memory;
 mod metrics;
 mod node;
 mod pods;

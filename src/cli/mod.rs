@@ -150,6 +150,7 @@ fn execute(log: &LogOptions, threads: usize, work: impl Future<Output = anyhow::
         )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         raise_open_file_limit();
+        crate::memory::share_heaps();
         let threads = threads.min(std::thread::available_parallelism().map_or(1, usize::from));
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
         let runtime = runtime.context("cannot start threads")?;

@@ -4,6 +4,7 @@ mod correlator;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
@@ -12,7 +13,7 @@ use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client};
 use outrigger_contract::{Event, EventKind, PodRef};
 use serde_json::json;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use self::correlator::{Correlator, Series};
 use crate::cluster;
@@ -25,6 +26,21 @@ const LANES: usize = 4;
 const LANE_CAPACITY: usize = 1024;
 /// About a minute of an outage.
 const MOST_TRIES: usize = 24;
+
+/// How long an event may wait for the first statuses of new pods, which are what users wait for.
+const LONGEST_WAIT: Duration = Duration::from_secs(3);
+
+/// Events wait while one of these lives.
+pub(crate) struct Precedence(watch::Sender<usize>);
+
+impl Drop for Precedence {
+    fn drop(&mut self) {
+        self.0.send_if_modified(|count| {
+            *count -= 1;
+            *count == 0
+        });
+    }
+}
 
 struct Queued {
     /// `None` for a pod.
@@ -43,19 +59,30 @@ struct Queued {
 pub(crate) struct Events {
     lanes: Vec<mpsc::Sender<Box<Queued>>>,
     hasher: RandomState,
+    precedences: watch::Sender<usize>,
     metrics: Arc<Metrics>,
 }
 
 impl Events {
     /// `component` and `host` are the events' source.
     pub(crate) fn start(client: &Client, component: &'static str, host: &str, metrics: &Arc<Metrics>) -> Self {
+        let precedences = watch::Sender::new(0);
         let lane = |_| {
             let (queue, queued) = mpsc::channel(LANE_CAPACITY);
             let sender = Sender { client: client.clone(), component, host: host.to_owned(), metrics: metrics.clone() };
-            tokio::spawn(sender.run(queued));
+            tokio::spawn(sender.run(queued, precedences.subscribe()));
             queue
         };
-        Self { lanes: (0..LANES).map(lane).collect(), hasher: RandomState::new(), metrics: metrics.clone() }
+        let lanes = (0..LANES).map(lane).collect();
+        Self { lanes, hasher: RandomState::new(), precedences, metrics: metrics.clone() }
+    }
+
+    pub(crate) fn give_way(&self) -> Precedence {
+        self.precedences.send_if_modified(|count| {
+            *count += 1;
+            false
+        });
+        Precedence(self.precedences.clone())
     }
 
     pub(crate) fn record(&self, pod: &PodRef, host: Option<Arc<str>>, field_path: Option<String>, event: Event) {
@@ -90,10 +117,13 @@ struct Sender {
 }
 
 impl Sender {
-    async fn run(self, mut queue: mpsc::Receiver<Box<Queued>>) {
+    async fn run(self, mut queue: mpsc::Receiver<Box<Queued>>, mut precedences: watch::Receiver<usize>) {
         let mut correlator = Correlator::default();
         while let Some(queued) = queue.recv().await {
             let Some(series) = correlator.admit(&queued.object.uid, &queued.event, queued.at) else { continue };
+            let waited = Timestamp::now().duration_since(queued.at).try_into().unwrap_or_default();
+            let way_is_free = async { precedences.wait_for(|count| *count == 0).await.is_ok() };
+            let _ = tokio::time::timeout(LONGEST_WAIT.saturating_sub(waited), way_is_free).await;
             let mut backoff = Backoff::api();
             for tries in 1.. {
                 match cluster::in_time(self.send(&queued, &series)).await {

@@ -13,6 +13,7 @@ use super::state::{ApiStep, BackendStep, Object, State};
 use super::status::Phase;
 use super::steps::Steps;
 use super::{Host, PodHandle, Synchronizer, api_lane, backend_lane};
+use crate::events::Precedence;
 use crate::inputs::PodInputs;
 
 pub(super) struct Entry {
@@ -37,6 +38,8 @@ pub(super) struct Inner {
     charged: Option<outrigger_contract::Manifest>,
     /// The phase that the metrics count it under.
     counted: Option<Phase>,
+    /// Until its first status is written.
+    precedence: Option<Precedence>,
 }
 
 impl Entry {
@@ -49,6 +52,7 @@ impl Entry {
             host.ledger.lock().add(spec);
             state.manifest.clone()
         });
+        let precedence = (!state.is_introduced()).then(|| sync.parts.events.give_way());
         let entry = Arc::new_cyclic(|this| Self {
             id: id.clone(),
             sync: sync.clone(),
@@ -64,6 +68,7 @@ impl Entry {
                 followers: None,
                 charged,
                 counted: None,
+                precedence,
             }),
             backend_news: Notify::new(),
             api_news: Notify::new(),
@@ -112,6 +117,7 @@ impl Entry {
         if state.report.finished {
             self.inputs.release();
         }
+        inner.precedence.take_if(|_| state.is_introduced());
         let phase = (state.object < Object::Missing).then_some(state.phase);
         if phase != inner.counted {
             let count = |phase: Phase| self.sync.parts.metrics.pods.with_label_values(&[phase.name()]);
@@ -185,6 +191,9 @@ impl Reporter for Entry {
     }
 
     fn event(&self, event: Event) {
+        if event.kind == EventKind::Warning || &*event.cause.reason == "Pulling" {
+            self.update(|inner| inner.state.publish_now());
+        }
         if event.kind == EventKind::Normal && !self.sync.parts.normal_events {
             return;
         }

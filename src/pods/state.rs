@@ -17,7 +17,8 @@ use super::status::{self, Facts, Gates, Phase, Transitions};
 
 /// A first `Pending` is held back this long, so that a quick start costs one write.
 const PENDING_HOLD: Duration = Duration::from_millis(500);
-/// A change that nobody waits for is held back this long, so that it can go with the next.
+/// A change that nobody waits for is held back this long, so that it can go with the next. A first `Pending` that has
+/// nothing to tell is held for both times.
 const MINOR_HOLD: Duration = Duration::from_secs(2);
 /// A backend that has not ended a pod this long after its deadline is told to remove it.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
@@ -78,6 +79,7 @@ pub(super) struct State {
     must_publish: bool,
     /// The API server has the status that the pod ends with.
     pub(super) end_published: bool,
+    is_introduced: bool,
     hold_until: Option<Timestamp>,
     /// When a minor change is written, if nothing else has taken it along.
     minor_due: Option<Timestamp>,
@@ -114,6 +116,7 @@ impl State {
             must_apply: !finished,
             must_publish: false,
             end_published: finished,
+            is_introduced: past.start_time.is_some() || finished,
             hold_until: past.start_time.is_none().then(|| later(now, PENDING_HOLD)),
             minor_due: None,
             published: observed.revision,
@@ -213,6 +216,17 @@ impl State {
         if self.stop_by.is_none_or(|earlier| deadline < earlier) {
             (self.stop_by, self.must_apply) = (Some(deadline), true);
         }
+    }
+
+    /// Holds nothing back any longer: someone will look at a pod that has met with trouble or a wait.
+    pub(super) fn publish_now(&mut self) {
+        self.hold_until = None;
+        self.must_publish |= self.minor_due.take().is_some();
+    }
+
+    /// Whether the API server has a status of the node's, or will get none.
+    pub(super) fn is_introduced(&self) -> bool {
+        self.is_introduced || self.object >= Object::Missing
     }
 
     fn publish_soon(&mut self, now: Timestamp) {
@@ -321,7 +335,8 @@ impl State {
 
     pub(super) fn api_step(&self, now: Timestamp) -> ApiStep {
         let is_quiet = self.phase == Phase::Pending && self.fault().is_none();
-        match self.hold_until {
+        let longer = if self.is_in_passing() { MINOR_HOLD } else { Duration::ZERO };
+        match self.hold_until.map(|until| later(until, longer)) {
             _ if self.object >= Object::Missing || (self.report.finished && self.steering().hold_end) => ApiStep::Rest,
             Some(until) if self.must_publish && is_quiet && now < until => ApiStep::WaitUntil(until),
             _ if self.must_publish => ApiStep::Publish,
@@ -357,6 +372,7 @@ impl State {
         } else {
             self.must_publish |= written.fingerprint != self.published.fingerprint;
         }
+        self.is_introduced = true;
         self.end_published = publication.is_end;
     }
 

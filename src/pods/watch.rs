@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use kube::Api;
 use kube::runtime::watcher::{self, Event};
 use outrigger_contract::{Cause, PodRef, PodUid, Reporter};
+use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::field::Empty;
 use tracing::{Instrument, Span, info_span};
@@ -20,7 +21,7 @@ use super::observed::{Observed, Past};
 use super::state::{Object, State};
 use super::{Host, Synchronizer, admission, orphans};
 use crate::readiness::{Awaited, Readiness};
-use crate::{cluster, telemetry};
+use crate::{cluster, memory, telemetry};
 
 /// A page is parsed whole, so its size sets the peak of memory.
 const PAGE_SIZE: u32 = 100;
@@ -66,7 +67,10 @@ impl Synchronizer {
         let mut events = cluster::watch(api, watcher::Config::default().fields(&selector).page_size(PAGE_SIZE));
         let mut _later_inventory = None;
         let mut last_failure = None;
+        let activity = Arc::new(Notify::new());
+        let _tidying = AbortOnDropHandle::new(tokio::spawn(memory::tidy_after(activity.clone())));
         while let Some(event) = events.next().await {
+            activity.notify_one();
             match event {
                 Ok(Event::Init) => {
                     let listing = listing.get_or_insert_with(|| self.begin_listing());

@@ -59,7 +59,9 @@ const IDLE: (BackendStep, ApiStep) = (BackendStep::Rest, ApiStep::Rest);
 #[test]
 fn a_first_pending_is_held_but_readiness_goes_at_once() {
     let mut state = first_sight(object(1, json!({}), json!({})), false, 0);
-    assert_eq!(steps(&state, 0), (BackendStep::Apply, ApiStep::WaitUntil(later(at(0), PENDING_HOLD))));
+    assert_eq!(steps(&state, 0), (BackendStep::Apply, ApiStep::WaitUntil(later(at(0), PENDING_HOLD + MINOR_HOLD))));
+    tell(&mut state, ContainerState::Waiting(Some(Cause::new("ErrImagePull", ""))));
+    assert_eq!(state.api_step(at(0)), ApiStep::WaitUntil(later(at(0), PENDING_HOLD)));
     tell(&mut state, ContainerState::Running { since: at(0) });
     assert_eq!(state.api_step(at(0)), ApiStep::Publish);
 }
@@ -75,6 +77,15 @@ fn a_sandbox_alone_waits_for_the_container_and_then_goes_by_itself() {
     assert_eq!([state.api_step(at(1)), state.api_step(due)], [ApiStep::WaitUntil(due), ApiStep::Publish]);
     tell(&mut state, ContainerState::Waiting(Some(Cause::new("ErrImagePull", ""))));
     assert_eq!(state.api_step(at(1)), ApiStep::Publish);
+}
+
+#[test]
+fn trouble_ends_the_hold() {
+    let mut state = first_sight(object(1, json!({}), json!({})), false, 0);
+    state.publish_now();
+    assert_eq!((state.api_step(at(0)), state.is_introduced()), (ApiStep::Publish, false));
+    publish(&mut state, 2);
+    assert!(state.is_introduced());
 }
 
 #[test]
