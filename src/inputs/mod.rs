@@ -136,8 +136,8 @@ impl Inputs for PodInputs {
 /// Makes a request on a pod's behalf. The node's right to it follows from the pod, of which the API server's authorizer
 /// may learn a moment after we do, so a first refusal is no verdict.
 async fn fetch<T, F: Future<Output = kube::Result<T>>>(what: &str, request: impl Fn() -> F) -> Result<T> {
-    const MOST_TRIES: usize = 7;
-    let (mut backoff, mut tries) = (Backoff::api(), 1);
+    const MOST_TRIES: usize = 9;
+    let (mut backoff, mut tries) = (Backoff::new(Duration::from_millis(4), Duration::from_secs(1)), 1);
     loop {
         match cluster::in_time(request()).await {
             Ok(value) => return Ok(value),

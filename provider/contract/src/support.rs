@@ -24,6 +24,8 @@ pub enum Feature {
     HostIpc,
     /// `hostNetwork`.
     HostNetwork,
+    /// The added capability `NET_ADMIN`, which is power over the machine where pods share its network.
+    NetworkAdmin,
     /// `hostPort`, for a pod with a network of its own.
     HostPort,
     /// The image [`host`](crate::Image::HOST).

@@ -15,9 +15,11 @@ const SAFE_SYSCTLS: &str = "kernel.shm_rmid_forced net.ipv4.ip_local_port_range 
 
 pub(crate) fn support(settings: &Settings, machine: &Machine, maps_ports: bool) -> Support {
     let shared = settings.network == Network::Host;
+    let cannot_reach_machine = !shared || machine.rootless;
     let by_setting = [
         (Feature::HostPath, settings.allow_host_path, "allowHostPath", false),
         (Feature::HostNetwork, settings.allow_host_network || shared, "allowHostNetwork", false),
+        (Feature::NetworkAdmin, settings.allow_host_network || cannot_reach_machine, "allowHostNetwork", false),
         (Feature::HostImage, settings.allow_host_image, "allowHostImage", false),
         (Feature::Privileged, settings.allow_privileged, "allowPrivileged", true),
         (Feature::HostPid, settings.allow_host_pid, "allowHostPID", true),
@@ -139,6 +141,17 @@ mod tests {
                 matches!(setting, "allowHostPID" | "allowHostIPC" | "allowPrivileged")
             );
         }
+    }
+
+    #[test]
+    fn the_machines_routes_are_changed_only_where_its_network_is_allowed_by_name() {
+        let pod = spec(json!({}), json!({"securityContext": {"capabilities": {"add": ["NET_ADMIN"]}}}));
+        let allows = |settings: Value, root| {
+            support(&serde_json::from_value(settings).unwrap(), &machine(root), false).check(&pod).is_ok()
+        };
+        assert!(!allows(json!({}), true));
+        assert!(allows(json!({}), false) && allows(json!({"network": "none"}), true));
+        assert!(allows(json!({"allowHostNetwork": true}), true));
     }
 
     #[test]

@@ -242,6 +242,7 @@ impl JobSettings {
         let support = Support::none()
             .allow(Feature::Lifecycle)
             .allow(Feature::Claims)
+            .allow(Feature::NetworkAdmin)
             .allow_if(mounts, Feature::HostPath, &set("siteFolders or allowHostPath"))
             .allow_if(self.allow_host_image, Feature::HostImage, &set("allowHostImage: true"))
             .allow_if(self.shares_network(), Feature::HostPort, &set("network: host"))

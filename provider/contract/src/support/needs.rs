@@ -58,8 +58,9 @@ impl Fields<'_> {
         self.need(context.proc_mount.as_deref() == Some("Unmasked"), Feature::Privileged, "securityContext.procMount");
         for added in context.capabilities.iter().flat_map(|capabilities| capabilities.add.iter().flatten()) {
             let name = added.to_ascii_uppercase();
-            let escapes = ESCAPING_CAPABILITIES.contains(&name.trim_start_matches("CAP_"));
-            self.need(escapes, Feature::Privileged, &format!("securityContext.capabilities.add[{added}]"));
+            let (name, field) = (name.trim_start_matches("CAP_"), format!("securityContext.capabilities.add[{added}]"));
+            self.need(ESCAPING_CAPABILITIES.contains(&name), Feature::Privileged, &field);
+            self.need(name == "NET_ADMIN", Feature::NetworkAdmin, &field);
         }
         self.profiles(
             context.seccomp_profile.as_ref(),
