@@ -1,12 +1,17 @@
 //! A deserializer for which a scalar is whatever its reader expects, quoted or not.
 
 use serde::de::value::{MapDeserializer, SeqDeserializer};
-use serde::de::{Deserializer, IntoDeserializer, Visitor};
+use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
 use serde_json::{Error, Value};
 
-pub(super) struct Lenient(pub(super) Value);
+/// A value, and its [spelling](super::spelling) if that is known.
+pub(super) struct Lenient<'a>(pub(super) Value, pub(super) &'a Value);
 
-impl Lenient {
+impl Lenient<'_> {
+    pub(super) fn read<T: DeserializeOwned>(self) -> anyhow::Result<T> {
+        serde_path_to_error::deserialize(self).map_err(|error| anyhow::anyhow!("{error}"))
+    }
+
     fn unquoted(self) -> Value {
         let value = match self.0 {
             Value::String(text) => match serde_json::from_str(&text.to_ascii_lowercase()) {
@@ -22,11 +27,11 @@ impl Lenient {
     }
 
     fn or_empty(self, empty: Value) -> Self {
-        if self.0.is_null() { Self(empty) } else { self }
+        if self.0.is_null() { Self(empty, self.1) } else { self }
     }
 }
 
-impl IntoDeserializer<'_, Error> for Lenient {
+impl IntoDeserializer<'_, Error> for Lenient<'_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -42,14 +47,18 @@ macro_rules! unquoting {
     )*};
 }
 
-impl<'de> Deserializer<'de> for Lenient {
+impl<'de> Deserializer<'de> for Lenient<'_> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.0 {
-            Value::Array(items) => SeqDeserializer::new(items.into_iter().map(Self)).deserialize_any(visitor),
+            Value::Array(items) => {
+                let items = items.into_iter().enumerate().map(|(at, item)| Self(item, &self.1[at]));
+                SeqDeserializer::new(items).deserialize_any(visitor)
+            }
             Value::Object(fields) => {
-                MapDeserializer::new(fields.into_iter().map(|(key, value)| (key, Self(value)))).deserialize_any(visitor)
+                let fields = fields.into_iter().map(|(key, value)| (key.clone(), Self(value, &self.1[key])));
+                MapDeserializer::new(fields).deserialize_any(visitor)
             }
             scalar => scalar.deserialize_any(visitor),
         }
@@ -62,7 +71,9 @@ impl<'de> Deserializer<'de> for Lenient {
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.0 {
-            scalar @ (Value::Number(_) | Value::Bool(_)) => visitor.visit_string(scalar.to_string()),
+            scalar @ (Value::Number(_) | Value::Bool(_)) => {
+                visitor.visit_string(self.1.as_str().map_or_else(|| scalar.to_string(), String::from))
+            }
             other => other.deserialize_string(visitor),
         }
     }
@@ -88,14 +99,18 @@ impl<'de> Deserializer<'de> for Lenient {
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
-        self,
+        mut self,
         _: &'static str,
-        _: &'static [&'static str],
+        keys: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
         // serde would fill a struct from a list, field by field.
         if self.0.is_array() {
             return Err(serde::de::Error::invalid_type(serde::de::Unexpected::Seq, &"keys with values"));
+        }
+        if let Value::Object(fields) = &mut self.0 {
+            // A key with no value keeps its default. An unknown one stays, to be refused.
+            fields.retain(|key, value| !value.is_null() || !keys.contains(&key.as_str()));
         }
         self.deserialize_map(visitor)
     }
