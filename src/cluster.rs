@@ -1,14 +1,14 @@
 //! The connection to the API server: every request has a deadline and is counted.
 
 use std::fmt::Debug;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context as _, anyhow, ensure};
 use futures::{Stream, StreamExt, TryFutureExt};
 use kube::client::{Body, ClientBuilder};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::runtime::watcher;
 use kube::{Api, Client, Config, Resource};
 use serde::de::DeserializeOwned;
@@ -24,25 +24,44 @@ const REPLY_DEADLINE: Duration = Duration::from_secs(15);
 /// How long a connection may be silent. Above the 290 s after which a watch is renewed.
 const SILENCE_LIMIT: Duration = Duration::from_secs(310);
 
-/// Reads `path`; else `$KUBECONFIG` or `~/.kube/config`; else the service account of the pod that this runs in.
+/// Reads `path`, else `$KUBECONFIG` or `~/.kube/config`. If no such file exists, it is the service account of the pod
+/// that this runs in.
 pub(crate) async fn configuration(path: Option<&Path>) -> anyhow::Result<Config> {
-    let in_cluster = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-    let file = match path {
-        Some(path) => Kubeconfig::read_from(path).map_err(|error| anyhow!("kubeconfig {}: {error}", path.display()))?,
-        None => match Kubeconfig::read() {
-            Ok(file) => file,
-            Err(kube::config::KubeconfigError::ReadConfig(..) | kube::config::KubeconfigError::FindPath)
-                if in_cluster =>
-            {
-                return Config::incluster().map_err(|error| anyhow!("the pod's service account: {error}"));
-            }
-            Err(error) => return Err(anyhow!("no usable kubeconfig, pass --kubeconfig: {error}")),
-        },
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+    let paths: Vec<PathBuf> = match (path, variable("KUBECONFIG")) {
+        (Some(path), _) => vec![path.into()],
+        (None, Some(list)) => std::env::split_paths(&list).collect(),
+        (None, None) => vec![std::env::home_dir().unwrap_or_default().join(".kube/config")],
     };
-    let name = path.map_or("in use".into(), Path::to_string_lossy);
-    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-        .await
-        .map_err(|error| anyhow!("kubeconfig {name}: {error}"))
+    let names = paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(":");
+    // A home folder that cannot be entered is usual in a pod. For a file that was named it is an error.
+    let files: Vec<_> = paths.iter().filter(|file| file.try_exists().unwrap_or(path.is_some())).collect();
+    if files.is_empty() {
+        let is_in_pod = variable("KUBERNETES_SERVICE_HOST").is_some();
+        ensure!(
+            is_in_pod,
+            "kubeconfig {names} does not exist, and this is no pod: pass --kubeconfig with one that does"
+        );
+        if path.is_some() {
+            tracing::warn!("kubeconfig {names} does not exist, so the pod's service account is used");
+        }
+        let unusable =
+            |error| anyhow!("kubeconfig {names} does not exist, and the pod's service account fails: {error}");
+        return Config::incluster().map_err(unusable);
+    }
+    let read = async {
+        let merge = |all: Kubeconfig, file| all.merge(Kubeconfig::read_from(file)?);
+        let all = files.into_iter().try_fold(Kubeconfig::default(), merge)?;
+        Config::from_custom_kubeconfig(all, &KubeConfigOptions::default()).await
+    };
+    read.await.map_err(|error| match error {
+        // An excerpt could show a token or a key.
+        KubeconfigError::Parse(error) => anyhow!("kubeconfig {names} cannot be read: {}", error.without_snippet()),
+        KubeconfigError::CurrentContextNotSet => {
+            anyhow!("kubeconfig {names} has no current-context: choose one with kubectl config use-context")
+        }
+        error => anyhow!("kubeconfig {names}: {error}"),
+    })
 }
 
 /// A client that never retries by itself: each caller knows how long its request matters.

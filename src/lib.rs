@@ -16,6 +16,7 @@
 mod cli;
 mod cluster;
 mod dev;
+mod doctor;
 mod durable;
 mod events;
 mod failover;

@@ -1,6 +1,7 @@
 //! The built-in backends, and what any backend is opened with.
 
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::sync::Arc;
 
 use outrigger_contract::{Error, Provider, Result};
@@ -42,7 +43,31 @@ pub(crate) enum BackendName {
     Slurm,
 }
 
+/// `outrigger providers`.
+pub(super) fn list(only: Option<&str>) -> anyhow::Result<ExitCode> {
+    let all = [
+        (BackendName::Local, cfg!(feature = "local")),
+        (BackendName::Mock, cfg!(feature = "mock")),
+        (BackendName::Slurm, cfg!(feature = "slurm")),
+    ];
+    let names: Vec<_> = all.iter().filter(|(_, is_built)| *is_built).map(|(backend, _)| backend.name()).collect();
+    match only {
+        None => println!("{}", names.join("\n")),
+        Some(name) if names.contains(&name) => println!("{name}"),
+        Some(name) => anyhow::bail!("no such provider {name}: this build has {}", names.join(", ")),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
 impl BackendName {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Local => "local",
+            Self::Mock => "mock",
+            Self::Slurm => "slurm",
+        }
+    }
+
     /// Whether it needs the root folder.
     pub(crate) fn keeps_state(self) -> bool {
         self != Self::Mock

@@ -5,25 +5,37 @@ mod documents;
 pub(crate) mod duration;
 #[cfg(feature = "local")]
 mod image;
+#[cfg(test)]
+mod manual;
+pub(crate) mod parsing;
+pub(crate) mod retired;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Context as _;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use outrigger_contract::Provider;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::backends::{BackendName, Setup};
+use self::parsing::parse;
 use crate::node::{self, NodeOptions};
-use crate::telemetry::{self, LogOptions};
+use crate::telemetry::{self, LogOptions, TraceOptions};
 
 /// A login host may have hundreds of cores, and each thread would keep a heap of its own.
 const MOST_THREADS: usize = 4;
 
+const VARIABLES: &str = "\
+Variables that have no flag:
+  VKUBELET_TAINT_KEY, VK_TAINT_KEY  The taint's key, over --taint
+  VKUBELET_TAINT_VALUE              The taint's value [default: the backend's name]
+  VKUBELET_TAINT_EFFECT             NoSchedule (the default), PreferNoSchedule or NoExecute
+  OTEL_EXPORTER_OTLP_ENDPOINT       Where spans are sent. OpenTelemetry's other variables work too";
+
 /// A virtual kubelet. With no command, it runs a node.
 #[derive(Parser)]
-#[command(name = "outrigger", version, args_conflicts_with_subcommands = true, args_override_self = true)]
+#[command(name = "outrigger", version, args_override_self = true, after_long_help = VARIABLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
@@ -45,6 +57,10 @@ enum Command {
     },
     /// Runs a throw-away cluster on loopback, with a node in it.
     Dev(crate::dev::DevOptions),
+    /// Checks what would stop a node with these flags, and says the remedy.
+    ///
+    /// With the rights to do so, it tries the node's port through a Node that exists for a moment and takes no pods.
+    Doctor(Box<crate::doctor::DoctorOptions>),
     /// Force-deletes pods that hold a shared volume on a dead node, so that they are replaced.
     Failover(crate::failover::FailoverOptions),
     /// Manages the images of a `local` node.
@@ -54,6 +70,11 @@ enum Command {
     /// Writes the manual pages into a folder.
     #[command(hide = true)]
     Manual { folder: std::path::PathBuf },
+    /// Lists the backends of this build.
+    Providers {
+        /// Prints only this one, and fails if the build lacks it.
+        name: Option<String>,
+    },
     /// Runs a pod's manifest with no cluster, prints its output and exits with its code.
     Run(crate::run::RunOptions),
     /// Prints the version.
@@ -62,7 +83,7 @@ enum Command {
 
 /// A virtual kubelet.
 #[derive(Parser)]
-#[command(args_override_self = true)]
+#[command(args_override_self = true, after_long_help = VARIABLES)]
 struct CustomArguments {
     #[command(flatten)]
     node: NodeOptions,
@@ -83,15 +104,20 @@ pub fn main() -> ExitCode {
     let Arguments { command, provider, node, log } = parse();
     // The mock never waits, and one thread outruns any API server. A second would only pass work back and forth.
     let threads = if command.is_none() && provider == BackendName::Mock { 1 } else { MOST_THREADS };
-    execute(&log, threads, async move {
+    let traces = if command.is_none() { node.traces(Some(provider.name())) } else { TraceOptions::default() };
+    // The doctor's lines say all that the backends would log.
+    let log = if matches!(command, Some(Command::Doctor(_))) { log.quieter() } else { log };
+    execute(&log, traces, threads, async move {
         match command {
             None => serve(node, provider.keeps_state(), |setup| provider.open(setup)).await,
-            Some(Command::Completion { shell }) => documents::print_completion(Arguments::command(), shell),
+            Some(Command::Completion { shell }) => documents::print_completion(parsing::command::<Arguments>(), shell),
             Some(Command::Dev(options)) => crate::dev::run(options).await,
+            Some(Command::Doctor(options)) => crate::doctor::run(*options).await,
             Some(Command::Failover(options)) => crate::failover::run(options).await,
             #[cfg(feature = "local")]
             Some(Command::Image(command)) => image::run(command).await,
-            Some(Command::Manual { folder }) => documents::write_manual(Arguments::command(), &folder),
+            Some(Command::Manual { folder }) => documents::write_manual(parsing::command::<Arguments>(), &folder),
+            Some(Command::Providers { name }) => backends::list(name.as_deref()),
             Some(Command::Run(options)) => crate::run::run(options).await,
             Some(Command::Version) => {
                 println!("outrigger {}", env!("CARGO_PKG_VERSION"));
@@ -106,7 +132,7 @@ pub fn main() -> ExitCode {
 /// Call it from a synchronous `main`. It starts tokio, and calls `open` inside it.
 pub fn main_with<P: Provider>(open: impl FnOnce(&Setup) -> outrigger_contract::Result<P>) -> ExitCode {
     let CustomArguments { node, log } = parse();
-    execute(&log, MOST_THREADS, serve(node, true, |setup| Ok(Arc::new(open(setup)?))))
+    execute(&log, node.traces(None), MOST_THREADS, serve(node, true, |setup| Ok(Arc::new(open(setup)?))))
 }
 
 async fn serve(
@@ -114,6 +140,9 @@ async fn serve(
     keeps_state: bool,
     open: impl FnOnce(&Setup) -> anyhow::Result<Arc<dyn Provider>>,
 ) -> anyhow::Result<ExitCode> {
+    for notice in options.retired.0.iter().cloned().chain(options.trace.notices()) {
+        tracing::warn!("{notice}");
+    }
     node::run(options, keeps_state, open, interrupted()?).await?;
     Ok(ExitCode::SUCCESS)
 }
@@ -129,19 +158,12 @@ pub(crate) fn interrupted() -> anyhow::Result<impl Future<Output = ()>> {
     })
 }
 
-fn parse<T: Parser>() -> T {
-    T::try_parse().unwrap_or_else(|error| {
-        if !error.use_stderr() || error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
-            error.exit();
-        }
-        let text = error.render().to_string();
-        let cause = text.split("\nUsage:").next().and_then(|text| text.split("\nFor more information").next());
-        eprintln!("{} (see --help)", one_line(cause.unwrap_or(&text)));
-        std::process::exit(error.exit_code())
-    })
-}
-
-fn execute(log: &LogOptions, threads: usize, work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+fn execute(
+    log: &LogOptions,
+    traces: TraceOptions,
+    threads: usize,
+    work: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> ExitCode {
     let run = || {
         // It fails only if the embedding program has chosen a provider already.
         #[allow(
@@ -154,7 +176,7 @@ fn execute(log: &LogOptions, threads: usize, work: impl Future<Output = anyhow::
         let threads = threads.min(std::thread::available_parallelism().map_or(1, usize::from));
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
         let runtime = runtime.context("cannot start threads")?;
-        let telemetry = telemetry::start(log, runtime.handle())?;
+        let telemetry = telemetry::start(log, traces, runtime.handle())?;
         let outcome = runtime.block_on(work);
         telemetry.flush();
         runtime.shutdown_background();
@@ -174,7 +196,7 @@ fn raise_open_file_limit() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-fn one_line(text: &str) -> String {
+pub(crate) fn one_line(text: &str) -> String {
     text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
 }
 
@@ -184,7 +206,14 @@ mod tests {
 
     #[test]
     fn no_two_flags_collide() {
-        Arguments::command().debug_assert();
-        CustomArguments::command().debug_assert();
+        parsing::command::<Arguments>().debug_assert();
+        parsing::command::<CustomArguments>().debug_assert();
+    }
+
+    #[test]
+    fn only_the_flags_for_logs_may_come_before_a_command() {
+        let read = |line: &str| parsing::parse_from::<Arguments>(line.split(' ')).map_err(|error| error.to_string());
+        assert!(read("outrigger --log-level warning version").is_ok());
+        assert!(read("outrigger --provider mock run pod.yaml").err().unwrap().contains("write --provider after `run`"));
     }
 }

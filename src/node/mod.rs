@@ -2,6 +2,7 @@
 
 mod handle;
 mod lease;
+pub(crate) mod marks;
 mod object;
 mod options;
 mod registrar;
@@ -11,7 +12,7 @@ pub(crate) mod startup;
 
 use std::sync::Arc;
 
-use anyhow::{Context as _, ensure};
+use anyhow::Context as _;
 use outrigger_contract::{NodeFacts, NodeIdentity, Provider};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -42,7 +43,7 @@ struct Running {
     _root: Option<Root>,
 }
 
-/// Runs a node until `stop` resolves. A backend that does not keep state gets a root folder only if one is named.
+/// Runs a node until `stop` resolves.
 pub(crate) async fn run(
     options: NodeOptions,
     keeps_state: bool,
@@ -76,12 +77,12 @@ async fn start(
     let server = config.cluster_url.clone();
     let metrics = Arc::new(Metrics::new()?);
     let client = cluster::connect(config, metrics.clone(), options.throttle())?;
-    let root_dir = std::path::absolute(options.root_dir.clone().unwrap_or_else(|| root::default_path(&name)))?;
-    let needs_root = keeps_state || options.runs.keeps_state() || options.root_dir.is_some();
-    let root = needs_root.then(|| Root::lock(&root_dir, &name)).transpose()?;
+    let root_dir = options.root_dir()?;
+    let root = options.needs_root(keeps_state).then(|| Root::lock(&root_dir, &name)).transpose()?;
     let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
     let provider = open(&setup)?;
-    ensure!(options.nodes.is_none() || provider.name() == "mock", "--nodes needs --provider mock");
+    options.suit(provider.name())?;
+    let taint = marks::taint(&options, provider.name())?;
     let mut listeners = serving::bind(&options.serving).await?;
     let port = listeners.port();
 
@@ -106,12 +107,14 @@ async fn start(
     let (inventory_failure, lease) = (watch::Sender::new(None), LeaseGate::default());
     let examine = registrar::examine_forever(provider.clone(), health_publisher, inventory_failure.subscribe());
     tasks.spawn(endless(examine));
+    let labels = async || marks::labels(&client, &options, provider.name()).await;
+    let labels = patience().insist("reach the API server", labels).await?;
     let blueprint = |(name, number)| Blueprint {
         name,
         number,
         backend: provider.name().to_owned(),
-        labels: options.node_labels.iter().cloned().collect(),
-        tainted: !options.disable_taint,
+        labels: labels.clone(),
+        taint: taint.clone(),
         ips: facts.ips.clone(),
         port,
     };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use outrigger_contract::{NodeProfile, Pressure, Resources, quantity};
@@ -23,7 +23,7 @@ pub(super) struct Blueprint {
     pub(super) number: Option<u16>,
     pub(super) backend: String,
     pub(super) labels: BTreeMap<String, String>,
-    pub(super) tainted: bool,
+    pub(super) taint: Option<Taint>,
     pub(super) ips: Vec<IpAddr>,
     pub(super) port: u16,
 }
@@ -94,7 +94,6 @@ impl Blueprint {
         let usual = [
             ("type", "virtual-kubelet"),
             ("kubernetes.io/hostname", &self.name),
-            ("kubernetes.io/os", "linux"),
             ("kubernetes.io/arch", health.architecture()),
         ];
         let mut labels: BTreeMap<String, String> = usual.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
@@ -111,11 +110,10 @@ impl Blueprint {
 
     /// The whole object, for its first write: a node may set its taints only then.
     pub(super) fn node(&self, health: &Health, now: Timestamp) -> Value {
-        let taint = json!({"key": "virtual-kubelet.io/provider", "value": self.backend, "effect": "NoSchedule"});
         let provider_id = self.provider_id(health);
         json!({
             "metadata": {"name": self.name, "labels": self.labels(health)},
-            "spec": {"taints": self.tainted.then_some([taint]), "providerID": provider_id},
+            "spec": {"taints": self.taint.as_slice(), "providerID": provider_id},
             "status": self.status(health, &Node::default(), now),
         })
     }
@@ -173,7 +171,7 @@ impl Blueprint {
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self.port}},
             "nodeInfo": {
                 "architecture": health.architecture(),
-                "operatingSystem": "linux",
+                "operatingSystem": self.labels.get("kubernetes.io/os").map_or("linux", String::as_str),
                 "osImage": "Outrigger",
                 "kernelVersion": rustix::system::uname().release().to_string_lossy(),
                 "kubeletVersion": KUBELET_VERSION,
@@ -226,7 +224,7 @@ mod tests {
 
     fn blueprint() -> Blueprint {
         let (name, backend, ips) = ("n".into(), "mock".into(), vec!["10.0.0.1".parse().unwrap()]);
-        Blueprint { name, number: None, backend, labels: BTreeMap::new(), tainted: true, ips, port: 10250 }
+        Blueprint { name, number: None, backend, labels: BTreeMap::new(), taint: None, ips, port: 10250 }
     }
 
     fn healthy() -> Health {

@@ -5,24 +5,26 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::cli::duration;
+use crate::cli::retired::RetiredFlags;
 use crate::inputs::ApiAddress;
 use crate::serving::ServingOptions;
+use crate::telemetry::TraceOptions;
 use crate::throttle::Throttle;
 
 #[derive(clap::Args, Clone, Debug)]
 pub(crate) struct NodeOptions {
     /// The backend's settings, in JSON or YAML.
     #[arg(long, value_name = "FILE")]
-    pub(super) provider_config: Option<PathBuf>,
+    pub(crate) provider_config: Option<PathBuf>,
     /// The node's name.
     #[arg(long, value_name = "NAME", env = "DEFAULT_NODE_NAME", default_value = "virtual-kubelet", value_parser = dns_name)]
-    pub(super) nodename: String,
+    pub(crate) nodename: String,
     /// Runs a fleet of this many mock nodes, named NAME-0 and up.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
-    pub(super) nodes: Option<u16>,
+    pub(crate) nodes: Option<u16>,
     /// How to reach the API server [default: $KUBECONFIG, ~/.kube/config, or the service account of the pod that this runs in]
     #[arg(long, value_name = "FILE")]
-    pub(super) kubeconfig: Option<PathBuf>,
+    pub(crate) kubeconfig: Option<PathBuf>,
     /// Requests a second to the API server, leases and watches aside; 0 is no limit.
     #[arg(long, value_name = "N", default_value_t = 0.0, value_parser = rate)]
     kube_api_qps: f64,
@@ -34,19 +36,25 @@ pub(crate) struct NodeOptions {
     pub(super) root_dir: Option<PathBuf>,
     /// The address at which the API server reaches the node; two for dual stack [default: the one that leads to the API server]
     #[arg(long, value_name = "IP", env = "VKUBELET_POD_IP", value_delimiter = ',')]
-    pub(super) node_ip: Vec<IpAddr>,
+    pub(crate) node_ip: Vec<IpAddr>,
     /// More labels for the node.
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
-    pub(super) node_labels: Vec<(String, String)>,
+    pub(crate) node_labels: Vec<(String, String)>,
     /// Registers the node without its taint, so that any pod may be scheduled to it.
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = clap::ArgAction::Set)]
+    #[arg(long)]
     pub(super) disable_taint: bool,
     /// A ClusterRole that becomes the owner of each Node that this creates, so that deleting the role deletes the Node.
     #[arg(long, value_name = "CLUSTERROLE")]
-    pub(super) node_owner: Option<String>,
+    pub(crate) node_owner: Option<String>,
+    /// The key of the node's taint.
+    #[arg(long, value_name = "KEY", default_value = "virtual-kubelet.io/provider")]
+    pub(super) taint: String,
+    /// The operating system that the node claims to have.
+    #[arg(long, value_enum, default_value = "linux")]
+    pub(super) os: Os,
     /// Runs only the pods of this namespace.
     #[arg(long, value_name = "NAME", value_parser = dns_name)]
-    pub(super) namespace: Option<String>,
+    pub(crate) namespace: Option<String>,
     /// How many pods are handed to the backend at a time.
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
     pub(super) pod_sync_workers: u16,
@@ -70,16 +78,20 @@ pub(crate) struct NodeOptions {
     pub(super) startup_timeout: Option<Duration>,
     /// Makes a volume for each claim on this node whose StorageClass has the provisioner outrigger/local.
     #[arg(long)]
-    pub(super) provision_volumes: bool,
+    pub(crate) provision_volumes: bool,
     #[command(flatten)]
-    pub(super) serving: ServingOptions,
+    pub(crate) serving: ServingOptions,
     #[command(flatten)]
-    pub(super) runs: crate::runs::RunOptions,
+    pub(crate) runs: crate::runs::RunOptions,
+    #[command(flatten)]
+    pub(crate) trace: TraceOptions,
+    #[command(flatten)]
+    pub(crate) retired: RetiredFlags,
 }
 
 impl NodeOptions {
     /// The name of each node, and in a fleet its number.
-    pub(super) fn members(&self) -> anyhow::Result<Vec<(String, Option<u16>)>> {
+    pub(crate) fn members(&self) -> anyhow::Result<Vec<(String, Option<u16>)>> {
         let Some(count) = self.nodes else { return Ok(vec![(self.nodename.clone(), None)]) };
         let member = |number| {
             let name = format!("{}-{number}", self.nodename);
@@ -91,6 +103,28 @@ impl NodeOptions {
 
     pub(super) fn throttle(&self) -> Option<Throttle> {
         (self.kube_api_qps > 0.0).then(|| Throttle::new(self.kube_api_qps, self.kube_api_burst))
+    }
+
+    /// The root folder, as an absolute path.
+    pub(crate) fn root_dir(&self) -> std::io::Result<PathBuf> {
+        std::path::absolute(self.root_dir.clone().unwrap_or_else(|| super::root::default_path(&self.nodename)))
+    }
+
+    /// A backend that does not keep state gets a root folder only if one is named, or reports need it.
+    pub(crate) fn needs_root(&self, keeps_state: bool) -> bool {
+        keeps_state || self.runs.keeps_state() || self.root_dir.is_some()
+    }
+
+    pub(crate) fn traces(&self, backend: Option<&str>) -> TraceOptions {
+        self.trace.of_node(&self.nodename, self.os.name(), backend)
+    }
+
+    /// Refuses the flags that do not go with `backend`.
+    pub(crate) fn suit(&self, backend: &str) -> anyhow::Result<()> {
+        anyhow::ensure!(self.nodes.is_none() || backend == "mock", "--nodes needs --provider mock");
+        let runs_linux = matches!(backend, "local" | "slurm");
+        anyhow::ensure!(self.os == Os::Linux || !runs_linux, "--provider {backend} runs Linux only: leave out --os");
+        Ok(())
     }
 
     /// The settings for `/configz`, under a kubelet's names where it has them.
@@ -111,6 +145,18 @@ impl NodeOptions {
 pub(super) enum EventLevel {
     All,
     Warning,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Os {
+    Linux,
+    Windows,
+}
+
+impl Os {
+    pub(super) fn name(self) -> &'static str {
+        if self == Self::Linux { "linux" } else { "windows" }
+    }
 }
 
 fn dns_name(name: &str) -> Result<String, &'static str> {

@@ -21,6 +21,28 @@ struct Owner {
     node: String,
 }
 
+impl Owner {
+    /// Fails unless the folder is new or `node`'s.
+    fn read(folder: &Path, node: &str) -> anyhow::Result<Option<Self>> {
+        let owner: Self = match std::fs::read(folder.join(OWNER_FILE)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            text => serde_json::from_slice(&text?)
+                .with_context(|| format!("{OWNER_FILE} is damaged; delete it if the folder is this node's"))?,
+        };
+        ensure!(owner.version == FORMAT, "it has format {}, from a newer release; run that release", owner.version);
+        ensure!(owner.node == node, "it belongs to node {}, not {node}; choose another --root-dir", owner.node);
+        Ok(Some(owner))
+    }
+
+    fn require_cluster(&self, cluster: &str) -> anyhow::Result<()> {
+        ensure!(
+            self.cluster == cluster,
+            "it belongs to another cluster; choose another --root-dir, or delete {OWNER_FILE} to give up its pods"
+        );
+        Ok(())
+    }
+}
+
 pub(crate) struct Root {
     path: PathBuf,
     owner: Option<Owner>,
@@ -49,24 +71,15 @@ impl Root {
                 }
                 other => other.context("cannot lock it")?,
             }
-            let owner = match std::fs::read(path.join(OWNER_FILE)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => None,
-                text => Some(
-                    serde_json::from_slice::<Owner>(&text?)
-                        .with_context(|| format!("{OWNER_FILE} is damaged; delete it if the folder is this node's"))?,
-                ),
-            };
-            if let Some(owner) = &owner {
-                ensure!(
-                    owner.version == FORMAT,
-                    "it has format {}, from a newer release; run that release",
-                    owner.version
-                );
-                ensure!(owner.node == node, "it belongs to node {}, not {node}; choose another --root-dir", owner.node);
-            }
+            let owner = Owner::read(path, node)?;
             Ok(Self { path: path.to_owned(), owner, _lock: lock })
         };
         lock().with_context(|| format!("root folder {}", path.display()))
+    }
+
+    /// Finds whether the folder is another's, with no lock and no write: its node may be running.
+    pub(crate) fn inspect(path: &Path, node: &str, cluster: Option<&str>) -> anyhow::Result<()> {
+        Owner::read(path, node)?.zip(cluster).map_or(Ok(()), |(owner, cluster)| owner.require_cluster(cluster))
     }
 
     pub(super) fn is_claimed(&self) -> bool {
@@ -76,10 +89,7 @@ impl Root {
     /// With another cluster's list of pods, everything here would be taken for an orphan and removed.
     pub(crate) fn claim(&self, identity: &NodeIdentity) -> anyhow::Result<()> {
         let claim = || match &self.owner {
-            Some(owner) if owner.cluster == identity.cluster => Ok(()),
-            Some(_) => bail!(
-                "it belongs to another cluster; choose another --root-dir, or delete {OWNER_FILE} to give up its pods"
-            ),
+            Some(owner) => owner.require_cluster(&identity.cluster),
             None => {
                 let owner = Owner { version: FORMAT, cluster: identity.cluster.clone(), node: identity.node.clone() };
                 Ok(crate::durable::replace(&self.path.join(OWNER_FILE), &serde_json::to_vec(&owner)?)?)

@@ -73,7 +73,7 @@ pub(crate) async fn cluster_id(client: &Client) -> kube::Result<String> {
 }
 
 /// The addresses given, else the one from which this machine reaches `server`.
-pub(super) async fn node_ips(given: &[IpAddr], server: &http::Uri) -> anyhow::Result<Vec<IpAddr>> {
+pub(crate) async fn node_ips(given: &[IpAddr], server: &http::Uri) -> anyhow::Result<Vec<IpAddr>> {
     ensure!(!given.iter().any(IpAddr::is_unspecified), "--node-ip must be an address that the API server can reach");
     match given {
         [] => {}
@@ -94,7 +94,7 @@ pub(super) async fn node_ips(given: &[IpAddr], server: &http::Uri) -> anyhow::Re
 }
 
 /// All but the node's addresses and allocatable resources, which are known later.
-pub(super) fn facts(options: &NodeOptions) -> anyhow::Result<NodeFacts> {
+pub(crate) fn facts(options: &NodeOptions) -> anyhow::Result<NodeFacts> {
     let mut facts = machine_facts(&options.nodename, options.resolv_conf.as_deref())?;
     facts.cluster_dns = options.cluster_dns.clone();
     facts.cluster_domain = options.cluster_domain.clone();

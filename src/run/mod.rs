@@ -27,7 +27,7 @@ use crate::pods::status::{self, Phase};
 /// The name of the node, and of the cluster, that own the root folder.
 const NODE: &str = "run";
 /// A shell's code for a program that Ctrl-C ended.
-const INTERRUPTED: u8 = 130;
+pub(crate) const INTERRUPTED: u8 = 130;
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct RunOptions {

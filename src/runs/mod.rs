@@ -39,6 +39,12 @@ pub(crate) struct Runs {
     followed: Mutex<HashSet<PodUid>>,
 }
 
+/// Finds what [`Runs::open`] would find wrong with the flags, and writes nothing.
+pub(crate) async fn check(options: &RunOptions) -> anyhow::Result<()> {
+    let Some(url) = &options.report_url else { return Ok(()) };
+    Receiver::new(url, options).await.map(drop)
+}
+
 impl Runs {
     pub(crate) async fn open(
         options: &RunOptions,

@@ -8,6 +8,7 @@ mod monitoring;
 mod options;
 mod reviews;
 mod rotation;
+mod trial;
 
 use std::future::pending;
 use std::io;

@@ -11,10 +11,10 @@ use crate::cli::duration;
 pub(crate) struct ServingOptions {
     /// The address that the kubelet API listens on; 0.0.0.0 is all of them, IPv6 too.
     #[arg(long, value_name = "IP", default_value_t = Ipv4Addr::UNSPECIFIED.into())]
-    pub(super) address: IpAddr,
+    pub(crate) address: IpAddr,
     /// The port of the kubelet API; 0 is any free one.
     #[arg(long, env = "KUBELET_PORT", default_value_t = 10250)]
-    pub(super) port: u16,
+    pub(crate) port: u16,
     /// The CA of callers' client certificates [default: the cluster's].
     #[arg(long, value_name = "FILE", env = "APISERVER_CA_CERT_LOCATION")]
     client_ca_file: Option<String>,
@@ -25,9 +25,8 @@ pub(crate) struct ServingOptions {
     #[arg(long, value_name = "FILE", env = "APISERVER_KEY_LOCATION")]
     tls_private_key_file: Option<String>,
     /// Request the serving certificate from the cluster, and renew it.
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
-    #[arg(default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
-    rotate_server_certificates: bool,
+    #[arg(long)]
+    pub(crate) rotate_server_certificates: bool,
     /// How long an exec, attach or port-forward may carry nothing; 0 is for ever.
     #[arg(long, value_name = "DURATION", default_value = "4h", value_parser = duration::parse)]
     pub(super) stream_idle_timeout: Duration,
@@ -52,7 +51,7 @@ fn given(value: Option<&String>) -> Option<&str> {
 }
 
 impl ServingOptions {
-    pub(super) fn client_ca_file(&self) -> Option<PathBuf> {
+    pub(crate) fn client_ca_file(&self) -> Option<PathBuf> {
         given(self.client_ca_file.as_ref()).map(PathBuf::from)
     }
 

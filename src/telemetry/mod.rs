@@ -1,5 +1,6 @@
 //! Logs, and the export of spans over OTLP.
 
+mod options;
 mod pod_trace;
 mod sampling;
 
@@ -16,6 +17,7 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
+pub(crate) use self::options::TraceOptions;
 pub(crate) use self::pod_trace::{PodTrace, identify, pod_span};
 
 /// How long a dead collector may delay the exit.
@@ -33,6 +35,13 @@ pub(crate) struct LogOptions {
     /// How messages are printed on standard error.
     #[arg(long, global = true, value_enum, default_value = "text")]
     log_format: LogFormat,
+}
+
+impl LogOptions {
+    /// Prints errors only, unless debugging is on.
+    pub(crate) fn quieter(self) -> Self {
+        if matches!(self.log_level, LogLevel::Debug) { self } else { Self { log_level: LogLevel::Error, ..self } }
+    }
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -63,7 +72,11 @@ impl Telemetry {
 }
 
 /// Installs the process's logger and exporter. Call it outside `runtime`: the HTTP exporter blocks.
-pub(crate) fn start(options: &LogOptions, runtime: &tokio::runtime::Handle) -> anyhow::Result<Telemetry> {
+pub(crate) fn start(
+    options: &LogOptions,
+    traces: TraceOptions,
+    runtime: &tokio::runtime::Handle,
+) -> anyhow::Result<Telemetry> {
     let level = match options.log_level {
         LogLevel::Error => Level::ERROR,
         LogLevel::Warn => Level::WARN,
@@ -83,7 +96,8 @@ pub(crate) fn start(options: &LogOptions, runtime: &tokio::runtime::Handle) -> a
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_current_span(false).boxed(),
     };
-    let provider = exporter(runtime).context("the OTEL_EXPORTER_OTLP variables cannot be used")?.map(provider);
+    let provider = exporter(runtime).context("the OTEL_EXPORTER_OTLP variables cannot be used")?;
+    let provider = provider.map(|exporter| tracer_provider(exporter, traces));
     let spans = provider.as_ref().map(|provider| {
         let tracer = TRACER.get_or_init(|| provider.tracer("outrigger"));
         let layer = tracing_opentelemetry::layer().with_tracer(tracer.clone());
@@ -145,15 +159,18 @@ fn exporter(runtime: &tokio::runtime::Handle) -> anyhow::Result<Option<SpanExpor
     Ok(Some(exporter))
 }
 
-fn provider(exporter: SpanExporter) -> SdkTracerProvider {
+fn tracer_provider(exporter: SpanExporter, options: TraceOptions) -> SdkTracerProvider {
     let named = variable("OTEL_SERVICE_NAME").is_some()
         || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
-    let resource = if named { Resource::builder() } else { Resource::builder().with_service_name("outrigger") };
+    let mut resource = Resource::builder().with_attributes(options.trace_tag);
+    if let Some(name) = options.trace_service_name.or_else(|| (!named).then(|| "outrigger".into())) {
+        resource = resource.with_service_name(name);
+    }
     SdkTracerProvider::builder()
         .with_batch_exporter(exporter)
         .with_resource(resource.build())
         .with_id_generator(sampling::ChosenIds::default())
-        .with_sampler(sampling::Evenly::from_environment())
+        .with_sampler(sampling::Evenly::new(options.trace_sample_rate))
         .build()
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use opentelemetry::trace::{Link, SpanKind};
 use opentelemetry::{Context, KeyValue, SpanId, TraceId};
-use opentelemetry_sdk::trace::{Config, IdGenerator, RandomIdGenerator, SamplingResult, ShouldSample};
+use opentelemetry_sdk::trace::{Config, IdGenerator, RandomIdGenerator, Sampler, SamplingResult, ShouldSample};
 
 thread_local! {
     static CHOSEN: Cell<Option<TraceId>> = const { Cell::new(None) };
@@ -38,8 +38,9 @@ impl IdGenerator for ChosenIds {
 pub(super) struct Evenly(Arc<dyn ShouldSample>);
 
 impl Evenly {
-    pub(super) fn from_environment() -> Self {
-        Self(Config::default().sampler.into())
+    /// With no sampler, the one that the variables name.
+    pub(super) fn new(sampler: Option<Sampler>) -> Self {
+        Self(sampler.map_or_else(|| Config::default().sampler.into(), |sampler| Arc::new(sampler) as _))
     }
 }
 
@@ -60,7 +61,7 @@ impl ShouldSample for Evenly {
 
 #[cfg(test)]
 mod tests {
-    use opentelemetry_sdk::trace::{Sampler, SamplingDecision};
+    use opentelemetry_sdk::trace::SamplingDecision;
 
     use super::*;
 

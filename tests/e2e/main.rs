@@ -9,6 +9,7 @@ mod chaos;
 mod chart;
 mod cluster;
 mod dev;
+mod doctor;
 mod failover;
 mod fleet;
 mod footprint;
@@ -28,6 +29,7 @@ mod runs;
 mod slurm;
 mod stateful;
 mod streams;
+mod switching;
 mod tracing;
 
 fn main() -> std::process::ExitCode {
@@ -48,6 +50,7 @@ fn main() -> std::process::ExitCode {
         chart::tests(),
         cluster::tests(),
         dev::tests(),
+        doctor::tests(),
         fleet::tests(),
         footprint::tests(),
         images::tests(),
@@ -62,6 +65,7 @@ fn main() -> std::process::ExitCode {
         runs::tests(),
         stateful::tests(),
         streams::tests(),
+        switching::tests(),
         tracing::tests(),
     ];
     harness::main(groups.into_iter().flatten().collect())

@@ -6,6 +6,7 @@
 mod backend;
 mod cgroup;
 mod cni;
+mod examine;
 mod launch;
 mod logs;
 mod machine;
@@ -27,6 +28,7 @@ mod volumes;
 mod wire;
 
 pub use backend::Local;
+pub use examine::{Means, examine};
 pub use settings::{Network, Settings};
 pub use spawner::dispatch;
 

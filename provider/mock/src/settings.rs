@@ -11,14 +11,19 @@ use serde::Deserialize;
 #[serde(transparent)]
 pub struct Settings(BTreeMap<String, NodeSettings>);
 
+// Go reads keys in any case, so files hold its own names for these fields too.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a node's settings: the file's keys are node names")]
 struct NodeSettings {
+    #[serde(alias = "CPU", alias = "Cpu")]
     cpu: Option<Amount>,
+    #[serde(alias = "Memory")]
     memory: Option<Amount>,
+    #[serde(alias = "Pods")]
     pods: Option<Amount>,
+    #[serde(alias = "Others")]
     others: BTreeMap<String, Amount>,
-    #[serde(rename = "providerID")]
+    #[serde(rename = "providerID", alias = "ProviderID", alias = "providerId", alias = "providerid")]
     provider_id: Option<String>,
 }
 
@@ -81,6 +86,13 @@ mod tests {
         let capacity: Vec<_> = profile.capacity.iter().map(|(name, amount)| format!("{name}={}", amount.0)).collect();
         assert_eq!(capacity, ["a.example/gpu=2", "cpu=0.5", "memory=100Gi", "pods=20"]);
         assert_eq!(profile.provider_id.as_deref(), Some("mock://a"));
+    }
+
+    #[test]
+    fn gos_own_spelling_reads_the_same() {
+        let go = json!({"a": {"CPU": "1", "Memory": "2", "Pods": "3", "Others": {"b/c": "4"}, "ProviderID": "d"}});
+        let usual = json!({"a": {"cpu": "1", "memory": "2", "pods": "3", "others": {"b/c": "4"}, "providerID": "d"}});
+        assert_eq!(profile(go).unwrap(), profile(usual).unwrap());
     }
 
     #[test]

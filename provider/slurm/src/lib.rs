@@ -24,7 +24,7 @@ use std::process::ExitCode;
 
 use outrigger_contract::{Error, Result};
 
-pub use self::node::Slurm;
+pub use self::node::{Slurm, examine};
 pub use self::settings::{ContainerRuntime, Gres, Settings, SiteFolder, Ssh};
 
 /// The first argument that selects each mode.

@@ -23,7 +23,7 @@ pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, until, wi
 pub(crate) use self::cluster::{Cluster, Identity, cluster_turn, shared};
 pub(crate) use self::control_plane::{Launch, Program, answers, connect};
 pub(crate) use self::machine::{HOST, free_port, is_root, log_file, scratch};
-pub(crate) use self::node::{Backend, Node, local, mock};
+pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
 pub(crate) use self::puppet::Stage;
 pub(crate) use self::registry::{REGISTRY, push_images, registry};
 pub(crate) use self::runner::{Test, main, test};

@@ -42,6 +42,7 @@ pub(crate) struct NodeBuilder<'a> {
     name: String,
     port: u16,
     program: PathBuf,
+    leading: Vec<String>,
     /// What follows each flag's name: `=value` or nothing. `None` leaves a default flag out.
     flags: BTreeMap<String, Option<String>>,
     env: Vec<(OsString, OsString)>,
@@ -58,6 +59,7 @@ impl<'a> NodeBuilder<'a> {
             name,
             port,
             program: BINARY.into(),
+            leading: Vec::new(),
             flags: BTreeMap::new(),
             env: Vec::new(),
             settings: Map::new(),
@@ -71,6 +73,11 @@ impl<'a> NodeBuilder<'a> {
     /// Runs a copy of the program under test.
     pub(crate) fn program(self, path: &Path) -> Self {
         Self { program: path.to_owned(), ..self }
+    }
+
+    /// Puts words before the flags, such as a command.
+    pub(crate) fn leading(self, words: &[&str]) -> Self {
+        Self { leading: words.iter().map(|&word| word.to_owned()).collect(), ..self }
     }
 
     /// Adds `--name` or `--name=value`, in place of the harness's own flag of that name.
@@ -107,7 +114,7 @@ impl<'a> NodeBuilder<'a> {
 
     /// Starts the node and waits for nothing.
     pub(crate) async fn spawn(self) -> Result<Node> {
-        let Self { cluster, backend, name, port, program, mut flags, env, settings } = self;
+        let Self { cluster, backend, name, port, program, leading, mut flags, env, settings } = self;
         let home = scratch(&name);
         let (provider, settings) = match backend {
             Backend::Local => {
@@ -144,6 +151,7 @@ impl<'a> NodeBuilder<'a> {
         let value = |flag: &str| flags[flag].as_deref().unwrap_or_default().trim_start_matches('=');
         let (root, port) = (value("--root-dir").into(), value("--port").parse()?);
         let mut launch = Launch::new(program, log_file(&name))
+            .args(leading)
             .args(flags.iter().filter_map(|(name, rest)| Some(format!("{name}{}", rest.as_ref()?))));
         launch.env = env;
         let program = launch.start().await?;

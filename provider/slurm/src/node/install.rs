@@ -17,7 +17,7 @@ use crate::{AtPath, Settings, mode, quoted, relay, wire};
 /// The folder of `workDir` that holds the pods. Its name is the version of their format.
 pub(super) const PODS: &str = "v1";
 
-const LOGIN_PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const LOGIN_PATIENCE: Duration = Duration::from_secs(120);
 const COPY_PATIENCE: Duration = Duration::from_secs(900);
 /// Holds the ELF headers and the linker's build id.
 const HEAD_BYTES: u64 = 64 << 10;
@@ -81,7 +81,7 @@ exec "$agent" {relay}
     )
 }
 
-fn shell(settings: &Settings) -> Command {
+pub(super) fn shell(settings: &Settings) -> Command {
     let Some(ssh) = &settings.ssh else { return Command::new("sh") };
     let mut command = Command::new("ssh");
     // For each option ssh keeps the first value, so the operator's come first.

@@ -1,6 +1,7 @@
 //! The backend, as the node sees it.
 
 mod course;
+mod examine;
 mod install;
 mod link;
 mod pod;
@@ -25,6 +26,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::examine::examine;
 use self::link::Link;
 use self::pod::{Task, Wish};
 use self::poll::Poll;

@@ -1,0 +1,134 @@
+//! Whether `local` can make containers here: it is opened in a temporary folder, and runs one.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, bail, ensure};
+use outrigger_contract::{
+    Backend, ContainerState, DesiredPod, Event, Image, Manifest, NodeIdentity, PodReport, Provider, Reporter, Timestamp,
+};
+use outrigger_engine::kit::MemoryInputs;
+use outrigger_local::{Local, Means, Network, Settings};
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::Report;
+use crate::Engine;
+
+const NAME: &str = "doctor";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report: &Report) {
+    let means = match outrigger_local::examine() {
+        Ok(means) => means,
+        Err(error) => return report.fail("runtime", error.to_string()),
+    };
+    match means.cgroup_version {
+        Some(version) => report.ok("cgroups", format!("pods get their own, of version {version}")),
+        None => {
+            report.warn("cgroups", "pods' limits are not enforced: for that, run as root with /sys/fs/cgroup writable")
+        }
+    }
+    let Some(scratch) = scratch else {
+        return report.skip("runtime", "no container can be tried without a root folder");
+    };
+
+    // Plugins would make a bridge and hand out an address, so the trial has no network, and they are only looked for.
+    let (root, network) = (scratch.join(NAME), settings.network);
+    (settings.allow_host_image, settings.image_dir) = (true, None);
+    let mut offline = settings.clone();
+    if network == Network::Cni {
+        offline.network = Network::None;
+    }
+    match Local::open(&root, offline) {
+        Ok(local) => {
+            report.ok("settings", "are valid");
+            try_container(local, &means, report).await;
+        }
+        Err(error) => return report.fail("settings", error.to_string()),
+    }
+    if network != Network::Cni {
+        return report.ok("CNI", "not needed for this network setting");
+    }
+    let found = format!("{} has a network, whose plugins are there", settings.cni_conf_dir.display());
+    report.tell("CNI", Local::open(&root, settings).map(|_| found).map_err(Into::into));
+}
+
+async fn try_container(local: Local, means: &Means, report: &Report) {
+    let latest = Arc::new(Latest::default());
+    let outcome = run_pod(&Engine::new(local), &latest).await;
+    let namespaces = if means.rootless { "user namespaces" } else { "namespaces" };
+    match outcome {
+        Err(error) if !latest.had_sandbox() => {
+            let hint = "see the sysctls user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns";
+            report.fail(namespaces, if means.rootless { format!("{error:#}; {hint}") } else { format!("{error:#}") });
+            return report.skip("runtime", "no container can be tried without a pod");
+        }
+        _ => report.ok(namespaces, "a pod got its own"),
+    }
+    let runtime = means.runtime.as_ref().map_or("the built-in runtime".into(), |path| path.to_string_lossy());
+    match outcome {
+        Ok(()) => report.ok("runtime", format!("{runtime} has run a container")),
+        Err(_) if !["/bin/true", "/usr/bin/true"].iter().any(|path| Path::new(path).exists()) => {
+            report.skip("runtime", format!("there is no program `true` to try {runtime} with"));
+        }
+        Err(error) => {
+            let needs = "it needs Linux 5.12 and a --root-dir that overlayfs can write to";
+            report.fail("runtime", format!("{runtime} cannot run a container: {error:#}; {needs}"));
+        }
+    }
+}
+
+async fn run_pod(engine: &Engine<Local>, latest: &Arc<Latest>) -> anyhow::Result<()> {
+    let manifest = Manifest::new(serde_json::from_value(json!({
+        "metadata": {"name": NAME, "namespace": "default", "uid": format!("{NAME}-{:016x}", fastrand::u64(..))},
+        "spec": {"restartPolicy": "Never", "containers": [{"name": NAME, "image": Image::HOST, "command": ["true"]}]},
+    }))?)?;
+    let (uid, inputs) = (manifest.id().uid.clone(), MemoryInputs::new(crate::node::machine_facts(NAME, None)?));
+    engine.recover(&NodeIdentity::new(NAME, NAME)).await?;
+    let run = async {
+        engine.apply(DesiredPod::new(manifest, Timestamp::now(), Arc::new(inputs), latest.clone())).await?;
+        let mut reports = latest.0.subscribe();
+        while !has_succeeded(&reports.borrow_and_update())? {
+            reports.changed().await?;
+        }
+        anyhow::Ok(())
+    };
+    let outcome = tokio::time::timeout(PATIENCE, run).await.context("it has not ended in time").flatten();
+    outcome.and(engine.remove(&uid).await.context("cannot remove the pod"))
+}
+
+fn has_succeeded(report: &PodReport) -> anyhow::Result<bool> {
+    if let Some(fault) = &report.fault {
+        bail!("{}", fault.message);
+    }
+    match report.containers.first().map(|container| &container.state) {
+        Some(ContainerState::Waiting(Some(cause))) if !cause.message.is_empty() => bail!("{}", cause.message),
+        Some(ContainerState::Terminated(exit)) => {
+            ensure!(exit.code == 0, "exit code {} {}", exit.code, exit.message);
+            Ok(true)
+        }
+        _ => Ok(false),
+    }
+}
+
+#[derive(Default)]
+struct Latest(watch::Sender<PodReport>);
+
+impl Latest {
+    /// A pod that has ended has no sandbox any more, but its container has been tried.
+    fn had_sandbox(&self) -> bool {
+        let report = self.0.borrow();
+        let has_started = |state: &_| matches!(state, ContainerState::Terminated(exit) if exit.started_at.is_some());
+        report.sandbox_ready || report.containers.iter().any(|container| has_started(&container.state))
+    }
+}
+
+impl Reporter for Latest {
+    fn report(&self, report: PodReport) {
+        self.0.send_replace(report);
+    }
+
+    fn event(&self, _: Event) {}
+}
