@@ -34,7 +34,7 @@ mod tracing;
 
 fn main() -> std::process::ExitCode {
     // The kit opens `local` in this process, which so becomes its shims' program.
-    if let Some(code) = outrigger_local::dispatch() {
+    if let Some(code) = outrigger_local::dispatch().or_else(kit::dispatch) {
         return code;
     }
     // Those that mostly wait go first.
