@@ -99,7 +99,7 @@ async fn a_nodes_own_identity_sets_the_labels_that_it_may() -> Result<()> {
 
 async fn a_kubeconfig_that_does_not_exist_means_the_pods_account() -> Result<()> {
     const AS_A_POD: &str = r#"set -e
-        mount -t tmpfs none /var
+        mount -t tmpfs none /var/run
         account=/var/run/secrets/kubernetes.io/serviceaccount
         mkdir -p $account
         cp "$CA" $account/ca.crt; printf %s "$TOKEN" >$account/token; printf default >$account/namespace
