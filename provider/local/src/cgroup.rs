@@ -1,7 +1,7 @@
 //! Control groups, of version 1 or 2: where they are, their limits and their readings.
 
 use std::fs;
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,9 @@ const CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuacct", "devices", "pids"];
 /// Where the node moves itself on version 2, which allows no process in a cgroup that passes controllers on.
 const LEAF: &str = "outrigger-node";
 const PERIOD_MICROS: u64 = 100_000;
+/// A container may make any device, and use null, zero, full, random, urandom, tty, console, ptmx, terminals and tun.
+const DEVICES: &str = "c *:* m,b *:* m,c 1:3 rwm,c 1:5 rwm,c 1:7 rwm,c 1:8 rwm,c 1:9 rwm,c 5:0 rwm,c 5:1 rwm,\
+    c 5:2 rwm,c 136:* rwm,c 10:200 rwm";
 
 /// Keeps the last pod's end from deleting the shared cgroup while the next pod's is being made in it.
 static SHARED: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
@@ -63,7 +66,9 @@ impl Cgroup {
             if dir.ends_with(LEAF) {
                 dir.pop();
             }
-            if pass_controllers(dir).is_err() && vacate(dir).is_err() {
+            // systemd cannot start a service again in a cgroup that passes controllers on.
+            let service = dir.extension().is_some_and(|kind| kind == "service");
+            if service || pass_controllers(dir).is_err() && vacate(dir).is_err() {
                 *dir = MOUNT.into();
                 pass_controllers(dir).ok()?;
             }
@@ -161,6 +166,14 @@ impl Cgroup {
             }
         }
         Ok(())
+    }
+
+    /// Closes all but the usual devices to a cgroup of version 1.
+    pub(crate) fn restrict_devices(&self) -> io::Result<()> {
+        let dir = self.dir("devices")?;
+        put(dir, "devices.deny", "a")?;
+        let mut rules = fs::File::options().write(true).open(dir.join("devices.allow")).context(dir.display())?;
+        DEVICES.split(',').try_for_each(|rule| rules.write_all(rule.as_bytes())).context(dir.display())
     }
 
     pub(crate) fn join(&self) -> io::Result<()> {

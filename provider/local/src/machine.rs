@@ -21,7 +21,7 @@ pub(crate) struct Machine {
     pub(crate) rootless: bool,
     /// The cgroup beneath which pods get theirs.
     pub(crate) cgroup: Option<Cgroup>,
-    /// Set exactly when there is no cgroup, which libcontainer cannot do without.
+    /// Set exactly when there is no cgroup, which the embedded runtime cannot do without.
     pub(crate) runtime: Option<PathBuf>,
     pub(crate) memory_bytes: u64,
 }

@@ -7,7 +7,7 @@ use std::{fs, io};
 use serde_json::{Value, json};
 
 use super::rootfs::Staged;
-use crate::cgroup::{self, Cgroup};
+
 use crate::protocol::{Plan, Processes, Setup};
 use crate::seccomp;
 
@@ -16,22 +16,14 @@ const MASKED: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc
 const READ_ONLY: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger /sys/fs/cgroup";
 
 /// The network, IPC, host name and user namespaces are the shim's, which the container inherits.
-pub(super) fn config(
-    setup: &Setup,
-    plan: &Plan,
-    name: &str,
-    staged: &[Staged],
-    processes: Option<&Path>,
-) -> io::Result<Value> {
+pub(super) fn config(setup: &Setup, plan: &Plan, staged: &[Staged], processes: Option<&Path>) -> io::Result<Value> {
     let mut namespaces = vec![json!({"type": "mount"})];
     match processes {
         _ if setup.processes == Processes::Machine => {}
         Some(path) => namespaces.push(json!({"type": "pid", "path": path})),
         None => namespaces.push(json!({"type": "pid"})),
     }
-    if setup.cgroup.as_ref().is_some_and(Cgroup::unified) {
-        namespaces.push(json!({"type": "cgroup"}));
-    }
+
     let mut linux = json!({"namespaces": namespaces});
     if !plan.privileged && !plan.unmasked {
         linux["maskedPaths"] = MASKED.split_whitespace().collect();
@@ -40,12 +32,7 @@ pub(super) fn config(
     if plan.privileged {
         linux["devices"] = devices(Path::new("/dev")).into();
     }
-    if let Some(cgroup) = &setup.cgroup {
-        linux["cgroupsPath"] = format!("/{name}").into();
-        if !cgroup.unified() {
-            linux["resources"] = json!({"devices": [{"allow": plan.privileged, "access": "rwm"}]});
-        }
-    }
+
     let program = &plan.program;
     let process = if setup.runtime.is_some() {
         if program.seccomp {
@@ -62,10 +49,10 @@ pub(super) fn config(
             "noNewPrivileges": program.no_new_privileges,
         })
     } else {
-        // libcontainer hands over to `become_program`, which does all that concerns the process.
-        json!({"args": ["-"], "cwd": "/", "user": {"uid": 0, "gid": 0}})
+        // `become_program` does all that concerns the process.
+        Value::Null
     };
-    // With libcontainer the root turns read-only later, once the working folder has been made.
+    // Without an external runtime the root turns read-only later, once the working folder has been made.
     let root = json!({"path": "rootfs", "readonly": plan.read_only && setup.runtime.is_some()});
     Ok(
         json!({"ociVersion": "1.0.2", "root": root, "process": process, "mounts": mounts(setup, plan, staged), "linux": linux}),
@@ -75,16 +62,14 @@ pub(super) fn config(
 fn mounts(setup: &Setup, plan: &Plan, staged: &[Staged]) -> Vec<Value> {
     let terminals =
         format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{}", if setup.rootless { "" } else { ",gid=5" });
-    let mut kernel = vec![
+    let kernel = [
         ("/proc", "proc", "nosuid,noexec,nodev"),
         ("/dev", "tmpfs", "nosuid,mode=755,size=65536k"),
         ("/dev/pts", "devpts", terminals.as_str()),
         ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
         ("/sys", "sysfs", if plan.privileged { "nosuid,noexec,nodev" } else { "nosuid,noexec,nodev,ro" }),
     ];
-    if setup.cgroup.as_ref().is_some_and(|cgroup| !cgroup.unified()) {
-        kernel.push((cgroup::MOUNT, "tmpfs", "nosuid,noexec,nodev,mode=755,size=64k"));
-    }
+
     let replaced = |target: &str| staged.iter().any(|mount| Path::new(target).starts_with(&mount.target));
     let kernel = kernel.into_iter().filter(|(target, ..)| !replaced(target)).map(|(target, kind, options)| {
         json!({"destination": target, "type": kind, "source": kind, "options": options.split(',').collect::<Value>()})
@@ -149,7 +134,7 @@ mod tests {
     #[test]
     fn only_an_external_runtime_is_told_about_the_process() {
         for runtime in [None, Some("runc")] {
-            let config = config(&setup(runtime), &plan(), "c.0", &[], None).unwrap();
+            let config = config(&setup(runtime), &plan(), &[], None).unwrap();
             assert_eq!(config.to_string().contains("TOKEN=secret"), runtime.is_some());
             let spec: Spec = serde_json::from_value(config).unwrap();
             assert_eq!(spec.linux().as_ref().unwrap().seccomp().is_some(), runtime.is_some());
@@ -159,7 +144,7 @@ mod tests {
     #[test]
     fn the_kernels_files_are_guarded_unless_the_container_is_privileged() {
         let guarded = |plan: &Plan| {
-            let config = config(&setup(None), plan, "c.0", &[], None).unwrap();
+            let config = config(&setup(None), plan, &[], None).unwrap();
             ["/proc/kcore", "/proc/sys", "\"ro\""].map(|text| config.to_string().contains(text))
         };
         assert_eq!(guarded(&plan()), [true; 3]);
@@ -168,8 +153,7 @@ mod tests {
 
     #[test]
     fn the_pid_namespace_is_new_joined_or_the_machines() {
-        let pid =
-            |setup: &Setup, path| config(setup, &plan(), "c.0", &[], path).unwrap()["linux"]["namespaces"][1].clone();
+        let pid = |setup: &Setup, path| config(setup, &plan(), &[], path).unwrap()["linux"]["namespaces"][1].clone();
         assert_eq!(pid(&setup(None), None), json!({"type": "pid"}));
         assert_eq!(pid(&setup(None), Some(Path::new("/ns"))), json!({"type": "pid", "path": "/ns"}));
         assert_eq!(pid(&Setup { processes: Processes::Machine, ..setup(None) }, None), Value::Null);

@@ -1,18 +1,20 @@
 //! Starting a container, or a command in one. All of it runs in a helper of the shim.
 
 mod bundle;
+mod embedded;
+mod external;
 mod program;
 mod rootfs;
-mod runtime;
+
 mod user;
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use jiff::Timestamp;
 use outrigger_contract::Streams;
-use rustix::process::{self, DumpableBehavior};
+use rustix::process::{self, DumpableBehavior, Pid};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
 
 pub(crate) use self::program::{confine, outcome};
@@ -23,6 +25,9 @@ use crate::shim::helper::Launched;
 use crate::state::{AttemptDir, Intent, PodDir};
 use crate::sys::{self, Context};
 use crate::{tree, wire};
+
+/// The container's first process, and its terminal if it has one.
+type Started = (Pid, Option<OwnedFd>);
 
 /// Where an attempt is to run.
 pub(crate) struct Launch<'a> {
@@ -42,34 +47,44 @@ impl Launch<'_> {
         sys::unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
         if let Some(cgroup) = self.cgroup {
             cgroup.create_leaf(plan.limits)?;
+            if !cgroup.unified() && !plan.privileged {
+                cgroup.restrict_devices()?;
+            }
         }
         let mut stage = Stage::new(self, &plan)?;
         user::apply(&plan.user, &stage.accounts()?, self.setup.rootless, &mut plan.program)?;
         stage.furnish(self, &plan)?;
         let processes = self.processes.map(tree::public_path_of);
-        let config = bundle::config(self.setup, &plan, self.name, &stage.mounts, processes.as_deref())?;
-        fs::write("config.json", config.to_string()).context("cannot write the bundle")?;
+        let config = bundle::config(self.setup, &plan, &stage.mounts, processes.as_deref())?;
+
         let kept = wire::pack(&plan.program)?;
         let streams = Streams { stdin: plan.stdin, stdout: true, stderr: true, tty: plan.tty };
         let mut ends = program::open_streams(streams)?;
         program::expose_to_oom(&plan.program);
 
-        self.dir.begin(&Intent {
-            image: plan.image.as_str().into(),
-            image_id: plan.image_id.as_str().into(),
-            at,
-            sandbox: self.setup.id,
-        })?;
-        // runc would refuse it too, but would quote the value, which may be secret.
-        if let Some((name, _)) = plan.program.env.iter().find(|(_, value)| value.contains('\0')) {
-            return Err(io::Error::other(format!("the variable {name} holds a NUL byte, which no variable can")));
-        }
         let (pid, terminal) = match &self.setup.runtime {
-            Some(runtime) => runtime::external(runtime, self, &plan)?,
-            None => runtime::embedded(self, &plan)?,
+            Some(runtime) => {
+                fs::write("config.json", config.to_string()).context("cannot write the bundle")?;
+                self.commit(&plan, at)?;
+                external::start(runtime, self, &plan)?
+            }
+            None => embedded::start(self, &plan, config, || self.commit(&plan, at))?,
         };
         program::add_terminal(&mut ends, terminal, streams)?;
         Ok(Launched { pid, ends, stdin_once: plan.stdin_once, kept: Some(kept) })
+    }
+
+    /// Spends the attempt.
+    fn commit(&self, plan: &Plan, at: Timestamp) -> io::Result<()> {
+        let (image, image_id) = (plan.image.as_str().into(), plan.image_id.as_str().into());
+        self.dir.begin(&Intent { image, image_id, at, sandbox: self.setup.id })?;
+        // runc would refuse it too, but would quote the value, which may be secret.
+        match plan.program.env.iter().find(|(_, value)| value.contains('\0')) {
+            Some((name, _)) => {
+                Err(io::Error::other(format!("the variable {name} holds a NUL byte, which no variable can")))
+            }
+            None => Ok(()),
+        }
     }
 }
 

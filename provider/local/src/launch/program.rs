@@ -65,7 +65,7 @@ pub(crate) fn outcome(status: BorrowedFd<'_>) -> io::Result<Option<OwnedFd>> {
     Ok(terminal)
 }
 
-/// Runs `prepare` and then executes `program`, in a process that is inside the container and still has all its powers.
+/// Runs `prepare` and executes `program`, in a process that has all its powers and is inside the container by then.
 pub(super) fn become_program(
     program: &Program,
     tty: bool,
@@ -82,8 +82,7 @@ pub(super) fn become_program(
 
 fn execute(program: &Program, tty: bool, rootless: bool, status: BorrowedFd<'_>) -> io::Result<Infallible> {
     let (name, arguments) = program.argv.split_first().ok_or_else(|| io::Error::other("no command is specified"))?;
-    // The runtime may have made this process a session's leader already.
-    let _ = process::setsid();
+    process::setsid()?;
     if tty {
         let terminal = open_terminal().context("cannot open a terminal")?;
         wire::send(status, &None::<String>, &[terminal.as_fd()])?;

@@ -14,7 +14,7 @@ use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags};
 
 use super::Launch;
 use super::user::Accounts;
-use crate::cgroup;
+use crate::cgroup::{self, Cgroup};
 use crate::protocol::{Bind, Failure, Plan};
 use crate::shim::setup::tmpfs;
 use crate::sys::{self, Context};
@@ -25,7 +25,7 @@ const HOST_PATHS: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc/altern
     /etc/group /etc/nsswitch.conf /etc/protocols /etc/services /etc/localtime /etc/os-release /etc/ssl/certs \
     /etc/pki/ca-trust /etc/pki/tls/certs /etc/ca-certificates/extracted";
 const ACCOUNTS_BYTES: u64 = 16 << 20;
-const ROOT: &str = "rootfs";
+pub(super) const ROOT: &str = "rootfs";
 
 /// A staged source and where the container sees it.
 pub(super) struct Staged {
@@ -47,7 +47,7 @@ pub(super) fn detached(source: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     Ok(mount::open_tree(source, "", flags | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)?)
 }
 
-pub(super) fn attach(tree: &OwnedFd, at: &Path) -> io::Result<()> {
+fn attach(tree: &OwnedFd, at: &Path) -> io::Result<()> {
     if tree::kind(tree)? == FileType::Directory { fs::create_dir_all(at) } else { File::create(at).map(drop) }?;
     mount::move_mount(tree, "", CWD, at, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).context(at.display())
 }
@@ -140,12 +140,21 @@ impl Stage {
             // Only the owner of a network namespace may mount a sysfs.
             binds.push(bind("/sys".into(), Path::new("/sys"), true));
         }
-        for branch in launch.cgroup.iter().flat_map(|cgroup| &cgroup.0) {
-            for name in branch.controllers.split(',') {
-                binds.push(bind(branch.dir.clone(), &Path::new(cgroup::MOUNT).join(name), !plan.privileged));
-            }
+        if let Some(cgroup) = launch.cgroup {
+            binds.push(bind(self.cgroup_view(cgroup)?, Path::new(cgroup::MOUNT), !plan.privileged));
         }
         Ok(binds)
+    }
+
+    /// A folder that holds the container's cgroup as the top of each hierarchy.
+    fn cgroup_view(&self, cgroup: &Cgroup) -> io::Result<PathBuf> {
+        let view = self.dir.join("cgroup");
+        for branch in &cgroup.0 {
+            for name in branch.controllers.split(',') {
+                attach(&detached(tree::handle(&branch.dir)?.as_fd())?, &view.join(name))?;
+            }
+        }
+        Ok(view)
     }
 
     fn add_machine(&mut self, hidden: &[PathBuf]) -> io::Result<()> {

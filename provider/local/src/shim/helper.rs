@@ -36,7 +36,8 @@ struct Report {
 
 pub(super) struct Helper {
     pub(super) pid: Pid,
-    report: OwnedFd,
+    /// Readable as soon as the job is done, which is well before the helper has ended.
+    pub(super) report: OwnedFd,
 }
 
 impl Helper {
@@ -61,7 +62,7 @@ impl Helper {
         Ok(Self { pid, report })
     }
 
-    /// What the helper said before it ended, or `None` if it was killed.
+    /// What the helper said, or `None` if it was killed.
     pub(super) fn result(&self) -> Option<Result<Launched, Failure>> {
         let (report, fds) = wire::receive::<Result<Report, Failure>>(&self.report).ok()??;
         let Report { pid, marks, stdin_once } = match report {

@@ -119,6 +119,8 @@ impl Shim {
         let mut buffer = vec![0; CHUNK_BYTES];
         while !(self.closing && self.containers.is_empty() && self.launching.is_empty()) {
             let ready = self.sleep(listener, &children)?;
+            let reported = self.launching.iter().zip(&ready[2 + self.callers.len()..]).find(|(_, ready)| **ready);
+            let reported = reported.map(|(launch, _)| launch.helper.pid);
             // Backwards, so that taking a caller out moves only those already seen.
             for index in (0..self.callers.len()).rev().filter(|index| ready[2 + index]) {
                 let caller = self.callers.swap_remove(index);
@@ -135,6 +137,12 @@ impl Shim {
                 let _ = rustix::io::read(&children, &mut [0u8; size_of::<libc::signalfd_siginfo>()]);
                 self.reap()?;
             }
+
+            if let Some(index) = self.launching.iter().position(|launch| Some(launch.helper.pid) == reported) {
+                let launch = self.launching.swap_remove(index);
+                let started = self.launched(launch)?;
+                self.catch_up(started)?;
+            }
             self.containers.iter_mut().for_each(|container| container.pump(&mut buffer));
             while let Some(index) = self.containers.iter().position(Container::finished) {
                 if let Container { attempt, exit: Some(exit), .. } = self.containers.swap_remove(index) {
@@ -145,7 +153,7 @@ impl Shim {
         Ok(())
     }
 
-    /// Waits for work. Returns which are ready of the listener, the children's signal and each caller, in that order.
+    /// Waits for work. Returns which are ready of the listener, the children's signal, each caller and each launch.
     fn sleep(&self, listener: &OwnedFd, children: &OwnedFd) -> io::Result<Vec<bool>> {
         let mut fds = vec![PollFd::new(listener, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
         fds.extend(self.callers.iter().map(|caller| match caller.awaits {
@@ -153,6 +161,7 @@ impl Shim {
             Awaits::Helper(_) | Awaits::Launch(..) => PollFd::new(children, PollFlags::empty()),
             _ => PollFd::new(&caller.socket, PollFlags::IN),
         }));
+        fds.extend(self.launching.iter().map(|launch| PollFd::new(&launch.helper.report, PollFlags::IN)));
         let (now, mut deadlines) = (Instant::now(), Vec::new());
         for container in &self.containers {
             for output in container.outputs.iter().filter(|output| !output.finished()) {
@@ -215,6 +224,11 @@ impl Shim {
             }
             None
         };
+        self.catch_up(started)
+    }
+
+    /// Handles the end of a process that has just been taken over, if it was reaped before.
+    fn catch_up(&mut self, started: Option<Pid>) -> io::Result<()> {
         match self.strays.iter().position(|(stray, _)| Some(*stray) == started) {
             Some(index) => {
                 let (pid, code) = self.strays.swap_remove(index);

@@ -81,6 +81,31 @@ pub(crate) async fn a_memory_limit_is_enforced_or_said_not_to_be(root: PathBuf) 
     assert_eq!(outcome, if is_root() { ("OOMKilled".into(), 0) } else { ("Completed".into(), 1) });
 }
 
+pub(crate) async fn the_kernels_files_and_the_machines_null_device_are_out_of_reach(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    let script = "stat -c %t,%T /proc/keys; ls -A /sys/firmware; [ -w /proc/sys/kernel/domainname ] || echo read-only; \
+        [ -w /sys/fs/cgroup ] || echo read-only; [ /proc/self/fd/0 -ef /dev/null ] && echo own";
+    assert_eq!(rig.output(sh("a", script, json!({}))).await, "1,3\nread-only\nread-only\nown\n");
+}
+
+pub(crate) async fn a_mount_that_fails_is_a_start_error(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    rig.sandbox.provide(&Volume::new("v", VolumeSource::Files(Vec::new()))).await.unwrap();
+    let (mut spec, mut mount) = (sh("a", "true", json!({})), Mount::default());
+    (mount.volume, mount.path) = ("v".into(), "/etc/hosts/beneath-a-file".into());
+    spec.mounts.push(mount);
+    rig.sandbox.start(&spec).await.unwrap_err();
+    assert_eq!(&*rig.sandbox.wait(&spec.attempt).await.unwrap().reason, "StartError");
+}
+
+pub(crate) async fn a_container_is_alone_in_its_cgroups(root: PathBuf) {
+    let rig = Rig::new(root, json!({})).await;
+    // On version 2 the container has a cgroup namespace, and mount flags alone guard devices.
+    let script = "cd /sys/fs/cgroup; if [ -e cgroup.procs ]; then exec cat cgroup.procs; fi; \
+        grep -q '^a' devices/devices.list && echo every device; exec sort -u */cgroup.procs";
+    assert_eq!(rig.output(sh("a", script, json!({}))).await, "1\n");
+}
+
 /// The null device is one that the device cgroup allows, so only the mount flags can be what refuses it.
 pub(crate) async fn a_device_that_a_container_makes_does_not_open(root: PathBuf) {
     let rig = Rig::new(root, json!({})).await;

@@ -67,6 +67,7 @@ fn main() -> ExitCode {
         isolation::a_containers_processes_end_with_it_where_pids_are_shared,
         isolation::a_debugger_sees_its_targets_processes,
         isolation::volumes_nest_and_stay_read_only,
+        isolation::a_mount_that_fails_is_a_start_error,
         isolation::sysctls_are_set_in_the_pod,
         isolation::a_memory_limit_is_enforced_or_said_not_to_be,
         streams::a_command_ends_when_its_client_goes,
@@ -78,6 +79,8 @@ fn main() -> ExitCode {
     if rig::is_root() {
         all.extend(trials![
             durability::a_full_disk_delays_starts_and_loses_no_exit,
+            isolation::the_kernels_files_and_the_machines_null_device_are_out_of_reach,
+            isolation::a_container_is_alone_in_its_cgroups,
             isolation::a_device_that_a_container_makes_does_not_open,
             isolation::a_pod_on_the_machines_pids_is_still_killed_with_its_shim
         ]);
