@@ -156,12 +156,14 @@ pub struct Volume {
     pub source: VolumeSource,
     /// The group that must own its content: the pod's `fsGroup`.
     pub group: Option<u32>,
+    /// Whether the top folder of [files](VolumeSource::Files) has the sticky bit, as a kubelet's has but for a ConfigMap.
+    pub sticky: bool,
 }
 
 impl Volume {
     /// A volume with no group.
     pub fn new(name: impl Into<String>, source: VolumeSource) -> Self {
-        Self { name: name.into(), source, group: None }
+        Self { name: name.into(), source, group: None, sticky: false }
     }
 }
 

@@ -11,17 +11,17 @@ use serde::{Deserialize, Serialize};
 #[non_exhaustive]
 pub struct Settings {
     /// Registries, as `host[:port]`, that speak HTTP without TLS. One on loopback needs no entry.
-    pub plain_http_registries: Vec<String>,
+    pub(crate) plain_http_registries: Vec<String>,
     /// PEM files of certificate authorities to trust beside the machine's own.
-    pub ca_files: Vec<PathBuf>,
+    pub(crate) ca_files: Vec<PathBuf>,
     /// By registry, the URLs of mirrors to try before it, in order.
-    pub mirrors: BTreeMap<String, Vec<String>>,
+    pub(crate) mirrors: BTreeMap<String, Vec<String>>,
     /// Unused images are collected once the file system is this full. 100 turns that off.
-    pub gc_high_threshold_percent: u8,
+    pub(crate) gc_high_threshold_percent: u8,
     /// Collection goes on until the file system is this full.
-    pub gc_low_threshold_percent: u8,
+    pub(crate) gc_low_threshold_percent: u8,
     /// An image that has not been used for this long is collected however much room there is.
-    pub gc_max_unused_seconds: Option<u64>,
+    pub(crate) gc_max_unused_seconds: Option<u64>,
 }
 
 /// The thresholds are the kubelet's.

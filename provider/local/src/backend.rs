@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 
 use crate::cgroup::Cgroup;
 use crate::cni::Cni;
+use crate::files::blocking;
 use crate::machine::{self, Machine};
 use crate::pod::Pod;
 use crate::protocol::{Reply, Request};
@@ -28,7 +29,7 @@ use crate::settings::{Network, Settings};
 use crate::spawner::Spawner;
 use crate::state::{self, PodDir, PodRecord};
 use crate::sys::Context;
-use crate::{blocking, logs, policy, streams};
+use crate::{logs, policy, streams};
 
 const COLLECT_EVERY: Duration = Duration::from_secs(300);
 /// A pod whose shim is slower than this is left out of a usage report.
@@ -179,7 +180,7 @@ impl Backend for Local {
             Ok(Some(record)) => PodRef { uid, ..record.pod },
             _ => PodRef { namespace: "unknown".into(), name: uid.as_str().into(), uid },
         };
-        blocking(move || node.uids().map(|uids| uids.into_iter().map(|uid| named(&node, uid)).collect())).await
+        blocking(move || Ok(node.uids()?.into_iter().map(|uid| named(&node, uid)).collect())).await
     }
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {
@@ -189,17 +190,17 @@ impl Backend for Local {
     async fn profile(&self) -> Result<NodeProfile> {
         self.collect_images_when_due();
         let node = self.node.clone();
-        blocking(move || node.machine.profile(&node.pods, node.settings.max_pods)).await
+        blocking(move || Ok(node.machine.profile(&node.pods, node.settings.max_pods)?)).await
     }
 
     async fn create_volume(&self, name: &str) -> Result<PathBuf> {
         let path = self.node.volume(name)?;
-        blocking(move || crate::volumes::scratch(&path, None).map(|()| path)).await
+        blocking(move || Ok(crate::volumes::scratch(&path, None).map(|()| path)?)).await
     }
 
     async fn delete_volume(&self, name: &str) -> Result<()> {
         let path = self.node.volume(name)?;
-        blocking(move || crate::tree::remove(&path)).await
+        blocking(move || Ok(crate::tree::remove(&path)?)).await
     }
 }
 
@@ -252,7 +253,7 @@ impl Access for Local {
         let node = self.node.clone();
         let mut report = UsageReport::default();
         let uids;
-        (report.node, uids) = blocking(move || Ok::<_, io::Error>((machine::usage()?, node.uids()?))).await?;
+        (report.node, uids) = blocking(move || Ok((machine::usage()?, node.uids()?))).await?;
         let of_pod = |uid: PodUid| async move {
             let answer = tokio::time::timeout(USAGE_PATIENCE, self.pod(&uid).ask(Request::Usage, &[])).await;
             match answer.ok()?.ok()??.reply {

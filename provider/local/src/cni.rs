@@ -5,7 +5,7 @@ mod plugin;
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,8 @@ use outrigger_contract::{Error, PodRef, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use network::Network;
+use self::network::Network;
+use crate::files::{blocking, unless_missing};
 
 const INTERFACE: &str = "eth0";
 const RECORD_VERSION: u32 = 1;
@@ -90,24 +91,17 @@ impl Cni {
 
     /// Undoes what `record` tells of, then deletes it. Pass `netns` while the namespace still exists.
     pub(crate) async fn del(&self, pod: &PodRef, record: &Path, netns: Option<&Path>) -> Result<()> {
-        let text = match tokio::fs::read(record).await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            text => text.map_err(|error| record_error(record, error))?,
-        };
+        let unusable = |error| record_error(record, error);
+        let Some(text) = unless_missing(tokio::fs::read(record).await).map_err(unusable)? else { return Ok(()) };
         let mut lines = text.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
-        let attachment = match lines.next() {
-            Some(first) => serde_json::from_slice(first).map_err(|error| record_error(record, error))?,
-            // A torn record may stand for an address, and plugins accept a DEL of what they never added.
-            None => self.attachment(pod, &[]),
-        };
-        if attachment.version != RECORD_VERSION {
+        let first: Value = lines.next().and_then(|line| serde_json::from_slice(line).ok()).unwrap_or_default();
+        if first["version"].as_u64() > Some(RECORD_VERSION.into()) {
             return Err(record_error(record, "a newer version of Outrigger wrote it"));
         }
+        // A torn or garbled record may stand for an address, and plugins accept a DEL of what they never added.
+        let attachment = serde_json::from_value(first).unwrap_or_else(|_| self.attachment(pod, &[]));
         attachment.del(netns, lines.next().and_then(|line| serde_json::from_slice(line).ok())).await?;
-        match tokio::fs::remove_file(record).await {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(record_error(record, error)),
-            _ => Ok(()),
-        }
+        unless_missing(tokio::fs::remove_file(record).await).map(drop).map_err(unusable)
     }
 }
 
@@ -165,12 +159,12 @@ fn addresses(result: &Value) -> Vec<IpAddr> {
 
 async fn append_line(record: &Path, value: Value, sync: bool) -> Result<()> {
     let path = record.to_owned();
-    let written = tokio::task::spawn_blocking(move || {
+    let written = blocking(move || {
         let mut file = std::fs::File::options().append(true).create(true).open(path)?;
         file.write_all(format!("{value}\n").as_bytes())?;
-        if sync { file.sync_all() } else { Ok(()) }
+        if sync { Ok(file.sync_all()?) } else { Ok(()) }
     });
-    written.await.map_err(io::Error::from).flatten().map_err(|error| record_error(record, error))
+    written.await.map_err(|error| record_error(record, error))
 }
 
 fn record_error(record: &Path, cause: impl std::fmt::Display) -> Error {

@@ -32,9 +32,15 @@ pub use examine::{Means, examine};
 pub use settings::{Network, Settings};
 pub use spawner::dispatch;
 
-/// Runs file system work off the async threads.
-async fn blocking<T: Send + 'static, E: Into<outrigger_contract::Error> + Send + 'static>(
-    work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> outrigger_contract::Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?.map_err(Into::into)
+/// File system work that the backend `slurm` does too.
+pub mod files {
+    pub use crate::tree::{remove as remove_tree, unless_missing};
+    pub use crate::volumes::host_path;
+
+    /// Runs file system work off the async threads.
+    pub async fn blocking<T: Send + 'static>(
+        work: impl FnOnce() -> outrigger_contract::Result<T> + Send + 'static,
+    ) -> outrigger_contract::Result<T> {
+        tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+    }
 }

@@ -148,13 +148,6 @@ pub(crate) mod pod_wide {
         Limits { requested_millis: requests.fold(0, u64::saturating_add).max(own.requested_millis), ..own }
     }
 
-    /// The size of an `emptyDir` in memory that names none: the pod's memory limit, if all of it has one.
-    pub(crate) fn memory_limit(pod: &PodSpec) -> Option<u64> {
-        let mut each = containers(pod).map(|container| limit(container.resources.as_ref(), "memory"));
-        limit(pod.resources.as_ref(), "memory")
-            .or_else(|| each.try_fold(0u64, |sum, bytes| Some(sum.saturating_add(bytes?))))
-    }
-
     /// The kubelet's ranking by quality of service, for when the machine runs out of memory.
     pub(super) fn oom_score(pod: &PodSpec, container: &Container, machine_bytes: u64) -> i32 {
         let amounts = containers(pod).flat_map(|container| {

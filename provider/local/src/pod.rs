@@ -16,11 +16,12 @@ use tokio::io::Interest;
 use tokio::time::timeout;
 
 use crate::backend::Node;
+use crate::files::blocking;
 use crate::procfs::Identity;
 use crate::protocol::{Envelope, Hello, Reply, Request, VERSION};
 use crate::state::{self, PodDir, PodRecord};
 use crate::wire::{self, Channel};
-use crate::{blocking, sys, tree};
+use crate::{sys, tree};
 
 /// How long killed processes may take to end before the attempt to clean up is given up, to be made again.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -168,7 +169,7 @@ impl Pod {
         }
         let recorded = state::read::<PodRecord>(&self.dir.record())?.and_then(|record| record.cgroup);
         let Some(cgroup) = recorded.or_else(|| self.node.cgroup_of(&self.uid)) else { return Ok(()) };
-        blocking(move || cgroup.destroy_pod(KILL_PATIENCE)).await
+        blocking(move || Ok(cgroup.destroy_pod(KILL_PATIENCE)?)).await
     }
 
     /// Ends the sandbox, if there is one, and frees its address. Needs the turn.
@@ -201,7 +202,7 @@ impl Pod {
             node.images.release(&uid)?;
             let layers = dir.attempts()?.into_iter().map(|id| dir.attempt(&id).layer());
             let folders: Vec<PathBuf> = layers.chain([dir.scratch()]).chain(all.then(|| dir.0.clone())).collect();
-            Ok::<_, Error>(folders.iter().try_for_each(|folder| tree::remove(folder))?)
+            Ok(folders.iter().try_for_each(|folder| tree::remove(folder))?)
         })
         .await
     }

@@ -16,13 +16,14 @@ use outrigger_contract::{
 };
 use parking_lot::Mutex;
 
+use crate::files::blocking;
 use crate::plan::{self, pod_wide};
 use crate::pod::{self, Pod, lost, unexpected};
 use crate::protocol::{Bind, Plan, Processes, Reply, Request, Setup};
 use crate::settings::Network;
 use crate::state::{self, PodRecord};
 use crate::sys::Context;
-use crate::{blocking, policy, tree, volumes, wire};
+use crate::{policy, tree, volumes, wire};
 
 pub(crate) struct LocalSandbox {
     pod: Arc<Pod>,
@@ -117,7 +118,7 @@ async fn create(pod: &Pod, sandbox: &SandboxSpec) -> Result<Vec<IpAddr>> {
     blocking(move || {
         fs::create_dir_all(&dir.0).context(dir.0.display())?;
         state::write(&dir.record(), &record)?;
-        record.cgroup.map_or(Ok(()), |cgroup| cgroup.create_pod(limits))
+        Ok(record.cgroup.map_or(Ok(()), |cgroup| cgroup.create_pod(limits))?)
     })
     .await?;
 
@@ -152,29 +153,28 @@ impl Sandbox for LocalSandbox {
     async fn provide(&self, volume: &Volume) -> Result<()> {
         check_name(&volume.name)?;
         let rootless = self.pod.node.machine.rootless;
-        let (name, group) = (&volume.name, volume.group.filter(|_| !rootless));
+        let (name, group, sticky) = (&volume.name, volume.group.filter(|_| !rootless), volume.sticky);
         let in_memory = |own, bytes| self.pod.fetch(Request::Volume { name: name.clone(), own, bytes });
         let path = match volume.source.clone() {
             VolumeSource::Files(mut files) => {
                 files.iter_mut().for_each(|file| file.owner = file.owner.filter(|_| !rootless));
                 let folder = in_memory(false, None).await?;
-                blocking(move || volumes::files(&tree::path_of(&folder), &files, group)).await?;
+                blocking(move || Ok(volumes::files(&tree::path_of(&folder), &files, group, sticky)?)).await?;
                 self.pod.dir.memory_volume(name)
             }
             VolumeSource::Scratch { memory: true, limit_bytes } => {
-                let limits = [limit_bytes, pod_wide::memory_limit(&spec_of(&self.manifest))];
-                let folder = in_memory(true, limits.into_iter().flatten().filter(|bytes| *bytes > 0).min()).await?;
-                blocking(move || volumes::share(&tree::path_of(&folder), group)).await?;
+                let folder = in_memory(true, limit_bytes).await?;
+                blocking(move || Ok(volumes::share(&tree::path_of(&folder), group)?)).await?;
                 self.pod.dir.memory_volume(name)
             }
             VolumeSource::Scratch { .. } => {
                 let path = self.pod.dir.scratch().join(name);
-                blocking(move || volumes::scratch(&path, group).map(|()| path)).await?
+                blocking(move || Ok(volumes::scratch(&path, group).map(|()| path)?)).await?
             }
             VolumeSource::HostPath { path, kind } => {
-                blocking(move || volumes::host_path(&path, &kind).map(|()| path)).await?
+                blocking(move || Ok(volumes::host_path(&path, &kind).map(|()| path)?)).await?
             }
-            VolumeSource::Claim(path) => blocking(move || volumes::share(&path, group).map(|()| path)).await?,
+            VolumeSource::Claim(path) => blocking(move || Ok(volumes::share(&path, group).map(|()| path)?)).await?,
             _ => return Err(Error::unsupported("this kind of volume")),
         };
         self.volumes.lock().insert(name.clone(), path);

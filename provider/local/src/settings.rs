@@ -31,23 +31,23 @@ pub struct Settings {
     /// The folder whose first CNI configuration is used.
     pub cni_conf_dir: PathBuf,
     /// The folder of the CNI plugins.
-    pub cni_bin_dir: PathBuf,
+    pub(crate) cni_bin_dir: PathBuf,
     /// Whether pods may mount any path of the machine.
-    pub allow_host_path: bool,
+    pub(crate) allow_host_path: bool,
     /// Whether pods may use the machine's network where they would have their own.
-    pub allow_host_network: bool,
+    pub(crate) allow_host_network: bool,
     /// Whether containers may be privileged, which gives them the machine.
-    pub allow_privileged: bool,
+    pub(crate) allow_privileged: bool,
     /// Whether pods may see and signal the machine's processes.
     #[serde(rename = "allowHostPID")]
-    pub allow_host_pid: bool,
+    pub(crate) allow_host_pid: bool,
     /// Whether pods may use the machine's shared memory and message queues.
     #[serde(rename = "allowHostIPC")]
-    pub allow_host_ipc: bool,
+    pub(crate) allow_host_ipc: bool,
     /// Whether pods may run the machine's own programs, as `image: host`.
     pub allow_host_image: bool,
     /// The node's capacity in pods.
-    pub max_pods: u32,
+    pub(crate) max_pods: u32,
     /// Where images are kept, if not in the root folder. Several nodes of one user may share it.
     pub image_dir: Option<PathBuf>,
     /// The size at which a container's log goes on in a new file, as a quantity.

@@ -13,7 +13,8 @@ use crate::sys::Context;
 /// How many folders deep a walk goes, each with a descriptor and a stack frame.
 const DEPTH: usize = 128;
 
-pub(crate) fn unless_missing<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
+/// Turns "not found" into `None`.
+pub fn unless_missing<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
     match result.map_err(Into::into) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
@@ -98,7 +99,7 @@ fn unlock(parent: impl AsFd, name: impl rustix::path::Arg) -> io::Result<OwnedFd
 }
 
 /// Deletes a folder, if there is one, however deep it is and whatever its modes are.
-pub(crate) fn remove(path: &Path) -> io::Result<()> {
+pub fn remove(path: &Path) -> io::Result<()> {
     let remove = || {
         let Some(top) = unless_missing(unlock(CWD, path))? else { return Ok(()) };
         while empty(top.as_fd(), top.as_fd(), 0)? {}

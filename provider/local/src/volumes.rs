@@ -24,9 +24,9 @@ pub(crate) fn scratch(path: &Path, group: Option<u32>) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn files(path: &Path, files: &[VolumeFile], group: Option<u32>) -> io::Result<()> {
+pub(crate) fn files(path: &Path, files: &[VolumeFile], group: Option<u32>, sticky: bool) -> io::Result<()> {
     if fs::metadata(path)?.mode() & 0o777 != 0o777 {
-        fs::set_permissions(path, Permissions::from_mode(0o777))?;
+        fs::set_permissions(path, Permissions::from_mode(if sticky { 0o1777 } else { 0o777 }))?;
     }
     outrigger_engine::write_files(path, files, group)
 }
@@ -41,7 +41,7 @@ pub(crate) fn share(path: &Path, group: Option<u32>) -> io::Result<()> {
 }
 
 /// Checks a `hostPath` against its `type`, and creates it where that says so.
-pub(crate) fn host_path(path: &Path, kind: &str) -> io::Result<()> {
+pub fn host_path(path: &Path, kind: &str) -> io::Result<()> {
     if !path.exists() {
         match kind {
             // With no type, a container runtime makes what is missing.
@@ -80,6 +80,18 @@ mod tests {
         host_path(&file, "FileOrCreate").unwrap();
         assert!(host_path(&file, "DirectoryOrCreate").is_err() && host_path(&folder, "File").is_err());
         host_path(Path::new("/dev/null"), "CharDevice").unwrap();
+    }
+
+    #[test]
+    fn the_top_of_a_volume_of_files_has_the_kubelets_mode() {
+        let group = Some(rustix::process::getegid().as_raw());
+        for (group, sticky, mode) in [(None, false, 0o777), (None, true, 0o1777), (group, true, 0o3777)] {
+            let top = tempfile::tempdir().unwrap();
+            for version in ["1", "2"] {
+                files(top.path(), &[VolumeFile::new("f", 0o644, version)], group, sticky).unwrap();
+                assert_eq!(top.path().metadata().unwrap().mode() & 0o7777, mode);
+            }
+        }
     }
 
     #[test]

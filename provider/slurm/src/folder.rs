@@ -17,6 +17,8 @@ use serde::{Deserialize, Serialize};
 use crate::AtPath;
 use crate::inputs::Answers;
 
+/// The folder of `workDir` that holds a folder of pods for each node. Its name is the version of their format.
+pub(crate) const PODS: &str = "v1";
 /// A [`PodRef`](outrigger_contract::PodRef). Stays until the pod is removed.
 pub(crate) const POD: &str = "pod.json";
 /// An [`Order`]. Goes when the pod ends, as it holds the secrets.
@@ -172,20 +174,6 @@ impl PodFolder {
         let claim = claim.map(|text| text.to_string_lossy().parse().map_or(Claim::Withdrawn, Claim::Job));
         Ok(Record { submission, claim, status })
     }
-}
-
-/// Deletes a tree, even where a container has closed folders to their owner.
-pub(crate) fn remove_tree(root: &Path) -> Result<()> {
-    if fs::remove_dir_all(root).if_present(root).is_ok() {
-        return Ok(());
-    }
-    let mut folders = vec![root.to_owned()];
-    while let Some(folder) = folders.pop() {
-        let _ = fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o700));
-        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-        folders.extend(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()));
-    }
-    fs::remove_dir_all(root).if_present(root).map(drop)
 }
 
 #[cfg(test)]

@@ -23,9 +23,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use outrigger_contract::{Error, Result};
+use outrigger_local::files::{blocking, unless_missing};
 
 pub use self::node::{Slurm, examine};
-pub use self::settings::{ContainerRuntime, Gres, Settings, SiteFolder, Ssh};
+pub use self::settings::Settings;
 
 /// The first argument that selects each mode.
 mod mode {
@@ -70,11 +71,6 @@ fn run(work: impl Future<Output = Result<()>>) -> ExitCode {
     )
 }
 
-/// Runs file system work off the async threads.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
-}
-
 trait AtPath<T>: Sized {
     /// Names the path in the error.
     fn at(self, path: &Path) -> Result<T>;
@@ -89,10 +85,7 @@ impl<T> AtPath<T> for std::io::Result<T> {
     }
 
     fn if_present(self, path: &Path) -> Result<Option<T>> {
-        match self {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-            other => other.at(path).map(Some),
-        }
+        unless_missing(self).at(path)
     }
 }
 

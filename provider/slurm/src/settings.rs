@@ -14,66 +14,64 @@ use crate::job;
 #[non_exhaustive]
 pub struct Settings {
     /// A folder that the login host and all compute nodes see at this absolute path. Required.
-    pub work_dir: PathBuf,
+    pub(crate) work_dir: PathBuf,
     /// How to reach the login host, unless the node runs on it.
-    pub ssh: Option<Ssh>,
+    pub(crate) ssh: Option<Ssh>,
     /// A build of this program for the cluster's machines, if the node's own does not run there.
-    pub agent_binary: Option<PathBuf>,
+    pub(crate) agent_binary: Option<PathBuf>,
     /// What runs the containers.
-    pub runtime: ContainerRuntime,
+    pub(crate) runtime: ContainerRuntime,
     /// Shell commands that each job runs first, such as `module load apptainer`.
-    pub job_setup: String,
+    pub(crate) job_setup: String,
     /// A folder on each compute node's own disk, if not the job's `TMPDIR` or `/tmp`.
-    pub scratch_dir: Option<PathBuf>,
+    pub(crate) scratch_dir: Option<PathBuf>,
     /// By name, the value of `partition`, `account`, `qos`, `constraint`, `reservation` and `time` for every job.
-    pub sbatch: BTreeMap<String, String>,
+    pub(crate) sbatch: BTreeMap<String, String>,
     /// Those of the same names that a pod may set with an annotation.
-    pub allowed_annotations: Vec<String>,
+    pub(crate) allowed_annotations: Vec<String>,
     /// By the name of a Kubernetes resource, the GRES that it stands for.
-    pub gres: BTreeMap<String, Gres>,
+    pub(crate) gres: BTreeMap<String, Gres>,
     /// The folders that pods may mount with `hostPath`, and that the image `host` sees.
-    pub site_folders: Vec<SiteFolder>,
+    pub(crate) site_folders: Vec<SiteFolder>,
     /// Whether pods may mount any path of the compute node.
-    pub allow_host_path: bool,
+    pub(crate) allow_host_path: bool,
     /// Whether pods may use the compute node's network where they would have their own.
-    pub allow_host_network: bool,
+    pub(crate) allow_host_network: bool,
     /// Whether pods may run the site's own programs, as `image: host`.
-    pub allow_host_image: bool,
+    pub(crate) allow_host_image: bool,
     /// The network that pods get: `host` or `none`.
-    pub network: outrigger_local::Network,
+    pub(crate) network: outrigger_local::Network,
     /// The node's capacity as a multiple of the cluster's. What is above 1 can wait in Slurm's queue.
-    pub queue_factor: f64,
+    pub(crate) queue_factor: f64,
     /// The most pods, queued and running together.
-    pub max_pods: u32,
+    pub(crate) max_pods: u32,
     /// The most calls of `sbatch` in a second.
-    pub submissions_per_second: f64,
+    pub(crate) submissions_per_second: f64,
     /// The pause between two calls of `squeue`.
-    pub poll_seconds: f64,
+    pub(crate) poll_seconds: f64,
     /// The size at which a container's log goes on in a new file, as a quantity.
-    pub container_log_max_size: String,
+    pub(crate) container_log_max_size: String,
     /// How many files of a container's log are kept.
-    pub container_log_max_files: u32,
+    pub(crate) container_log_max_files: u32,
     /// Registries and the collection of unused images. Paths are the cluster's.
-    pub images: outrigger_image::Settings,
+    pub(crate) images: outrigger_image::Settings,
 }
 
 /// The way to the login host.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Ssh {
+pub(crate) struct Ssh {
     /// `host`, `user@host` or a name from ssh's configuration.
-    pub destination: String,
+    pub(crate) destination: String,
     /// More arguments for `ssh`.
     #[serde(default)]
-    pub args: Vec<String>,
+    pub(crate) args: Vec<String>,
 }
 
 /// What runs the containers inside a job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub enum ContainerRuntime {
+pub(crate) enum ContainerRuntime {
     /// That of the backend `local`. Needs user namespaces, and `runc` or `crun`.
     #[default]
     Local,
@@ -84,30 +82,28 @@ pub enum ContainerRuntime {
 /// A generic resource of Slurm, and what a container that asks for it gets.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Gres {
+pub(crate) struct Gres {
     /// Slurm's name for it, with or without a type: `gpu`, `gpu:a100`.
-    pub name: String,
+    pub(crate) name: String,
     /// The job's variables to pass on.
-    pub variables: Vec<String>,
+    pub(crate) variables: Vec<String>,
     /// Device files, each a path that may end in `*`.
-    pub devices: Vec<PathBuf>,
+    pub(crate) devices: Vec<PathBuf>,
     /// How the names of the driver's libraries begin.
-    pub libraries: Vec<String>,
+    pub(crate) libraries: Vec<String>,
     /// The driver's programs on the job's `PATH`.
-    pub programs: Vec<String>,
+    pub(crate) programs: Vec<String>,
 }
 
 /// A folder of the cluster that pods may use.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-#[non_exhaustive]
-pub struct SiteFolder {
+pub(crate) struct SiteFolder {
     /// Its absolute path.
-    pub path: PathBuf,
+    pub(crate) path: PathBuf,
     /// Whether every mount of it is read-only.
     #[serde(default)]
-    pub read_only: bool,
+    pub(crate) read_only: bool,
 }
 
 impl Default for Settings {

@@ -130,6 +130,13 @@ fn volume(mut spec: Value, mut main: Value, mut source: Value) -> Result<Volume>
     volume
 }
 
+#[test]
+fn of_the_volumes_of_files_only_a_config_map_is_not_sticky() {
+    let absent = json!({"name": "absent", "secretName": "absent", "optional": true});
+    let sticky = |kind: &str| volume(json!({}), json!({}), json!({kind: absent})).unwrap().sticky;
+    assert_eq!(["secret", "projected", "downwardAPI", "configMap"].map(sticky), [true, true, true, false]);
+}
+
 fn listing(spec: Value, source: Value) -> Vec<String> {
     let VolumeSource::Files(files) = volume(spec, json!({}), source).unwrap().source else { panic!("no files") };
     let owner = |owner: Option<u32>| owner.map(|owner| format!("@{owner}")).unwrap_or_default();

@@ -58,6 +58,7 @@ async fn resolve(pod: &Pod, volume: &k8s::Volume, inputs: &dyn Inputs) -> Result
     let is_the_machines = matches!(source, VolumeSource::HostPath { .. });
     let mut resolved = Volume::new(volume.name.as_str(), source);
     resolved.group = fs_group(pod).filter(|_| !is_the_machines && !is_read_only_claim(volume));
+    resolved.sticky = volume.secret.is_some() || volume.projected.is_some() || volume.downward_api.is_some();
     Ok(resolved)
 }
 

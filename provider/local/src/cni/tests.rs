@@ -104,6 +104,21 @@ async fn a_torn_record_and_an_earlier_attachment_are_both_undone() {
     assert_eq!(verbs, ["DEL /ns", "ADD /ns", "DEL /ns", "ADD /ns"]);
 }
 
+#[tokio::test]
+async fn a_garbled_record_is_undone_and_a_newer_one_is_kept() {
+    let fixture = Fixture::new("");
+    let garbled: [&[u8]; 3] = [b"\0\0\xff\n{}\n", b"[1]\n", b"{\"version\":1}\n"];
+    for text in garbled {
+        fs::write(&fixture.record, text).unwrap();
+        fixture.cni.del(&pod(), &fixture.record, None).await.unwrap();
+        assert!(!fixture.record.exists());
+    }
+    fs::write(&fixture.record, "{\"version\":2}\n").unwrap();
+    let error = fixture.cni.del(&pod(), &fixture.record, None).await.unwrap_err().to_string();
+    assert!(error.contains("a newer version") && fixture.record.exists(), "{error}");
+    assert_eq!(fixture.read("calls"), "second DEL\nfirst DEL\n".repeat(garbled.len()));
+}
+
 #[test]
 fn a_configuration_that_cannot_work_is_refused_with_the_reason() {
     let folder = tempfile::tempdir().unwrap();

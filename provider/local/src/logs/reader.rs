@@ -13,6 +13,7 @@ use outrigger_contract::{Error, LogBatches, LogRecord, LogRequest, Result};
 use super::line::Decoder;
 use super::watch::Changes;
 use super::{generations, rotated_path};
+use crate::tree::unless_missing;
 
 /// The most that is read ahead of the consumer.
 const CHUNK_BYTES: u64 = 256 * 1024;
@@ -69,7 +70,7 @@ struct Part {
 
 impl Part {
     fn open(path: &Path) -> io::Result<Option<Self>> {
-        let Some(file) = if_present(File::open(path))? else { return Ok(None) };
+        let Some(file) = unless_missing(File::open(path))? else { return Ok(None) };
         let metadata = file.metadata()?;
         Ok(Some(Self { file, inode: metadata.ino(), size: metadata.len() }))
     }
@@ -97,19 +98,12 @@ impl Part {
     }
 }
 
-fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
-}
-
 /// The log's files, oldest first and with no gap.
 fn open_parts(path: &Path) -> io::Result<VecDeque<Part>> {
     // Opened first: if it is rotated meanwhile it shows up in the list, and marks where to stop.
     let current = Part::open(path)?;
     let mut parts = VecDeque::new();
-    for generation in if_present(generations(path))?.unwrap_or_default() {
+    for generation in unless_missing(generations(path))?.unwrap_or_default() {
         match Part::open(&rotated_path(path, generation))? {
             Some(part) if current.as_ref().is_some_and(|current| current.inode == part.inode) => break,
             part => parts.extend(part),
@@ -169,7 +163,7 @@ impl Cursor {
     /// Looks for newer files, and only then at the size of the present one, which is final once it has a successor.
     fn refresh(&mut self) -> io::Result<()> {
         let held = self.parts.back().map(|part| part.inode);
-        if self.parts.len() <= 1 && if_present(self.path.metadata())?.is_none_or(|now| Some(now.ino()) != held) {
+        if self.parts.len() <= 1 && unless_missing(self.path.metadata())?.is_none_or(|now| Some(now.ino()) != held) {
             let mut found = open_parts(&self.path)?;
             let known = found.iter().position(|part| Some(part.inode) == held).map_or(0, |index| index + 1);
             self.parts.extend(found.drain(known..));

@@ -7,6 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::time::Duration;
 
 use outrigger_contract::{Error, Result};
+use outrigger_local::files::remove_tree;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -49,7 +50,7 @@ pub(crate) async fn keep(pod: PodFolder) -> Result<()> {
     };
     let status = supervise.await;
     kill_the_rest();
-    folder::remove_tree(&scratch)?;
+    remove_tree(&scratch)?;
     let status = status?;
     if status.success() { Ok(()) } else { Err(Error::retry(format!("the agent ended with {status}"))) }
 }

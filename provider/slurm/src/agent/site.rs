@@ -18,11 +18,12 @@ use outrigger_contract::{
     Streams, Support, UsageReport, Volume, VolumeSource,
 };
 use outrigger_local::Local;
+use outrigger_local::files::remove_tree;
 use parking_lot::Mutex;
 
 use super::equipment::Equipment;
 use crate::apptainer::Apptainer;
-use crate::folder::{self, PodFolder};
+use crate::folder::PodFolder;
 use crate::settings::{ContainerRuntime, JobSettings};
 use crate::{blocking, logs};
 
@@ -74,7 +75,7 @@ impl Site {
         let (pod, id, settings) = (self.pod.clone(), attempt.clone(), self.settings.clone());
         let mut writer = blocking(move || {
             if let Some(number) = id.number.checked_sub(2) {
-                let _ = folder::remove_tree(&pod.log(&AttemptId { number, ..id.clone() }));
+                let _ = remove_tree(&pod.log(&AttemptId { number, ..id.clone() }));
             }
             Ok(logs::Writer::new(pod.log(&id), settings.log_file_bytes, settings.log_files))
         })

@@ -17,13 +17,14 @@ use outrigger_contract::{
     Usage, UsageReport, Volume, VolumeSource,
 };
 use outrigger_image::Store;
+use outrigger_local::files::{host_path, remove_tree};
 use parking_lot::Mutex;
 use rustix::process::{Signal as Number, kill_process};
 
 use self::container::Container;
 use self::invocation::Invocation;
 use crate::settings::JobSettings;
-use crate::{AtPath, blocking, folder, processes};
+use crate::{AtPath, blocking, processes};
 
 /// The file of an attempt's folder that takes its termination message.
 const MESSAGE: &str = "termination-log";
@@ -209,8 +210,8 @@ impl Sandbox for Pod {
                     .map(|()| own)
             }
             VolumeSource::Scratch { .. } => fs::create_dir_all(&own).at(&own).map(|()| own),
-            VolumeSource::HostPath { path, kind } => root::host_path(&path, &kind).map(|()| path),
-            VolumeSource::Claim(path) => root::host_path(&path, "Directory").map(|()| path),
+            VolumeSource::HostPath { path, kind } => Ok(host_path(&path, &kind).map(|()| path)?),
+            VolumeSource::Claim(path) => Ok(host_path(&path, "Directory").map(|()| path)?),
             _ => Err(Error::unsupported("this kind of volume")),
         })
         .await?;
@@ -229,7 +230,7 @@ impl Sandbox for Pod {
         let (invocation, signal) = blocking(move || {
             let checkout =
                 (&*wanted.image.id != Image::HOST).then(|| images.checkout(&wanted.image.id, &pod)).transpose()?;
-            folder::remove_tree(&home)?;
+            remove_tree(&home)?;
             let layers = checkout.as_ref().map(|checkout| checkout.layers.as_slice());
             let invocation = Invocation::prepare(&home, &wanted, &hostname, layers, &volumes)?;
             Ok((invocation, stop_signal(checkout.and_then(|checkout| checkout.stop_signal).as_deref())))

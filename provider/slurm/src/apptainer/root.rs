@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use outrigger_contract::{Error, Result};
@@ -82,26 +82,6 @@ pub(super) fn make_mount_point(at: &Path, source: &Path) -> Result<()> {
         _ => fs::create_dir_all(at),
     }
     .at(at)
-}
-
-/// Checks a `hostPath` against its `type`, and creates it where that says so.
-pub(super) fn host_path(path: &Path, kind: &str) -> Result<()> {
-    if !path.exists() && matches!(kind, "" | "DirectoryOrCreate") {
-        fs::create_dir_all(path).at(path)?;
-    } else if !path.exists() && kind == "FileOrCreate" {
-        File::create(path).at(path)?;
-    }
-    let found = fs::metadata(path).at(path)?.file_type();
-    let kinds = [
-        ("", true),
-        ("Directory", found.is_dir()),
-        ("File", found.is_file()),
-        ("Socket", found.is_socket()),
-        ("CharDevice", found.is_char_device()),
-        ("BlockDevice", found.is_block_device()),
-    ];
-    let wrong = || Error::retry(format!("hostPath type check failed: {} is not a {kind}", path.display()));
-    kinds.contains(&(kind.trim_end_matches("OrCreate"), true)).then_some(()).ok_or_else(wrong)
 }
 
 #[cfg(test)]

@@ -12,10 +12,8 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWri
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
+use crate::folder::PODS;
 use crate::{AtPath, Settings, mode, quoted, relay, wire};
-
-/// The folder of `workDir` that holds the pods. Its name is the version of their format.
-pub(super) const PODS: &str = "v1";
 
 pub(super) const LOGIN_PATIENCE: Duration = Duration::from_secs(120);
 const COPY_PATIENCE: Duration = Duration::from_secs(900);

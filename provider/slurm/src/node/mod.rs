@@ -195,7 +195,7 @@ impl Backend for Slurm {
     async fn recover(&self, node: &NodeIdentity) -> Result<Vec<PodRef>> {
         let plain = |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c), "_");
         let name = format!("{}@{}", plain(&node.node), plain(&node.cluster));
-        let home = self.home.get_or_init(|| self.cluster.settings.work_dir.join(install::PODS).join(name));
+        let home = self.home.get_or_init(|| self.cluster.settings.work_dir.join(crate::folder::PODS).join(name));
         self.cluster.link.call(Request::Inventory(home.clone())).await
     }
 

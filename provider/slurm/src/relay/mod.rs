@@ -4,6 +4,7 @@
 //! [`Request`] and its answers.
 
 mod commands;
+mod programs;
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -20,6 +21,7 @@ use http_body_util::Empty;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use outrigger_contract::{AttemptId, ContainerUsage, Error, LogRequest, PodRef, PodUid, PodUsage, Result, Timestamp};
 use outrigger_image::Store;
+use outrigger_local::files::remove_tree;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
@@ -120,16 +122,18 @@ pub(crate) async fn run() -> Result<()> {
         });
         std::future::ready(Ok::<_, Infallible>(http::Response::new(Empty::<Bytes>::new())))
     });
-    hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+    let serve = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
         .max_concurrent_streams(MOST_STREAMS)
         .max_pending_accept_reset_streams(MOST_STREAMS as usize)
         .max_local_error_reset_streams(None)
         .max_frame_size(wire::PIPE_BYTES as u32)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .serve_connection(TokioIo::new(tokio::io::join(tokio::io::stdin(), output)), service)
-        .await
-        .map_err(wire::broken)
+        .serve_connection(TokioIo::new(tokio::io::join(tokio::io::stdin(), output)), service);
+    tokio::select! {
+        served = serve => served.map_err(wire::broken),
+        error = programs::tend() => Err(error),
+    }
 }
 
 /// Resolves when the node has closed a stream on which it has no more to say.
@@ -180,13 +184,14 @@ impl Relay {
             Request::Submit(pod, batch) => reply(channel, submit(pod, *batch).await?).await,
             Request::Withdraw(pod) => reply(channel, blocking(move || withdraw(&pod)).await?).await,
             Request::MakeVolume(path) => reply(channel, blocking(move || folder::make_private(&path)).await?).await,
-            Request::DeleteVolume(path) => reply(channel, blocking(move || folder::remove_tree(&path)).await?).await,
+            Request::DeleteVolume(path) => reply(channel, blocking(move || Ok(remove_tree(&path)?)).await?).await,
             Request::Output(pod) => reply(channel, blocking(move || output_tail(&pod)).await?).await,
             Request::Close(pod) => reply(channel, blocking(move || pod.delete(folder::ORDER)).await?).await,
             Request::Delete(pod, uid, settings) => {
                 // A store that does not open has given the pod no image.
                 let images = self.images(&settings).ok();
-                let delete = move || images.map_or(Ok(()), |it| it.release(&uid)).and(folder::remove_tree(&pod.0));
+                let delete =
+                    move || images.map_or(Ok(()), |it| it.release(&uid)).and(remove_tree(&pod.0).map_err(Error::from));
                 reply(channel, blocking(delete).await?).await
             }
             Request::Logs(pod, attempt, request) => {
@@ -284,7 +289,7 @@ async fn submit(pod: PodFolder, batch: Batch) -> Result<Submitted> {
         let link = noting.path(folder::AGENT);
         if fs::symlink_metadata(&link).if_present(&link)?.is_none() {
             noting.write(folder::SETTINGS, &settings)?;
-            symlink(std::env::current_exe()?, &link).at(&link)?;
+            symlink(programs::own()?, &link).at(&link)?;
         }
         let before: Option<Submission> = noting.read(folder::SUBMISSION)?;
         noting
