@@ -20,10 +20,11 @@ impl Throttle {
         Self { interval, depth: interval * burst.into(), full_at: Mutex::new(Instant::now()) }
     }
 
-    /// A late lease would get the node's pods evicted, and a watch is one request for minutes.
+    /// A late lease would get the node's pods evicted, a late read of its Node a pod refused, and a watch is one request
+    /// for minutes.
     pub(crate) fn spares(uri: &http::Uri) -> bool {
         let is_watch = uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
-        is_watch || uri.path().starts_with("/apis/coordination.k8s.io/")
+        is_watch || ["/apis/coordination.k8s.io/", "/api/v1/nodes/"].iter().any(|start| uri.path().starts_with(start))
     }
 
     pub(crate) async fn pass(&self) {
@@ -56,10 +57,11 @@ mod tests {
     }
 
     #[test]
-    fn only_leases_and_watches_are_spared() {
+    fn only_leases_nodes_and_watches_are_spared() {
         let spares = |uri: &str| Throttle::spares(&uri.parse().unwrap());
         assert!(spares("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/n?"));
         assert!(spares("/api/v1/pods?&watch=true&timeoutSeconds=290"));
+        assert!(spares("/api/v1/nodes/n"));
         assert!(!spares("/api/v1/namespaces/n/pods/p/status?"));
     }
 }

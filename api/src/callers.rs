@@ -1,11 +1,13 @@
 //! Who is calling, and whether they may.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{Method, StatusCode};
 use outrigger_contract::{Result, async_trait};
+use percent_encoding::percent_decode_str;
 use tracing::{debug, warn};
 
 use crate::limits;
@@ -86,9 +88,11 @@ pub(crate) async fn admit(
 }
 
 /// The namespace and name of the pod that a path leads into.
-pub(crate) fn pod_in(path: &str) -> Option<(&str, &str)> {
+pub(crate) fn pod_in(path: &str) -> Option<(Cow<'_, str>, Cow<'_, str>)> {
     let mut parts = path.split('/').skip(1);
     let is_of_pod = matches!(parts.next()?, "containerLogs" | "exec" | "attach" | "portForward" | "run");
+    // As the handlers will.
+    let mut parts = parts.map(|part| percent_decode_str(part).decode_utf8_lossy());
     parts.next().zip(parts.next()).filter(|_| is_of_pod)
 }
 
@@ -132,6 +136,12 @@ mod tests {
                 assert_eq!(rights_needed(&method, path), ("create", &["proxy"][..]), "{method} {path}");
             }
         }
+    }
+
+    #[test]
+    fn a_pod_is_found_in_a_path_however_it_is_spelt() {
+        assert_eq!(pod_in("/exec/%6e/%70/c"), Some(("n".into(), "p".into())));
+        assert_eq!(pod_in("/stats/n/p"), None);
     }
 
     #[test]

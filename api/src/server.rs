@@ -144,7 +144,7 @@ impl Gate {
     pub(crate) async fn answer(&self, peer: &Arc<Peer>, request: Request) -> Response {
         let Server { node, reviewer, tls, .. } = &self.server;
         let (mut head, body) = request.into_parts();
-        let own = callers::pod_in(head.uri.path()).and_then(|(namespace, name)| node.node_of(namespace, name));
+        let own = callers::pod_in(head.uri.path()).and_then(|(namespace, name)| node.node_of(&namespace, &name));
         let asked = own.as_deref().unwrap_or(node.name());
         if let Err(refusal) = callers::admit(&**reviewer, asked, tls.identify(&peer.certificates), &head).await {
             return refusal.with_header(CONNECTION, "close").into_response();

@@ -25,7 +25,7 @@ pub(crate) struct NodeOptions {
     /// How to reach the API server [default: $KUBECONFIG, ~/.kube/config, or the service account of the pod that this runs in]
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
-    /// Requests a second to the API server, leases and watches aside; 0 is no limit.
+    /// Requests a second to the API server, its leases, Nodes and watches aside; 0 is no limit.
     #[arg(long, value_name = "N", default_value_t = 0.0, value_parser = rate)]
     kube_api_qps: f64,
     /// How many requests may go at once under --kube-api-qps.

@@ -250,7 +250,7 @@ impl State {
             None => states.all(|state| matches!(state, (ContainerState::Waiting(None), None))),
             Some(_) => !states.any(|(state, _)| matches!(state, ContainerState::Running { .. })),
         };
-        is_passing && !self.report.finished && self.fault().is_none()
+        is_passing && !self.report.finished && self.fault().is_none() && self.steering().wait.is_none()
     }
 
     fn replace_report(&mut self, mut report: PodReport, host_ips: &[IpAddr]) {

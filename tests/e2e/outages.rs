@@ -215,9 +215,11 @@ async fn the_lease_goes_first() -> Result<()> {
         try_join_all(names.map(|name| stage.exit(name, 0))).await?;
 
         let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
-        let watch = http::Request::get(format!("{leases}?watch=true&fieldSelector=metadata.name={}", node.name));
+        let only_it = format!("{leases}?fieldSelector=metadata.name={}", node.name);
+        let since = revision(&c.get(&only_it).await?)?;
+        let watch = http::Request::get(format!("{only_it}&watch=true&resourceVersion={since}"));
         let mut versions = Box::pin(c.client.request_stream(watch.body(Vec::new())?).await?.lines());
-        within("the stale Lease", versions.next()).await?;
+
         link.mend();
         let renewal = within("a renewal", versions.next()).await?.context("the watch ended")??;
         let renewal = revision(&serde_json::from_str::<Value>(&renewal)?["object"])?;

@@ -4,8 +4,11 @@
 //! relocated data. Forked from one small process, shims share those pages and start at once.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::process::{ExitCode, Stdio};
+
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::mount::{OpenTreeFlags, open_tree};
 
 use crate::protocol::Setup;
 use crate::sys::{self, Context};
@@ -13,6 +16,8 @@ use crate::wire::{self, Channel};
 
 /// The program name that selects this mode, and that `ps` shows for shims.
 const NAME: &str = "outrigger-shim";
+
+const OWN_PROGRAM: &str = "/proc/self/exe";
 
 /// Runs this process as the spawner of shims, if it was started as that.
 ///
@@ -58,9 +63,25 @@ impl Spawner {
     }
 }
 
+/// This program on a read-only mount, and that mount. A container can get at the file that it was forked from through
+/// `/proc`, and could otherwise change it. Fails without root, and for a program that has been replaced.
+fn read_only_program() -> io::Result<(OwnedFd, OwnedFd)> {
+    let path = std::fs::read_link(OWN_PROGRAM)?;
+    let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::NotFound)?;
+    // Of the folder, not the file, so that process lists still show the program's name.
+    let mount = open_tree(CWD, folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+    sys::restrict_mount(mount.as_fd(), libc::MOUNT_ATTR_RDONLY, false)?;
+    let program = rustix::fs::openat(&mount, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let (found, own) = (rustix::fs::fstat(&program)?, rustix::fs::stat(OWN_PROGRAM)?);
+    let is_own = (found.st_dev, found.st_ino) == (own.st_dev, own.st_ino);
+    is_own.then_some((program, mount)).ok_or(io::ErrorKind::NotFound.into())
+}
+
 fn start() -> io::Result<Channel> {
     let (ours, theirs) = wire::pair()?;
-    let mut command = tokio::process::Command::new("/proc/self/exe");
+    let guarded = read_only_program();
+    let program = guarded.as_ref().map_or(OWN_PROGRAM.into(), |(fd, _)| format!("/proc/self/fd/{}", fd.as_raw_fd()));
+    let mut command = tokio::process::Command::new(program);
     command.arg0(NAME).env_clear().current_dir("/").stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
     command.spawn()?;
     Channel::new(ours)

@@ -110,6 +110,17 @@ pub(crate) fn kill(pid: Pid, signal: i32) {
     unsafe { libc::kill(pid.as_raw_pid(), signal) };
 }
 
+/// Gives this process an empty session keyring in place of the one that it has inherited.
+pub(crate) fn leave_session_keyring() -> io::Result<()> {
+    let unnamed = std::ptr::null::<libc::c_char>();
+    // SAFETY: the only pointer is null, which asks for a keyring with no name.
+    match checked(unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, unnamed) }) {
+        // The kernel has no keyrings, or a filter that the container inherits too forbids them.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => Ok(()),
+        other => other,
+    }
+}
+
 /// Ends this process after `seconds`. Its children do not inherit that.
 pub(crate) fn die_after(seconds: u32) {
     // SAFETY: takes no pointer.

@@ -1,6 +1,7 @@
 //! What a node's processes use, from `/proc`.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -26,10 +27,14 @@ impl Processes {
 
     pub(crate) fn usage(&self) -> Result<Usage> {
         let (mut total, mut found) = (Usage::default(), false);
+        // Shims run the node's program from a mount of their own, where it has another path.
+        let paths = self.0.iter().filter(|pattern| pattern.contains('/'));
+        let files: Vec<_> = paths.filter_map(|path| identity(Path::new(path))).collect();
         for entry in fs::read_dir("/proc")?.flatten() {
             let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
-            let is_ours =
-                fs::read_link(entry.path().join("exe")).is_ok_and(|path| self.matches(&path.to_string_lossy()));
+            let program = entry.path().join("exe");
+            let is_ours = fs::read_link(&program).is_ok_and(|path| self.matches(&path.to_string_lossy()))
+                || identity(&program).is_some_and(|file| files.contains(&file));
             // A process may end at any moment.
             if let Some(usage) = is_ours.then(|| usage_of(pid, &entry.path())).flatten() {
                 total.cpu_seconds += usage.cpu_seconds;
@@ -49,6 +54,10 @@ impl Processes {
             pattern.strip_suffix('*').map_or(name == pattern, |start| name.starts_with(start))
         })
     }
+}
+
+fn identity(file: &Path) -> Option<(u64, u64)> {
+    fs::metadata(file).ok().map(|found| (found.dev(), found.ino()))
 }
 
 fn usage_of(pid: libc::pid_t, folder: &Path) -> Option<Usage> {

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::harness::case::{Case, Pod, until};
 
 /// A kubelet spreads one change over several writes, and nothing marks the last of them.
-const QUIET: Duration = Duration::from_secs(2);
+const QUIET: Duration = Duration::from_secs(4);
 
 /// A container's state without its times, ids and free text.
 pub(super) fn state(state: &Value) -> Value {

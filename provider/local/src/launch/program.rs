@@ -75,7 +75,11 @@ pub(super) fn become_program(
 ) -> ! {
     // A descriptor of the machine's would be a way out, through a path such as `/proc/self/fd/7`.
     sys::close_all_but(&[status]);
-    let Err(error) = prepare().and_then(|()| execute(program, tty, rootless, status));
+    let Err(error) = prepare().and_then(|()| {
+        // libcontainer keeps one of its own.
+        sys::close_all_but(&[status]);
+        execute(program, tty, rootless, status)
+    });
     let _ = wire::send(status, &Some(Failure::new(error).message), &[]);
     sys::exit(128)
 }
@@ -96,6 +100,9 @@ fn execute(program: &Program, tty: bool, rootless: bool, status: BorrowedFd<'_>)
     process::chdir(&program.cwd).context(format_args!("working directory {}", program.cwd.display()))?;
     // Fails for a folder outside the container's root.
     std::env::current_dir().context("working directory")?;
+    if !rootless {
+        sys::leave_session_keyring().context("cannot make a keyring")?;
+    }
     sys::reset_signals(&[]);
     confine(program, rootless)?;
     let error = Command::new(name).args(arguments).env_clear().envs(program.env.iter().cloned()).exec();

@@ -46,6 +46,13 @@ pub(crate) async fn a_containers_processes_end_with_it_where_pids_are_shared(roo
     assert_eq!(processes_with(&seconds), 0);
 }
 
+pub(crate) async fn the_nodes_program_cannot_be_changed_through_proc(root: PathBuf) {
+    let rig = Rig::new(root, json!({"shareProcessNamespace": true})).await;
+    let tracer = json!({"securityContext": {"capabilities": {"add": ["SYS_PTRACE"]}}});
+    let output = rig.output(sh("a", "chmod u+r /proc/1/exe 2>&1", tracer)).await;
+    assert!(output.contains("Read-only file system"), "{output}");
+}
+
 pub(crate) async fn a_debugger_sees_its_targets_processes(root: PathBuf) {
     let (rig, seconds) = (Rig::new(root, json!({})).await, unique_seconds());
     let mut debugger = sh("b", "cat /proc/1/comm", json!({}));

@@ -81,6 +81,7 @@ fn main() -> ExitCode {
             durability::a_full_disk_delays_starts_and_loses_no_exit,
             isolation::the_kernels_files_and_the_machines_null_device_are_out_of_reach,
             isolation::a_container_is_alone_in_its_cgroups,
+            isolation::the_nodes_program_cannot_be_changed_through_proc,
             isolation::a_device_that_a_container_makes_does_not_open,
             isolation::a_pod_on_the_machines_pids_is_still_killed_with_its_shim
         ]);
