@@ -9,7 +9,9 @@ use serde_json::{Map, Value, json};
 use crate::harness::case::{Case, Pod, until};
 
 /// A kubelet spreads one change over several writes, and nothing marks the last of them.
-const QUIET: Duration = Duration::from_secs(4);
+const QUIET: Duration = Duration::from_secs(2);
+/// Longer than an event waits for other pods' first statuses.
+const QUIET_OF_EVENTS: Duration = Duration::from_secs(4);
 
 /// A container's state without its times, ids and free text.
 pub(super) fn state(state: &Value) -> Value {
@@ -49,10 +51,10 @@ pub(super) fn shape_without(pod: &Pod, container: &str, field: &str) -> Value {
 }
 
 /// What `look` sees once it has not changed for a while.
-async fn steady<T: PartialEq>(look: impl AsyncFn() -> Result<T>) -> Result<T> {
+async fn steady<T: PartialEq>(quiet: Duration, look: impl AsyncFn() -> Result<T>) -> Result<T> {
     let mut seen = look().await?;
     loop {
-        tokio::time::sleep(QUIET).await;
+        tokio::time::sleep(quiet).await;
         let later = look().await?;
         if later == seen {
             return Ok(seen);
@@ -64,13 +66,13 @@ async fn steady<T: PartialEq>(look: impl AsyncFn() -> Result<T>) -> Result<T> {
 /// The pod once it has ended and its status has its last form.
 pub(super) async fn settled(c: &Case, name: &str) -> Result<Pod> {
     c.ended(name).await?;
-    steady(async || c.pod(name).await).await
+    steady(QUIET, async || c.pod(name).await).await
 }
 
 /// The kinds of a pod's events, as `Type Reason`, once one with the reason `last` has come.
 pub(super) async fn event_kinds(c: &Case, name: &str, last: &str) -> Result<BTreeSet<String>> {
     c.event(name, last).await?;
-    steady(async || {
+    steady(QUIET_OF_EVENTS, async || {
         let events = c.events(name).await?;
         // Whether there is a pull depends on what ran before.
         let events = events.iter().filter(|event| event["reason"] != "Pulling");
