@@ -13,6 +13,7 @@ use crate::harness::*;
 pub(super) fn tests() -> Vec<Test> {
     vec![
         test!(a_mock_node_runs_the_pod_of_the_notes_and_goes_with_its_release),
+        test!(a_fleet_goes_with_its_release),
         test!(a_slurm_node_logs_in_with_the_secret).needs_root("Slurm's daemons"),
         test!(a_local_node_runs_containers_inside_its_pod).needs_root("a privileged pod"),
     ]
@@ -119,6 +120,20 @@ async fn a_mock_node_runs_the_pod_of_the_notes_and_goes_with_its_release() -> Re
     // While the release stands, a deleted Node comes back, and is the release's again.
     release.kubectl(&["delete", "node", "virtual", "--wait=false"]).await?;
     until("the Node to come back", async || release.nodes().await, |nodes| nodes == &["virtual"]).await?;
+    release.uninstall().await
+}
+
+async fn a_fleet_goes_with_its_release() -> Result<()> {
+    let release = Release::prepare("charted-fleet", "restricted").await?;
+    let values = json!({"nodeName": "many", "nodes": 3, "providerConfig": {"cpu": 7}, "nodeLabels": {"zone": "a"}});
+    release.install(values).await?;
+    until("three Nodes", async || release.nodes().await, |nodes| nodes == &["many-0", "many-1", "many-2"]).await?;
+    let c = case_on(release.cluster, "many-2").await?;
+    let node = c.get(&c.node_path()).await?;
+    assert_eq!([&node["status"]["capacity"]["cpu"], &node["metadata"]["labels"]["zone"]], ["7", "a"]);
+    c.start_ready("p", c.spec([c.sh(IDLE)])).await?;
+    assert!(c.logs("p", &[]).await?.contains("started"));
+    c.close().await?;
     release.uninstall().await
 }
 
