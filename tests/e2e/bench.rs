@@ -29,7 +29,7 @@ fn row(report: &str, table: &str, label: &str) -> Vec<f64> {
 
 async fn runs_every_suite() -> Result<()> {
     let _turn = cluster_turn().await?;
-    let report = bench(&["--on=", "--suites=local mock tracing", "--binary", BINARY]).await?;
+    let report = bench(&["--on=", "--suites=local mock tracing fleet", "--binary", BINARY]).await?;
     for (table, label) in [
         ("local", "Bound to Ready, host network"),
         ("local", "Reading the whole log"),
@@ -37,11 +37,13 @@ async fn runs_every_suite() -> Result<()> {
         ("local", "Idle memory, no pods"),
         ("mock", "API requests in a pod's life"),
         ("tracing", "Spans received per pod"),
+        ("fleet", "Memory, holding the burst"),
     ] {
         assert!(row(&report, table, label)[0] > 0.0, "{table}, {label}: {report}");
     }
     assert_eq!(row(&report, "mock", "Burst, all gone").len(), 3, "{report}");
     assert_eq!(row(&report, "mock", "Memory per pod after a relist").len(), 1, "{report}");
+    assert_eq!(row(&report, "fleet", "Nodes that were ever not Ready"), [0.0, 0.0], "{report}");
     Ok(())
 }
 

@@ -190,10 +190,7 @@ async fn fleet_burst(subject: &Subject<'_>, pods: u32) -> Result<Run> {
 fn sizes_of_everything(options: &Options) -> String {
     let megabytes = f64::from(options.log_lines) * LOG_LINE_BYTES as f64 / 1e6;
     let Options { starts, pods, .. } = options;
-    format!(
-        "{starts} single pods on each network, a burst of {pods} pods, a log of {megabytes} MB. {}",
-        medians(options)
-    )
+    format!("Pods: {starts} singly on each network, {pods} in a burst. Log: {megabytes} MB. {}", medians(options))
 }
 
 fn medians(options: &Options) -> String {
