@@ -8,6 +8,7 @@ export PATH := $(OUTRIGGER_TOOLS)/bin:$(PATH)
 CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILT := $(TARGET)/debug
+PACKED := $(or $(BINARY),$(TARGET)/release/outrigger)
 
 .PHONY: demo dev test parity chaos lint image dist release build tools cluster-tools lint-tools
 
@@ -34,9 +35,8 @@ chaos: tools
 
 # docs/benchmark.md describes the variables, which reach the program through its environment.
 .PHONY: bench
-bench: $(if $(ON),,cluster-tools)
-	$(CARGO) build --workspace --locked --release --bins
-	@$(dir $(BUILT))release/outrigger-bench
+bench: $(if $(ON),,cluster-tools $(if $(BINARY),,release))
+	BINARY="$(abspath $(PACKED))" $(CARGO) run --locked --release --package outrigger-bench --example bench
 
 lint: tools lint-tools
 	$(CARGO) fmt --all --check
@@ -51,7 +51,7 @@ lint: tools lint-tools
 DIST ?= $(TARGET)/dist
 IMAGE ?= outrigger:$(shell sed -n 's/^appVersion: //p' charts/outrigger/Chart.yaml)
 SSH ?= ssh
-PACKED := $(or $(BINARY),$(TARGET)/release/outrigger)
+
 
 image: $(if $(BINARY),,release)
 	@.ci/image --name="$(IMAGE)" --ssh="$(SSH)" "$(PACKED)" "$(DIST)/outrigger-image.tar"

@@ -11,10 +11,11 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context as _, anyhow, ensure};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use k8s_openapi::api::core::v1::Node;
 use kube::api::PostParams;
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use tempfile::TempDir;
 
 use self::report::Report;
@@ -124,6 +125,16 @@ async fn rehearse_registration(session: &Session, node: &NodeOptions, backend: &
     in_time(marks::rehearse(&session.client, &name, labels, taint)).await.map_err(|error| {
         anyhow!("{}; change --nodename, --node-labels or the taint, or use another identity", cluster::explain(&error))
     })?;
+    // A lack of the right to read it has its own line.
+    if let Ok(Some(found)) = in_time(Api::<Node>::all(session.client.clone()).get_opt(&name)).await {
+        let is_virtual = found.labels().get("type").is_some_and(|kind| kind == "virtual-kubelet");
+        let version = found.status.and_then(|status| status.node_info).map(|info| info.kubelet_version);
+        let version = version.unwrap_or_default();
+        ensure!(
+            is_virtual || version.is_empty(),
+            "{name} is the Node of a kubelet ({version}); choose another --nodename"
+        );
+    }
     Ok(format!("the cluster would admit {name} with its labels and taint"))
 }
 

@@ -83,6 +83,14 @@ impl Registrar {
             }
             return self.api.create(&PostParams::default(), &node).await.map(lean);
         };
+        let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+        if let Some(wanted) = self.blueprint.taint.as_ref().filter(|wanted| !taints.any(|has| has.key == wanted.key)) {
+            let name = &self.blueprint.name;
+            tracing::warn!(
+                "node {name} lacks the taint {}, so any pod may come; add it with kubectl taint",
+                wanted.key
+            );
+        }
         if let Some(patch) = self.blueprint.label_patch(health, &node) {
             node = self.api.patch(&self.blueprint.name, &PatchParams::default(), &Patch::Merge(patch)).await?;
         }

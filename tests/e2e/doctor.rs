@@ -14,6 +14,7 @@ pub(crate) fn tests() -> Vec<Test> {
         test!(a_running_node_is_called_and_goes_on),
         test!(a_port_that_is_out_of_reach_fails_with_the_cause),
         test!(a_missing_right_is_named_once_a_flag_needs_it),
+        test!(a_kubelets_name_is_refused),
         test!(each_fault_has_its_line_and_its_remedy),
         test!(a_user_who_may_make_no_namespace_is_told),
         test!(slurm_is_tried_over_ssh_with_no_job)
@@ -57,6 +58,18 @@ impl Findings {
 
 fn as_administrator(cluster: &Cluster, backend: Backend) -> NodeBuilder<'_> {
     cluster.node(backend).flag(format!("--kubeconfig={}", cluster.kubeconfig.display()))
+}
+
+async fn a_kubelets_name_is_refused() -> Result<()> {
+    let cluster = shared().await?;
+    let test = async |c: &Case| {
+        let status = json!({"nodeInfo": {"kubeletVersion": "v1.34.3"}});
+        c.create_global("nodes", json!({"metadata": {"name": "taken"}, "status": status})).await?;
+        let findings = Findings::of(cluster.node(Backend::Mock).name("taken")).await?;
+        findings.are(&[("FAIL Node", "choose another --nodename")]);
+        Ok(())
+    };
+    mock().await?.case(test).await
 }
 
 async fn a_healthy_set_up_passes_and_nothing_is_left() -> Result<()> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
-    vec![test!(the_archive_runs_the_hello_pod_outside_the_checkout)]
+    vec![test!(the_archive_runs_the_hello_pod_outside_the_checkout), test!(cargo_install_finds_one_program)]
 }
 
 /// Packs the program under test with `make TARGET`, and returns the archive's path.
@@ -15,6 +15,25 @@ pub(crate) async fn make(target: &str, variables: &[&str]) -> Result<String> {
     let (binary, folder) = (format!("BINARY={BINARY}"), format!("DIST={}", scratch(target).display()));
     let fixed = ["--no-print-directory", "-C", env!("CARGO_MANIFEST_DIR"), target, &binary, &folder];
     Ok(output("make", &[&fixed, variables].concat()).await?.trim().to_owned())
+}
+
+/// `cargo install --git` reads every manifest that is in no hidden folder, and wants one package with programs.
+async fn cargo_install_finds_one_program() -> Result<()> {
+    let top = env!("CARGO_MANIFEST_DIR");
+    let skipped = ["-mindepth", "1", "(", "-name", ".*", "-o", "-name", "target", ")", "-prune", "-o"];
+    let manifests = output("find", &[&[top], &skipped[..], &["-name", "Cargo.toml", "-print"]].concat()).await?;
+    let mut with_programs = std::collections::BTreeSet::new();
+    for manifest in manifests.lines() {
+        let ask = ["metadata", "--no-deps", "--offline", "--format-version=1", "--manifest-path", manifest];
+        let metadata: serde_json::Value = serde_json::from_str(&output(env!("CARGO"), &ask).await?)?;
+        for package in metadata["packages"].as_array().unwrap() {
+            if package["targets"].as_array().unwrap().iter().any(|target| target["kind"][0] == "bin") {
+                with_programs.insert(package["name"].as_str().unwrap().to_owned());
+            }
+        }
+    }
+    assert_eq!(Vec::from_iter(with_programs), ["outrigger"]);
+    Ok(())
 }
 
 async fn the_archive_runs_the_hello_pod_outside_the_checkout() -> Result<()> {

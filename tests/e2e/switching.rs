@@ -69,6 +69,9 @@ async fn the_usual_command_line_starts_a_working_node() -> Result<()> {
     assert_eq!(node.caller().trusting(&cluster.ca_file)?.status("/pods").await?, 401);
     Caller::of(&format!("http://{HOST}:{metrics_port}")).until_status("/metrics", 200).await?;
 
+    let find =
+        async || Ok(collector.spans().into_iter().find(|span| span.name == "pod.create").map(|it| it.attributes));
+    let attributes = until("the pod's span", find, Option::is_some).await?.unwrap();
     assert!(node.program.terminate().await.success());
     let log = node.program.log();
     for notice in
@@ -76,8 +79,8 @@ async fn the_usual_command_line_starts_a_working_node() -> Result<()> {
     {
         assert!(log.contains(notice), "{log}");
     }
-    let span = collector.spans().into_iter().find(|span| span.name == "pod.create").unwrap();
-    let tags = ["service.name", "team", "nodeName", "provider", "operatingSystem"].map(|key| &span.attributes[key]);
+
+    let tags = ["service.name", "team", "nodeName", "provider", "operatingSystem"].map(|key| &attributes[key]);
     assert_eq!(tags, ["vk", "a", name, "mock", "linux"]);
     Ok(())
 }

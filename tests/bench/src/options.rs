@@ -27,7 +27,7 @@ pub struct Options {
     /// The suites to run on the throw-away cluster.
     #[arg(long, env = "SUITES", default_value = "local mock tracing fleet")]
     suites: String,
-    /// The program that the suites measure, in place of the `outrigger` beside this one.
+    /// The `outrigger` that the suites measure.
     #[arg(long, env = "BINARY")]
     binary: Option<PathBuf>,
     /// Each figure is the median of this many runs. A fleet runs once.
@@ -100,8 +100,7 @@ impl Options {
     }
 
     pub(crate) fn binary(&self) -> Result<PathBuf> {
-        let beside = std::env::current_exe()?.with_file_name("outrigger");
-        Ok(self.binary.clone().unwrap_or(beside))
+        self.binary.clone().context("BINARY is not set: name the outrigger to measure")
     }
 }
 
