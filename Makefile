@@ -52,7 +52,6 @@ DIST ?= $(TARGET)/dist
 IMAGE ?= outrigger:$(shell sed -n 's/^appVersion: //p' charts/outrigger/Chart.yaml)
 SSH ?= ssh
 
-
 image: $(if $(BINARY),,release)
 	@.ci/image --name="$(IMAGE)" --ssh="$(SSH)" "$(PACKED)" "$(DIST)/outrigger-image.tar"
 

@@ -73,6 +73,8 @@ async fn the_example_keeps_the_contract() -> Result<()> {
             "usage_names_the_running_attempt"
         ]
     );
+    let whole = Kit::new("host").check_provider(&outrigger::Engine::new(runtime::processes(root.clone()))).await;
+    assert!(whole.failed.is_empty() && whole.passed.len() > 1, "{whole:#?}");
     assert_eq!(std::fs::read_dir(root)?.count(), 0);
     Ok(())
 }

@@ -107,8 +107,8 @@ mod tests {
     /// At `second`, attempt `number` has used `cpu_seconds`, and so have a pod that is gone and the node.
     fn reading(pods: &[Pod], second: i64, number: u32, cpu_seconds: u64) -> Reading<'_> {
         let usage = Usage::new(Duration::from_secs(cpu_seconds), 4096);
-        let container = ContainerUsage { attempt: AttemptId { container: "main".into(), number }, usage };
-        let used = |uid| PodUsage { uid: PodUid::new(uid).unwrap(), containers: vec![container.clone()] };
+        let container = ContainerUsage::new(AttemptId { container: "main".into(), number }, usage);
+        let used = |uid| PodUsage::new(PodUid::new(uid).unwrap(), vec![container.clone()]);
         let mut report = UsageReport::default();
         (report.node, report.pods) = (usage, vec![used("u-1"), used("gone")]);
         Reading::new(Timestamp::from_second(second).unwrap(), report, pods)

@@ -167,6 +167,7 @@ pub struct UsageReport {
 
 /// The usage of a pod's running containers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct PodUsage {
     /// The pod.
     pub uid: PodUid,
@@ -174,11 +175,26 @@ pub struct PodUsage {
     pub containers: Vec<ContainerUsage>,
 }
 
+impl PodUsage {
+    /// The usage of the pod `uid`.
+    pub fn new(uid: PodUid, containers: Vec<ContainerUsage>) -> Self {
+        Self { uid, containers }
+    }
+}
+
 /// The usage of a running container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ContainerUsage {
     /// The attempt that runs.
     pub attempt: AttemptId,
     /// What it uses.
     pub usage: Usage,
+}
+
+impl ContainerUsage {
+    /// The usage of `attempt`.
+    pub fn new(attempt: AttemptId, usage: Usage) -> Self {
+        Self { attempt, usage }
+    }
 }

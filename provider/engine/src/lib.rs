@@ -14,4 +14,6 @@ mod tests;
 pub use engine::Engine;
 pub use files::write_files;
 pub use polled::Poller;
+// For the Slurm backend alone, and no part of the interface.
+#[doc(hidden)]
 pub use resolve::ask_for_inputs;

@@ -257,7 +257,7 @@ impl Access for Local {
         let of_pod = |uid: PodUid| async move {
             let answer = tokio::time::timeout(USAGE_PATIENCE, self.pod(&uid).ask(Request::Usage, &[])).await;
             match answer.ok()?.ok()??.reply {
-                Reply::Usage(containers) if !containers.is_empty() => Some(PodUsage { uid, containers }),
+                Reply::Usage(containers) if !containers.is_empty() => Some(PodUsage::new(uid, containers)),
                 _ => None,
             }
         };

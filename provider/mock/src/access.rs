@@ -93,11 +93,10 @@ impl Access for Mock {
         report.node = Usage::new(cpu(self.opened.elapsed()) * NODE_WEIGHT, CONTAINER_BYTES * u64::from(NODE_WEIGHT));
         let pods: Vec<_> = self.pods.lock().values().cloned().collect();
         for pod in pods {
-            let of =
-                |run: Run| ContainerUsage { usage: Usage::new(cpu(run.age()), CONTAINER_BYTES), attempt: run.attempt };
+            let of = |run: Run| ContainerUsage::new(run.attempt.clone(), Usage::new(cpu(run.age()), CONTAINER_BYTES));
             let containers: Vec<_> = pod.running().into_iter().map(of).collect();
             report.node.working_set_bytes += CONTAINER_BYTES * containers.len() as u64;
-            report.pods.extend((!containers.is_empty()).then(|| PodUsage { uid: pod.id.uid.clone(), containers }));
+            report.pods.extend((!containers.is_empty()).then(|| PodUsage::new(pod.id.uid.clone(), containers)));
         }
         Ok(report)
     }

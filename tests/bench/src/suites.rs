@@ -139,6 +139,10 @@ async fn mock_burst(rig: &mut Rig<'_>, options: &Options, kind: Kind<'_>) -> Res
         subject.hold(&mut burst).await?;
     }
     let run = subject.end(burst).await?;
+    if let Kind::TracedMock(sink) = kind {
+        let complaint = "the node has exported no span (unset OTEL_SDK_DISABLED and OTEL_TRACES_SAMPLER)";
+        rig.namespace.api.poll(complaint, async || Ok(sink.spans() > 0)).await?;
+    }
     rig.stop_node().await?;
     Ok(run)
 }
@@ -146,7 +150,7 @@ async fn mock_burst(rig: &mut Rig<'_>, options: &Options, kind: Kind<'_>) -> Res
 async fn traced_burst(rig: &mut Rig<'_>, options: &Options) -> Result<Run> {
     let sink = Sink::start().await?;
     let mut run = mock_burst(rig, options, Kind::TracedMock(&sink)).await?;
-    ensure!(sink.spans() > 0, "the node has exported no span; unset OTEL_SDK_DISABLED and OTEL_TRACES_SAMPLER");
+
     run.insert(Figure::Spans, sink.spans() as f64 / f64::from(options.mock_pods));
     Ok(run)
 }

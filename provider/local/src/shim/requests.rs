@@ -109,8 +109,7 @@ impl Shim {
                 return hand_over(socket_with(family, SocketType::STREAM, flags, None)?);
             }
             Request::Usage => {
-                let usage =
-                    |it: &mut Container| Some(ContainerUsage { usage: it.usage()?, attempt: it.attempt.id.clone() });
+                let usage = |it: &mut Container| Some(ContainerUsage::new(it.attempt.id.clone(), it.usage()?));
                 Reply::Usage(self.containers.iter_mut().filter_map(usage).collect())
             }
             Request::Shutdown => {

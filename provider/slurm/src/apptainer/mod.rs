@@ -129,13 +129,10 @@ impl Access for Apptainer {
             for (container, (uid, number, running)) in containers.into_iter().filter(|(_, (.., it))| it.runs()) {
                 let all = processes::beneath(running.pid);
                 let (cpu, bytes) = (all.iter().map(|(_, it)| it.cpu), all.iter().map(|(_, it)| it.working_set_bytes));
-                let usage = ContainerUsage {
-                    attempt: AttemptId { container, number },
-                    usage: Usage::new(cpu.sum(), bytes.sum()),
-                };
+                let usage = ContainerUsage::new(AttemptId { container, number }, Usage::new(cpu.sum(), bytes.sum()));
                 match report.pods.first_mut() {
                     Some(pod) => pod.containers.push(usage),
-                    None => report.pods.push(PodUsage { uid, containers: vec![usage] }),
+                    None => report.pods.push(PodUsage::new(uid, vec![usage])),
                 }
             }
             Ok(report)

@@ -210,7 +210,7 @@ impl Relay {
             Request::Usage(pods) => {
                 let of_pod = |(uid, pod): (PodUid, PodFolder)| {
                     let containers: Vec<ContainerUsage> = pod.read(folder::USAGE).ok()??;
-                    (!containers.is_empty()).then_some(PodUsage { uid, containers })
+                    (!containers.is_empty()).then_some(PodUsage::new(uid, containers))
                 };
                 reply(channel, blocking(move || Ok(Vec::from_iter(pods.into_iter().filter_map(of_pod)))).await?).await
             }
