@@ -25,13 +25,13 @@ pub(crate) async fn tidy_after(activity: Arc<Notify>) {
     }
 }
 
-/// Lets threads share two heaps. Each that has blocked once would otherwise keep its own.
+/// Lets threads share one heap. Each that has blocked once would otherwise keep its own.
 #[allow(unsafe_code, reason = "the C library's allocator has no safe interface")]
-pub(crate) fn share_heaps() {
+pub(crate) fn share_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` takes no pointers and locks what it changes.
     unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 2);
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 

@@ -23,7 +23,7 @@ use self::parsing::parse;
 use crate::node::{self, NodeOptions};
 use crate::telemetry::{self, LogOptions, TraceOptions};
 
-/// A login host may have hundreds of cores, and each thread would keep a heap of its own.
+/// A login host may have hundreds of cores, and each thread costs memory.
 const MOST_THREADS: usize = 4;
 
 const VARIABLES: &str = "\
@@ -172,7 +172,7 @@ fn execute(
         )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         raise_open_file_limit();
-        crate::memory::share_heaps();
+        crate::memory::share_heap();
         let threads = threads.min(std::thread::available_parallelism().map_or(1, usize::from));
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
         let runtime = runtime.context("cannot start threads")?;

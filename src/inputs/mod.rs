@@ -16,7 +16,7 @@ use outrigger_contract::{
     Data, Error, Inputs, Manifest, NodeFacts, Result, Sensitive, ServiceAddress, TokenRequest, VolumeSource,
 };
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use self::objects::{Kind, Objects, Subscription};
 pub(crate) use self::objects::{of_config_map, of_secret};
@@ -137,9 +137,15 @@ impl Inputs for PodInputs {
 /// may learn a moment after we do, so a first refusal is no verdict.
 async fn fetch<T, F: Future<Output = kube::Result<T>>>(what: &str, request: impl Fn() -> F) -> Result<T> {
     const MOST_TRIES: usize = 9;
+    // Each request in flight takes a connection, which both sides pay for and keep.
+    static TURNS: Semaphore = Semaphore::const_new(8);
     let (mut backoff, mut tries) = (Backoff::new(Duration::from_millis(4), Duration::from_secs(1)), 1);
     loop {
-        match cluster::in_time(request()).await {
+        let in_turn = async {
+            let _turn = TURNS.acquire().await;
+            request().await
+        };
+        match cluster::in_time(in_turn).await {
             Ok(value) => return Ok(value),
             Err(error) if matches!(cluster::code(&error), Some(403 | 429)) && tries < MOST_TRIES => {
                 backoff.pause().await

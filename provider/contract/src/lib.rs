@@ -17,6 +17,7 @@ mod provider;
 pub mod quantity;
 mod report;
 mod runtime;
+mod shorthand;
 mod spec;
 mod support;
 

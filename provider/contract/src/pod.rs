@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use crate::{Error, Inputs, PodReport, Reporter, Result};
+use crate::{Error, Inputs, PodReport, Reporter, Result, shorthand};
 
 /// A pod's UID. It holds only ASCII letters, digits and `-`, so it is safe as a file or job name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -80,7 +80,16 @@ pub struct Manifest(Arc<Packed>);
 struct Packed {
     id: PodRef,
     generation: i64,
-    json: Box<RawValue>,
+    #[serde(serialize_with = "write_whole", deserialize_with = "read_short")]
+    json: Box<str>,
+}
+
+fn write_whole<S: Serializer>(short: &str, to: S) -> std::result::Result<S::Ok, S::Error> {
+    RawValue::from_string(shorthand::expand(short)).map_err(serde::ser::Error::custom)?.serialize(to)
+}
+
+fn read_short<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Box<str>, D::Error> {
+    Ok(shorthand::shorten(Box::<RawValue>::deserialize(from)?.get().to_owned()))
 }
 
 /// A start reads its pod many times in a row, so each thread keeps the last few as they were parsed.
@@ -104,7 +113,8 @@ impl Manifest {
         (meta.managed_fields, meta.resource_version, meta.finalizers) = (None, None, None);
         (meta.deletion_timestamp, meta.deletion_grace_period_seconds) = (None, None);
         pod.status = None;
-        let json = serde_json::value::to_raw_value(&pod)
+        let json = serde_json::to_string(&pod)
+            .map(shorthand::shorten)
             .map_err(|error| Error::rejected(format!("pod {} cannot be encoded: {error}", id.name)))?;
         let manifest = Self(Arc::new(Packed { id, generation, json }));
         manifest.remember(pod);
@@ -127,7 +137,7 @@ impl Manifest {
             recent.borrow().iter().find(|(known, _)| Arc::ptr_eq(&known.0, &self.0)).map(|(_, pod)| pod.clone())
         };
         // The text was written from a `Pod`, so it reads back as one.
-        let read = || self.remember(serde_json::from_str(self.0.json.get()).unwrap_or_default());
+        let read = || self.remember(serde_json::from_str(&shorthand::expand(&self.0.json)).unwrap_or_default());
         RECENT.try_with(find).ok().flatten().unwrap_or_else(read)
     }
 
@@ -146,7 +156,7 @@ impl Manifest {
 
 impl PartialEq for Manifest {
     fn eq(&self, other: &Self) -> bool {
-        self.0.json.get() == other.0.json.get()
+        self.0.json == other.0.json
     }
 }
 
@@ -239,6 +249,13 @@ mod tests {
         let plain = manifest(json!({}));
         assert_eq!(plain, manifest(json!({"resourceVersion": "7", "finalizers": ["a/b"], "generation": 2})));
         assert_ne!(plain, manifest(json!({"labels": {"a": "b"}})));
+    }
+
+    #[test]
+    fn a_manifest_is_stored_as_plain_json() {
+        let stored = serde_json::to_string(&manifest(json!({}))).unwrap();
+        assert!(stored.contains(r#""json":{"apiVersion":"v1","kind":"Pod","#), "{stored}");
+        assert_eq!(serde_json::from_str::<Manifest>(&stored).unwrap(), manifest(json!({})));
     }
 
     #[test]
