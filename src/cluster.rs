@@ -172,6 +172,30 @@ where
     .boxed()
 }
 
+/// The changes alone. A failure is logged, with the `remedy` for missing rights, unless it is the same as the last.
+pub(crate) fn changes<K>(
+    api: Api<K>,
+    config: watcher::Config,
+    remedy: Option<&'static str>,
+) -> impl Stream<Item = watcher::Event<K>> + Send + Unpin + use<K>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let mut last_failure = None;
+    watch(api, config).filter_map(move |event| {
+        match &event {
+            Ok(watcher::Event::Init | watcher::Event::InitApply(_)) => {}
+            Ok(_) => last_failure = None,
+            Err(error) if last_failure.as_ref() == Some(error) => {}
+            Err(error) => {
+                tracing::warn!("cannot watch {}: {error}; {}", K::plural(&()), remedy.unwrap_or("trying again"));
+                last_failure = Some(error.clone());
+            }
+        }
+        std::future::ready(event.ok())
+    })
+}
+
 /// The object of one name as it changes: `None` while there is none.
 pub(crate) fn watch_one<K>(api: Api<K>, name: &str) -> impl Stream<Item = Result<Option<K>, String>> + Send + use<K>
 where

@@ -100,12 +100,9 @@ async fn follow<K, V>(
 ) where
     K: Resource<DynamicType = ()> + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,
 {
-    let mut changes = cluster::watch(api, config);
+    let mut changes = cluster::changes(api, config, None);
     while let Some(change) = changes.next().await {
-        match change {
-            Ok(change) => part(&mut view.lock()).apply(change, digest),
-            Err(error) => tracing::warn!("cannot watch {}: {error}", K::plural(&())),
-        }
+        part(&mut view.lock()).apply(change, digest);
     }
 }
 

@@ -76,23 +76,21 @@ async fn follow(api: Api<Node>, followers: Followers) {
         Some(only) => Config::default().fields(&format!("metadata.name={only}")),
         None => Config::default().page_size(PAGE_SIZE),
     };
-    let mut events = cluster::watch(api, config);
-    let (mut unlisted, mut last_failure) = (HashSet::new(), None);
+    let mut events = cluster::changes(api, config, None);
+    let mut unlisted = HashSet::new();
     let tell = |name: &str, version: Option<Node>| {
         followers.get(name).map(|follower| follower.send_replace(version.map(lean)));
     };
     while let Some(event) = events.next().await {
         match event {
-            Ok(Event::Init) => unlisted = followers.keys().cloned().collect(),
-            Ok(Event::InitApply(node) | Event::Apply(node)) => {
+            Event::Init => unlisted = followers.keys().cloned().collect(),
+            Event::InitApply(node) | Event::Apply(node) => {
                 let name = node.name_any();
                 unlisted.remove(name.as_str());
                 tell(&name, Some(node));
             }
-            Ok(Event::InitDone) => std::mem::take(&mut unlisted).iter().for_each(|name| tell(name, None)),
-            Ok(Event::Delete(node)) => tell(&node.name_any(), None),
-            Err(error) if last_failure.as_ref() == Some(&error) => {}
-            Err(error) => tracing::warn!("cannot watch Nodes, trying again: {}", last_failure.insert(error)),
+            Event::InitDone => std::mem::take(&mut unlisted).iter().for_each(|name| tell(name, None)),
+            Event::Delete(node) => tell(&node.name_any(), None),
         }
     }
 }

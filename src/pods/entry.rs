@@ -198,13 +198,13 @@ impl Reporter for Entry {
             return;
         }
         let field_path = event.container.as_deref().map(|name| {
-            let spec = self.with(|inner| inner.state.manifest.clone()).parse().spec.clone().unwrap_or_default();
-            let list = if spec.init_containers.iter().flatten().any(|container| container.name == name) {
-                "initContainers"
-            } else if spec.ephemeral_containers.iter().flatten().any(|container| container.name == name) {
-                "ephemeralContainers"
-            } else {
-                "containers"
+            let pod = self.with(|inner| inner.state.manifest.clone()).parse();
+            let list = match &pod.spec {
+                Some(spec) if spec.init_containers.iter().flatten().any(|one| one.name == name) => "initContainers",
+                Some(spec) if spec.ephemeral_containers.iter().flatten().any(|one| one.name == name) => {
+                    "ephemeralContainers"
+                }
+                _ => "containers",
             };
             format!("spec.{list}{{{name}}}")
         });

@@ -76,13 +76,13 @@ impl Provisioner {
     ) where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let mut changes = cluster::watch(Api::<K>::all(self.client.clone()), config);
-        let (mut due, mut before_relist, mut last_failure) = (HashMap::new(), HashMap::new(), None);
+        let mut changes = cluster::changes(Api::<K>::all(self.client.clone()), config, Some(RIGHTS));
+        let (mut due, mut before_relist) = (HashMap::new(), HashMap::new());
         while let Some(change) = changes.next().await {
             match change {
-                Ok(Change::Init) => before_relist.extend(due.drain()),
-                Ok(Change::InitDone) => (before_relist, last_failure) = (HashMap::new(), None),
-                Ok(Change::Apply(object) | Change::InitApply(object)) if is_due(self, &object) => {
+                Change::Init => before_relist.extend(due.drain()),
+                Change::InitDone => before_relist = HashMap::new(),
+                Change::Apply(object) | Change::InitApply(object) if is_due(self, &object) => {
                     let uid = object.uid();
                     due.entry(uid.clone()).or_insert_with(|| {
                         before_relist.remove(&uid).unwrap_or_else(|| {
@@ -92,13 +92,8 @@ impl Provisioner {
                         })
                     });
                 }
-                Ok(Change::Apply(object) | Change::InitApply(object) | Change::Delete(object)) => {
+                Change::Apply(object) | Change::InitApply(object) | Change::Delete(object) => {
                     drop(due.remove(&object.uid()))
-                }
-                Err(error) if last_failure.as_ref() == Some(&error) => {}
-                Err(error) => {
-                    tracing::warn!("cannot watch {}: {error}; {RIGHTS}", K::plural(&()));
-                    last_failure = Some(error);
                 }
             }
         }

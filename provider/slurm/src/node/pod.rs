@@ -332,8 +332,8 @@ impl Task {
         if self.known.began || self.known.record.status.is_some() {
             return;
         }
-        let spec = self.desired.manifest.parse().spec.clone().unwrap_or_default();
-        let containers = spec.init_containers.iter().flatten().chain(&spec.containers);
+        let pod = self.desired.manifest.parse();
+        let containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers));
         let waiting = ContainerState::Waiting(Some(Cause::new("ContainerCreating", message)));
         let mut report = PodReport::default();
         report.containers = containers.map(|one| ContainerReport::new(one.name.as_str(), waiting.clone())).collect();
