@@ -40,7 +40,7 @@ pub(super) struct Order {
     deleted: BTreeSet<Place>,
     /// Those that have been let start and have not been Ready yet.
     starting: BTreeSet<Place>,
-    /// Those that reached the node after a younger member had been let start, and wait for it.
+    /// Those that wait for a member that is starting out of order: an older one reached the node late.
     late: BTreeSet<Place>,
     last_deletion: Timestamp,
 }
@@ -105,10 +105,12 @@ impl Order {
             return None;
         }
         let before = self.members.range(..place).next_back().map(|(_, member)| member);
-        let younger = self.starting.range(place..).next().and_then(|place| self.members.get(place));
-        match before.filter(|before| !before.standing.is_ready).or(younger) {
+        if let Some(before) = before.filter(|before| !before.standing.is_ready) {
+            return Some(before.name.clone());
+        }
+        match self.starting.first().and_then(|place| self.members.get(place)) {
             Some(blocker) => {
-                self.late.extend(younger.map(|_| place.clone()));
+                self.late.insert(place.clone());
                 Some(blocker.name.clone())
             }
             None => {
@@ -175,8 +177,10 @@ mod tests {
         assert_eq!(order.ask_to_start(&place(2)), None);
         note(&mut order, 1, false, false);
         assert_eq!([1, 2].map(|number| order.ask_to_start(&place(number))), [Some("p2".into()), None]);
+        note(&mut order, 3, false, false);
         note(&mut order, 2, true, false);
         assert_eq!(order.ask_to_start(&place(1)), None);
+        assert_eq!(order.ask_to_start(&place(3)), Some("p1".into()), "one at a time");
     }
 
     #[test]
