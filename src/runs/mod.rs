@@ -85,8 +85,9 @@ impl Extension for Runs {
         let is_run = (self.outbox.is_some() || self.options.cleanup_after.is_some()) && self.selects(pod);
         if (is_run || mailbox.is_some() || self.lifetime(pod).is_some()) && self.followed.lock().insert(uid.clone()) {
             let mut run = Run { runs: self, handle: handle.clone(), changes: handle.changes(), mailbox };
-            run.look();
-            tokio::spawn(run.follow());
+            // A short pod may have ended before the task first looks.
+            let (first, ..) = run.look();
+            tokio::spawn(run.follow(first));
         }
     }
 
@@ -107,12 +108,11 @@ struct Run {
 }
 
 impl Run {
-    async fn follow(mut self) {
+    async fn follow(mut self, first: Option<Box<Report>>) {
+        self.post(first).await;
         loop {
             let (report, deadline, is_over) = self.look();
-            if let Some(mailbox) = &self.mailbox {
-                mailbox.add(|_| report.map(|report| *report)).await;
-            }
+            self.post(report).await;
             if is_over {
                 break;
             }
@@ -132,6 +132,12 @@ impl Run {
             mailbox.close().await;
         }
         self.runs.followed.lock().remove(&self.handle.id().uid);
+    }
+
+    async fn post(&self, report: Option<Box<Report>>) {
+        if let Some(mailbox) = &self.mailbox {
+            mailbox.add(|_| report.map(|report| *report)).await;
+        }
     }
 
     /// Enforces the limits. Returns what to report, when time is up, and whether the pod has ended.

@@ -16,7 +16,8 @@ pub(crate) fn tests() -> Vec<Test> {
     vec![
         test!(each_state_is_reported_in_order_and_signed),
         test!(no_report_is_lost_while_the_receiver_is_down_and_the_node_is_killed),
-        test!(a_finished_run_is_deleted_only_after_its_report_and_its_job),
+        test!(a_finished_run_is_deleted_only_after_its_report),
+        test!(a_job_counts_its_pods_before_they_are_cleaned_up),
     ]
 }
 
@@ -155,7 +156,7 @@ async fn no_report_is_lost_while_the_receiver_is_down_and_the_node_is_killed() -
     .await
 }
 
-async fn a_finished_run_is_deleted_only_after_its_report_and_its_job() -> Result<()> {
+async fn a_finished_run_is_deleted_only_after_its_report() -> Result<()> {
     let receiver = Receiver::start(503).await?;
     let node = shared()
         .await?
@@ -173,8 +174,14 @@ async fn a_finished_run_is_deleted_only_after_its_report_and_its_job() -> Result
         c.stays("plain", Duration::from_secs(1), |pod| pod["metadata"]["deletionTimestamp"].is_null()).await?;
         receiver.status.store(200, Ordering::Relaxed);
         c.gone("plain").await?;
-        receiver.sees("plain", &["running", "timed_out", "cleanup"]).await?;
+        receiver.sees("plain", &["running", "timed_out", "cleanup"]).await.map(drop)
+    })
+    .await
+}
 
+async fn a_job_counts_its_pods_before_they_are_cleaned_up() -> Result<()> {
+    let node = shared().await?.node(Backend::Mock).flag("--cleanup-after=100ms").start().await?;
+    node.case(async |c| {
         let brief = json!({"annotations": {"mock.outrigger/run-for": "10ms"}});
         let template = json!({"metadata": brief, "spec": c.spec([c.sh("true")])});
         c.create("jobs", "j", json!({"spec": {"completions": 3, "template": template}})).await?;
