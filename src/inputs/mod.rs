@@ -136,7 +136,8 @@ impl Inputs for PodInputs {
 /// Makes a request on a pod's behalf. The node's right to it follows from the pod, of which the API server's authorizer
 /// may learn a moment after we do, so a first refusal is no verdict.
 async fn fetch<T, F: Future<Output = kube::Result<T>>>(what: &str, request: impl Fn() -> F) -> Result<T> {
-    const MOST_TRIES: usize = 9;
+    // Five to ten seconds in all.
+    const MOST_TRIES: usize = 18;
     // Each request in flight takes a connection, which both sides pay for and keep.
     static TURNS: Semaphore = Semaphore::const_new(8);
     let (mut backoff, mut tries) = (Backoff::new(Duration::from_millis(4), Duration::from_secs(1)), 1);

@@ -1,7 +1,6 @@
 //! What the rest of the process knows of its Node.
 
 use std::collections::BTreeMap;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,9 +8,11 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use outrigger_contract::Resources;
 use tokio::sync::{Mutex, watch};
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-/// How long a read counts as fresh, and how long it may take.
+use crate::cluster;
+
+/// How long a read counts as fresh.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
 /// The Node as the API server has it, with what others have added.
@@ -36,7 +37,7 @@ pub(crate) struct NodeHandle {
     pub(crate) name: Arc<str>,
     pub(super) api: Api<Node>,
     pub(super) view: watch::Sender<Arc<NodeView>>,
-    pub(super) last_read: Mutex<Option<Instant>>,
+    pub(super) last_read: Mutex<Option<(Instant, Arc<NodeView>)>>,
 }
 
 impl NodeHandle {
@@ -44,15 +45,14 @@ impl NodeHandle {
         self.view.borrow().clone()
     }
 
-    /// The view after a read of the Node, unless there has just been one or the API server is slow.
+    /// The Node as it was read just now, or as last seen if it cannot be read.
     pub(crate) async fn fresh_view(&self) -> Arc<NodeView> {
         let mut last_read = self.last_read.lock().await;
-        if last_read.is_none_or(|at| at.elapsed() > FRESH_FOR) {
-            if let Ok(Ok(node)) = timeout(FRESH_FOR, self.api.get(&self.name)).await {
-                self.view.send_replace(NodeView::of(&node));
-            }
-            *last_read = Some(Instant::now());
+        if let Some((_, view)) = last_read.as_ref().filter(|(at, _)| at.elapsed() <= FRESH_FOR) {
+            return view.clone();
         }
-        self.view()
+        let read = cluster::in_time(self.api.get(&self.name)).await;
+        let view = read.map_or_else(|_| self.view(), |node| NodeView::of(&node));
+        last_read.insert((Instant::now(), view)).1.clone()
     }
 }
