@@ -87,7 +87,7 @@ impl Cluster {
     async fn serve(&mut self, command: &[OsString]) -> Result<ExitCode> {
         let logs = self.folder.join("logs");
         fs::create_dir(&logs)?;
-        let [api_port, etcd_port, peer_port, node_port] = ports::free_ports()?;
+        let ([api_port, etcd_port, peer_port, node_port], _reserved) = ports::reserve()?;
         eprintln!("Starting etcd, the API server, the scheduler and the controller manager...");
         let options = Options {
             state: self.folder.clone(),

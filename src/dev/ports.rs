@@ -1,15 +1,25 @@
 //! Free ports on loopback. The benchmark includes this module by its path.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+use tokio::net::TcpSocket;
 
-/// All are bound at once, so that they differ.
-pub(crate) fn free_ports<const N: usize>() -> Result<[u16; N]> {
-    let listeners: [_; N] = std::array::from_fn(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
+/// While it lives, the kernel gives its ports to no program that asks for any free one.
+pub(crate) struct Reservation {
+    _sockets: Vec<TcpSocket>,
+}
+
+/// The sockets do not listen, so a server that sets `SO_REUSEADDR`, as is usual, can still bind their ports.
+pub(crate) fn reserve<const N: usize>() -> Result<([u16; N], Reservation)> {
+    let bind = |port: &mut u16| {
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        *port = socket.local_addr()?.port();
+        std::io::Result::Ok(socket)
+    };
     let mut ports = [0; N];
-    for (port, listener) in ports.iter_mut().zip(listeners) {
-        *port = listener.and_then(|listener| listener.local_addr()).context("cannot listen on loopback")?.port();
-    }
-    Ok(ports)
+    let sockets = ports.iter_mut().map(bind).collect::<Result<_, _>>().context("cannot bind a port on loopback")?;
+    Ok((ports, Reservation { _sockets: sockets }))
 }

@@ -15,7 +15,7 @@ use crate::api::Api;
 use crate::control_plane::{self, ControlPlane, Launch, Program, answers};
 use crate::measure::Subject;
 use crate::pods::Namespace;
-use crate::ports::free_ports;
+use crate::ports::{self, Reservation};
 use crate::processes::Processes;
 use crate::sink::Sink;
 use crate::{Options, after_clearing, unless_stopped};
@@ -41,6 +41,7 @@ pub(crate) struct Rig<'a> {
     pub(crate) namespace: Namespace,
     node: Option<Node>,
     started: u32,
+    _ports: Reservation,
 }
 
 struct Node {
@@ -78,7 +79,7 @@ impl<'a> Rig<'a> {
         });
         let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [pod_lists]});
         fs::write(folder.join("audit.json"), policy.to_string())?;
-        let [api_port, etcd_port, peer_port] = free_ports()?;
+        let ([api_port, etcd_port, peer_port], _ports) = ports::reserve()?;
         let plane = ControlPlane::start(&control_plane::Options {
             state: folder.into(),
             logs: folder.into(),
@@ -91,7 +92,7 @@ impl<'a> Rig<'a> {
         })
         .await?;
         let namespace = Namespace::create(&Api::new(plane.client.clone(), options.patience)).await?;
-        Ok(Self { options, folder, binary, plane, namespace, node: None, started: 0 })
+        Ok(Self { options, folder, binary, plane, namespace, node: None, started: 0, _ports })
     }
 
     pub(crate) async fn versions(&self) -> Result<String> {
@@ -124,7 +125,7 @@ impl<'a> Rig<'a> {
             ),
             _ => (format!("system:node:{name}"), "system:nodes", vec![name.clone()]),
         };
-        let [port] = free_ports()?;
+        let ([port], _reserved) = ports::reserve()?;
         let mut launch = Launch::new(&self.binary, self.folder.join(format!("{name}.log")))
             .flag("provider", provider)
             .flag("provider-config", settings_file)
