@@ -22,7 +22,7 @@ const MOST_NOTES: usize = 128;
 const WRITE_PAUSE: Duration = Duration::from_millis(50);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// Slurm signals a job's processes one by one, so a container can end of it before the agent has heard.
-const SIGNAL_DELAY: Duration = Duration::from_millis(200);
+const SIGNAL_DELAY: Duration = Duration::from_secs(1);
 
 pub(super) struct Journal {
     status: watch::Sender<Status>,
