@@ -33,7 +33,7 @@ async fn demonstrate() -> Result<()> {
     let _interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
     let mut dev = Command::new(outrigger);
     dev.args(["dev", "--", "sh", "-ec", STEPS, "demo"]).arg(manifest);
-    dev.envs(collector.environment()).env("NO_PROXY", "127.0.0.1");
+    dev.envs(collector.environment()).env("OTEL_BSP_SCHEDULE_DELAY", "100").env("NO_PROXY", "127.0.0.1");
     ensure!(dev.status().await.context("cannot run outrigger")?.success(), "the demo did not finish");
 
     let mut spans = collector.spans();

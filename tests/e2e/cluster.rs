@@ -11,9 +11,9 @@ pub(crate) fn tests() -> Vec<Test> {
 async fn a_node_identity_has_a_nodes_rights_only() -> Result<()> {
     let cluster = shared().await?;
     let client = connect(&cluster.user("system:node:nobody", "system:nodes")?.kubeconfig).await?;
-    assert!(answers(&client, "/api/v1/services").await);
-    assert!(!answers(&client, "/api/v1/secrets").await);
-    assert!(answers(&cluster.client, "/api/v1/secrets").await);
+    assert!(may_get(&client, "/api/v1/services").await?);
+    assert!(!may_get(&client, "/api/v1/secrets").await?);
+    assert!(may_get(&cluster.client, "/api/v1/secrets").await?);
     Ok(())
 }
 

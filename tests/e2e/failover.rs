@@ -18,6 +18,7 @@ const A_WHILE: Duration = Duration::from_secs(3);
 
 async fn controller(cluster: &Cluster, flags: &[&str]) -> Result<Program> {
     let kubeconfig = chart::kubeconfig_of(cluster, "ha", "ha-failover").await?;
+    cluster.granted("ha", "ha-failover", &["list", "nodes"]).await?;
     let launch = Launch::new(BINARY, log_file("failover")).args(["failover"]).flag("kubeconfig", kubeconfig);
     launch.args(flags).start().await
 }
@@ -60,6 +61,8 @@ async fn a_stateful_pod_moves_off_a_killed_node() -> Result<()> {
     let before = [c.ready("shared-0").await?, c.ready("other-0").await?, c.ready("bare").await?];
     let second = cluster.node(Backend::Mock).start().await?;
 
+    // Or the new pod might be bound to it before the scheduler has seen its taint.
+    c.patch(&c.node_path(), json!({"spec": {"unschedulable": true}})).await?;
     first.program.kill().await;
     let moved = c.wait("shared-0", |pod| pod.uid() != before[0].uid() && pod.is_ready()).await?;
     assert_eq!(moved["spec"]["nodeName"], second.name);

@@ -54,7 +54,7 @@ async fn each_node_runs_its_own_pods_and_takes_them_back_after_a_restart() -> Re
         fleet.program.kill().await;
         fleet.program.start().await?;
         fleet.ready().await?;
-        assert_eq!(c.log("fleet-0", "main").await?, "mock: main started\n");
+        assert_eq!(c.logged("fleet-0", "main", "started").await?, "mock: main started\n");
         c.delete("pods/fleet-1").await?;
         c.gone("fleet-1").await?;
         c.start_ready("next", on(c, "fleet-1")).await?;

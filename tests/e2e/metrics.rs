@@ -52,7 +52,9 @@ async fn usage_is_that_of_the_real_process() -> Result<()> {
         c.start_ready("p", c.spec([busy, c.sh(IDLE).named("quiet")])).await?;
         c.logged("p", "main", "held").await?;
 
-        let summary = c.get(&format!("{}/proxy/stats/summary", c.node_path())).await?;
+        // A pod whose shim is slow to answer is left out.
+        let look = async || c.get(&format!("{}/proxy/stats/summary", c.node_path())).await;
+        let summary = until("the pod's usage", look, |all| all["pods"].to_string().contains(&c.namespace)).await?;
         let pod = summary["pods"].as_array().unwrap().iter().find(|pod| pod["podRef"]["namespace"] == *c.namespace);
         let figures = |name: &str| {
             let container =

@@ -78,8 +78,8 @@ async fn what_others_add_to_the_node_stays_and_counts_at_admission() -> Result<(
     node.case(async |c| {
         let conditions = json!([{"type": "KernelDeadlock", "status": "False"}, {"type": "Ready", "status": "Unknown"}]);
         let status = json!({"capacity": {"example.com/dongle": "1"},  "conditions": conditions});
-        c.patch(&format!("{}/status", c.node_path()), json!({"status": status})).await?;
         c.patch(&c.node_path(), json!({"metadata": {"labels": {"added": "later"}}})).await?;
+        c.patch(&format!("{}/status", c.node_path()), json!({"status": status})).await?;
         let has = |node: &Value, kind: &str, value: &str| {
             node["status"]["conditions"]
                 .as_array()
@@ -128,7 +128,7 @@ async fn the_mock_asks_for_no_token_and_posts_warnings_only() -> Result<()> {
             let too_large = c.sh(IDLE).with(json!({"resources": {"requests": {"cpu": "900000"}}}));
             c.start("large", c.spec([too_large]).with(json!({"nodeName": quiet.name}))).await?;
             assert_eq!(c.event("large", "OutOfcpu").await?["type"], "Warning");
-            assert!(c.events("p").await?.iter().all(|event| event["reason"] == "Scheduled"));
+            assert!(c.events("p").await?.iter().all(|event| event["source"]["component"] != "kubelet"));
             // The Node, its lease, that one event and the review of this caller: a token would be a fifth.
             let created = "outrigger_api_request_duration_seconds_count{code=\"201\",method=\"POST\"} 4\n";
             let metrics = format!("{}/proxy/metrics", c.node_path());

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use futures::{AsyncBufReadExt, StreamExt};
+use futures::{AsyncBufReadExt, StreamExt, TryStreamExt};
 use http::Method;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
+use tokio_util::codec::{FramedRead, LinesCodec};
 
 use crate::harness::*;
 
@@ -60,9 +61,8 @@ async fn outage(
 
 /// Waits until the node's log says that it has met the outage.
 async fn noticed(node: &Node) -> Result<()> {
-    until("the node to notice", async || Ok(node.program.log()), |log| log.contains("cannot renew the lease"))
-        .await
-        .map(drop)
+    let is_failing = |log: &String| log.rfind("cannot renew the lease") > log.rfind("is renewed again");
+    until("the node to notice", async || Ok(node.program.log()), is_failing).await.map(drop)
 }
 
 async fn api_server_down() -> Result<()> {
@@ -75,8 +75,7 @@ async fn api_server_down() -> Result<()> {
     let end = async || {
         // Not even a new process takes silence for an empty list.
         node.program.start().await?;
-        cluster.api_server().start().await?;
-        cluster.ready().await
+        cluster.restart_api_server().await
     };
     node.play(async |c, stage| outage(c, stage, begin, end).await).await
 }
@@ -108,26 +107,35 @@ async fn confine(c: &Case, user: &str) -> Result<()> {
         json!({"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "namespaces": ["*"], "clusterScope": true});
     let rule = json!({"subjects": [{"kind": "User", "user": {"name": user}}], "resourceRules": [everything]});
     let schema = json!({"matchingPrecedence": 50, "priorityLevelConfiguration": metadata, "rules": [rule]});
-    c.post(&format!("{FLOW_CONTROL}/flowschemas"), json!({"metadata": metadata, "spec": schema})).await.map(drop)
+    c.post(&format!("{FLOW_CONTROL}/flowschemas"), json!({"metadata": metadata, "spec": schema})).await?;
+    // The API server writes this condition once it has applied the schema.
+    let schema = async || c.get(&format!("{FLOW_CONTROL}/flowschemas/{}", c.namespace)).await;
+    until("the flow schema", schema, |schema| condition(schema, "Dangling")["status"] == "False").await.map(drop)
+}
+
+/// Keeps a user's one seat taken, with requests whose body never ends.
+async fn occupy(c: &Case, user: &Identity) -> Result<()> {
+    let kubeconfig = format!("--kubeconfig={}", user.kubeconfig.display());
+    let path = format!("/api/v1/namespaces/{}/events", c.namespace);
+    loop {
+        let mut request = c.command(&[&kubeconfig, "-v=6", "create", "--raw", &path, "-f", "-"]).spawn()?;
+        request.stdin.as_mut().context("no input")?.write_all(b"{").await?;
+        // While its input is open kubectl outlives a refusal or a time-out, and only its log tells of one.
+        let mut log = FramedRead::new(request.stderr.take().context("no log")?, LinesCodec::new());
+        while log.try_next().await?.is_some_and(|line| !line.contains(r#"verb="POST""#)) {}
+    }
 }
 
 async fn api_server_throttles() -> Result<()> {
     let cluster = shared().await?;
     let node = cluster.node(Backend::Local).start().await?;
     let user = format!("system:node:{}", node.name);
-    let kubeconfig = format!("--kubeconfig={}", cluster.user(&user, "system:nodes")?.kubeconfig.display());
+    let identity = cluster.user(&user, "system:nodes")?;
     node.play(async |c, stage| {
-        // A request whose body never ends sits in the seat.
         let (begun, begins) = tokio::sync::oneshot::channel();
-        let occupy = async {
+        let occupying = async {
             begins.await?;
-            loop {
-                let path = format!("/api/v1/namespaces/{}/events", c.namespace);
-                let mut request = c.command(&[&kubeconfig, "create", "--raw", &path, "-f", "-"]).spawn()?;
-                let mut body = request.stdin.take().context("no input")?;
-                body.write_all(b"{").await?;
-                request.wait().await?;
-            }
+            occupy(c, &identity).await
         };
         let begin = async || {
             confine(c, &user).await?;
@@ -135,15 +143,13 @@ async fn api_server_throttles() -> Result<()> {
             noticed(&node).await
         };
         let end = async || {
-            let metrics = c.request(Method::GET, "/metrics", None).await?;
-            let mut refusals =
-                metrics.lines().filter(|line| line.starts_with("apiserver_flowcontrol_rejected_requests"));
-            assert!(refusals.any(|line| line.contains(&c.namespace)), "the API server sent no 429");
-            c.delete(&format!("{FLOW_CONTROL}/flowschemas/{}", c.namespace)).await
+            c.delete(&format!("{FLOW_CONTROL}/flowschemas/{}", c.namespace)).await?;
+            let metrics = async || c.request(Method::GET, &format!("{}/proxy/metrics", c.node_path()), None).await;
+            until("a 429 that the node has met", metrics, |text| text.contains(r#"code="429""#)).await.map(drop)
         };
         tokio::select! {
             outcome = outage(c, stage, begin, end) => outcome,
-            failure = occupy => failure,
+            failure = occupying => failure,
         }
     })
     .await
@@ -159,8 +165,7 @@ async fn watch_history_is_lost() -> Result<()> {
             let version = c.get("pods").await?["metadata"]["resourceVersion"].take();
             c.delete("pods/doomed?gracePeriodSeconds=0").await?;
             // A new API server's history begins at its start.
-            cluster.api_server().start().await?;
-            cluster.ready().await?;
+            cluster.restart_api_server().await?;
             let watch =
                 format!("pods?watch=true&timeoutSeconds=1&resourceVersion={}", version.as_str().unwrap_or_default());
             let replay = async || c.request(Method::GET, &watch, None).await;
@@ -249,10 +254,15 @@ async fn a_backend_outage_stops_new_pods_and_evicts_nothing() -> Result<()> {
         let object = until("the taint", async || c.get(&c.node_path()).await, is_tainted).await?;
         assert_eq!(condition(&object, "Ready")["status"], "True");
         assert_eq!(condition(&object, "NetworkUnavailable")["reason"], "BackendUnavailable");
-        c.start("new", c.spec([c.sh(IDLE)]).with(ordinary)).await?;
+        // A scheduler that knows of this label knows of the taint.
+        let later = json!({"example.com/tainted": "true"});
+        c.patch(&c.node_path(), json!({"metadata": {"labels": later}})).await?;
+        c.start("new", c.spec([c.sh(IDLE)]).with(ordinary).with(json!({"nodeSelector": later}))).await?;
         c.wait("new", |pod| pod.condition("PodScheduled") == "False Unschedulable").await?;
         c.stays("old", Duration::from_secs(3), |pod| pod.is_ready() && pod["metadata"]["deletionTimestamp"].is_null())
             .await?;
+
+        assert!(c.pod("new").await?["spec"]["nodeName"].is_null());
 
         fs::rename(away, pods)?;
         c.ready("new").await?;

@@ -125,6 +125,8 @@ async fn an_end_meanwhile_keeps_its_exit_code() -> Result<()> {
         let again = c.wait("again", |pod| pod.restarts("main") == 1 && pod.is_ready()).await?;
         assert_eq!(again.container("main")["lastState"]["terminated"]["exitCode"], 43);
 
+        stage.started("again", 2).await?;
+
         // A finished pod never runs again.
         node.program.start().await?;
         assert_eq!(c.output("later", c.spec([c.sh("echo ran")])).await?, ["ran"]);

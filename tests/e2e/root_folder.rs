@@ -93,7 +93,9 @@ async fn open(fixture: &Path) -> Result<()> {
         let mut pods = Vec::new();
         for (name, policy, _) in PODS {
             // All that is checked below must come from the folder.
-            pods.push(c.start(name, c.spec([c.sh("echo ran again").mounting()]).scratch().restarting(policy)).await?);
+            let spec = c.spec([c.sh("echo ran again").mounting()]).scratch().restarting(policy);
+            // Bound at once: the node removes a folder whose pod its first list lacks.
+            pods.push(c.start(name, spec.with(json!({"nodeName": node.name}))).await?);
         }
         let words: Vec<_> = particulars(&node, &pods)?.into_iter().map(|(real, word)| (word, real)).collect();
         fs::remove_dir_all(&node.root)?;

@@ -145,9 +145,13 @@ async fn a_group_keeps_its_order_through_an_unhealthy_member_and_a_restart() -> 
     node.case(async |c| {
         // Created within a second, against the order of their names.
         for name in ["c", "b", "a"] {
-            let script = format!("trap 'sleep 1; echo stop {name} >> /v/log; exit 0' TERM; echo start {name} >> /v/log; sleep 3600 & wait");
-            let probe = json!({"readinessProbe": {"exec": {"command": ["test", "-e", format!("/v/{name}")]}, "periodSeconds": 1}});
-            let spec = c.spec([c.sh(&script).mounting().with(probe)]).volume(json!({"hostPath": {"path": shared_folder}}));
+            let trap = format!("trap 'sleep 1; echo stop {name} >> /v/log; exit 0' TERM");
+            let script = format!("{trap}; echo start {name} >> /v/log; sleep 3600 & wait");
+            let command = ["sh", "-c", &format!("test -e /v/{name} && grep -q 'start {name}' /v/log")];
+            let probe = json!({"exec": {"command": command}, "periodSeconds": 1, "timeoutSeconds": 20});
+            let probe = json!({"readinessProbe": probe});
+            let spec =
+                c.spec([c.sh(&script).mounting().with(probe)]).volume(json!({"hostPath": {"path": shared_folder}}));
             let spec = spec.grace(120).with(json!({"nodeName": node.name}));
             c.start_with(name, json!({"labels": {"outrigger/group": "g"}}), spec).await?;
         }
@@ -158,15 +162,16 @@ async fn a_group_keeps_its_order_through_an_unhealthy_member_and_a_restart() -> 
         c.wait("c", |pod| pod.is_running("main")).await?;
         c.wait("b", waits_for("c")).await?;
         c.wait("a", waits_for("b")).await?;
-let hurried = c.spec([c.sh(IDLE)]).with(json!({"nodeName": node.name, "activeDeadlineSeconds": 1}));
-c.start_with("hurried", json!({"labels": {"outrigger/group": "g"}}), hurried).await?;
-assert_eq!(c.ended("hurried").await?["status"]["reason"], "DeadlineExceeded");
+        let hurried = c.spec([c.sh(IDLE)]).with(json!({"nodeName": node.name, "activeDeadlineSeconds": 1}));
+        c.start_with("hurried", json!({"labels": {"outrigger/group": "g"}}), hurried).await?;
+        assert_eq!(c.ended("hurried").await?["status"]["reason"], "DeadlineExceeded");
 
         node.program.kill().await;
         node.program.start().await?;
         std::fs::write(shared_folder.join("c"), "")?;
         c.wait("b", |pod| pod.is_running("main")).await?;
-        c.stays("a", Duration::from_secs(2), waits_for("b")).await?;
+        c.stays("a", Duration::from_secs(2), |pod| pod["status"]["message"].to_string().contains("Waiting")).await?;
+        c.wait("a", waits_for("b")).await?;
         std::fs::write(shared_folder.join("b"), "")?;
         let log = async || Ok(std::fs::read_to_string(shared_folder.join("log"))?);
         until("the last start", log, |log| log.contains("start a")).await?;

@@ -59,11 +59,14 @@ async fn life_is_one_trace(protocol: Protocol) -> Result<()> {
     let collector = Collector::start(protocol).await?;
     let node = traced(Backend::Local, &collector, "100").await?;
     node.case(async |c| {
-        let trace = trace_of(&c.start_ready("p", c.spec([c.sh(IDLE)])).await?);
+        let main = c.sh("trap 'exit 0' TERM; echo armed; sleep 3600 & wait");
+        let trace = trace_of(&c.start_ready("p", c.spec([main])).await?);
+        c.logged("p", "main", "armed").await?;
         c.patch("pods/p", json!({"metadata": {"labels": {"changed": "yes"}}})).await?;
         received(&collector, &trace, "pod.update").await?;
         c.delete("pods/p").await?;
-        c.gone("p").await?;
+        received(&collector, &trace, "pod.delete").await?;
+        // The exit sends whatever has ended since.
         assert!(node.program.terminate().await.success());
 
         let spans = received(&collector, &trace, "pod.delete").await?;

@@ -75,7 +75,9 @@ impl<'a> Audit<'a> {
         });
         for pod in ended {
             if !self.checked.contains_key(pod.uid()) {
-                let has_log = !workload::is_server(&pod) && !self.killed_shims.contains(pod.uid());
+                let starts = self.starts(pod.uid());
+                let has_log =
+                    !starts.is_empty() && !workload::is_server(&pod) && !self.killed_shims.contains(pod.uid());
                 let mut log = if has_log { Some(self.c.log(pod.name(), "main").await?) } else { None };
                 // A create whose answer dies with the API server makes the Job's controller create a second pod for
                 // one index and then delete one of them. A deleted pod's log goes with it.
@@ -85,7 +87,6 @@ impl<'a> Audit<'a> {
                     println!("chaos: the controller has deleted {}, and so its log", pod.name());
                     log = None;
                 }
-                let starts = self.starts(pod.uid());
                 if let Err(fault) = self.check(&pod, &starts, log) {
                     self.faults.push(format!("{fault}: {pod:?} ({}) recorded {starts:?}", pod.uid()));
                 }
@@ -106,7 +107,7 @@ impl<'a> Audit<'a> {
         ensure!(pod["spec"]["restartPolicy"] != "Never" || attempts == 1, "restarted against its policy");
         let shim_lived = !self.killed_shims.contains(pod.uid());
         let (last, earlier) = (pod.end("main"), &pod.container("main")["lastState"]["terminated"]);
-        if starts.is_empty() && workload::is_server(pod) {
+        if starts.is_empty() && !pod["metadata"]["deletionTimestamp"].is_null() {
             // It was deleted before it ran.
             return Ok(());
         }

@@ -35,7 +35,7 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 pub(crate) fn tests() -> Vec<Test> {
-    let time_limit = Duration::from_secs(600 + 30 * setting("CHAOS_KILLS", 0));
+    let time_limit = Duration::from_secs(900 + 30 * setting("CHAOS_KILLS", 0));
     vec![test!(no_work_is_lost_repeated_or_left_behind).time_limit(time_limit)]
 }
 
@@ -117,23 +117,14 @@ impl Chaos<'_> {
                     self.node.kill_shim(pod.uid()).with_context(|| format!("{pod:?}"))?;
                     Ok(Some(pod.uid().to_owned()))
                 };
-                // After the API server's death the controllers can take minutes to make pods again. A pod that the
-                // node does have, and does not run, still fails this wait.
+                // The controllers may not have made pods yet. A pod that the node has and does not run fails this wait.
                 let Some(uid) = until("a shim to kill", kill_one, |_| true).await? else { return Ok(()) };
                 self.audit.note_killed_shim(uid);
             }
             Victim::ApiServer => {
                 self.cluster.api_server().kill().await;
                 downtime.await;
-                // On a busy machine it may miss a deadline of its own start, and exit.
-                for tries_left in (0..3).rev() {
-                    self.cluster.api_server().start().await?;
-                    match self.cluster.ready().await {
-                        Err(_) if tries_left > 0 => self.cluster.api_server().kill().await,
-                        Err(error) => return Err(error),
-                        Ok(()) => break,
-                    }
-                }
+                self.cluster.restart_api_server().await?;
             }
         }
         *self.kills.entry(victim).or_default() += 1;

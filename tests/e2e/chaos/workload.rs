@@ -19,7 +19,7 @@ pub(super) const FINALIZER: &str = "example.com/audit";
 fn recording(stage: &Stage, code: &str, then: &str) -> Value {
     stage.container(&format!(
         r#"read token < /proc/sys/kernel/random/uuid; starts=$(cat /stage/$POD_UID 2>/dev/null | wc -l); code=$(({code}))
-        trap 'stop=1' TERM; echo $token $code >> /stage/$POD_UID
+        trap 'stop=1' TERM; echo $token $code >> /stage/$POD_UID; : > /tmp/armed
         for line in $(seq {LINES}); do echo $token $line; [ $((line % 5)) = 0 ] && sleep 0.2; done
         {then}
         exit $code"#
@@ -52,7 +52,9 @@ pub(super) fn has_ended(job: &Value) -> bool {
 /// A Deployment whose pods run until they are asked to stop.
 pub(super) fn deployment(stage: &Stage) -> Value {
     let container = recording(stage, "100 + starts % 20", r#"until [ "$stop" ]; do sleep 0.5; done"#);
-    let template = template(stage, container, "Always", "server");
+    // A signal that comes before its handler is lost.
+    let armed = json!({"exec": {"command": ["sh", "-c", "until [ -e /tmp/armed ]; do sleep 0.1; done"]}});
+    let template = template(stage, container.with(json!({"lifecycle": {"preStop": armed}})), "Always", "server");
     json!({"spec": {"replicas": REPLICAS, "selector": {"matchLabels": {"role": "server"}}, "template": template}})
 }
 

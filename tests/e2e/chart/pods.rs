@@ -108,6 +108,8 @@ async fn a_mock_node_runs_the_pod_of_the_notes_and_goes_with_its_release() -> Re
     assert_eq!(release.nodes().await?, ["virtual"]);
 
     release.enforce("baseline").await?;
+    let trial = async || release.kubectl(&["run", "trial", "--image=none", "--dry-run=server"]).await;
+    until("the new level", trial, |_| true).await?;
     let commands = printed.lines().skip_while(|line| !line.contains("apply -f")).collect::<Vec<_>>().join("\n");
     let kubeconfig = format!("KUBECONFIG={}", release.cluster.kubeconfig.display());
     let answer = within("the notes' commands", output("env", &[&kubeconfig, "sh", "-ec", &commands])).await??;

@@ -16,6 +16,7 @@ pub(super) fn tests() -> Vec<Test> {
 
 /// A node outside a pod, with the release's service account and those of its flags that name no file or address.
 async fn node_of(cluster: &Cluster, release: &str, backend: Backend, values: Value) -> Result<Node> {
+    let pod_namespace = values["podNamespace"].as_str().unwrap_or("default").to_owned();
     install(cluster, release, values).await?;
     let query = "-o=jsonpath={.spec.template.spec.containers[0].args}";
     let flags: Vec<String> =
@@ -23,6 +24,8 @@ async fn node_of(cluster: &Cluster, release: &str, backend: Backend, values: Val
     let of_the_pod = ["--node-ip=", "--port=", "--metrics-addr=", "--root-dir="];
     let flags = flags.iter().filter(|flag| !of_the_pod.iter().any(|name| flag.starts_with(name)));
     let kubeconfig = kubeconfig_of(cluster, release, release).await?;
+    cluster.granted(release, release, &["create", "leases", "-n", "kube-node-lease"]).await?;
+    cluster.granted(release, release, &["list", "pods", "-n", &pod_namespace]).await?;
     let node = flags.fold(cluster.node(backend).name(release), |node, flag| node.flag(flag));
     node.flag(format!("--kubeconfig={}", kubeconfig.display())).without("--client-ca-file").start().await
 }
@@ -82,8 +85,8 @@ async fn a_node_of_one_namespace_makes_volumes_and_gets_a_certificate() -> Resul
     assert!(!node.program.log().contains(NO_RIGHT), "{}", node.program.log());
     let client = connect(&kubeconfig_of(cluster, "narrow", "narrow").await?).await?;
     for resource in ["secrets", "configmaps", "pods"] {
-        assert!(answers(&client, &format!("/api/v1/namespaces/{}/{resource}", c.namespace)).await, "{resource}");
-        assert!(!answers(&client, &format!("/api/v1/namespaces/default/{resource}")).await, "{resource}");
+        assert!(may_get(&client, &format!("/api/v1/namespaces/{}/{resource}", c.namespace)).await?, "{resource}");
+        assert!(!may_get(&client, &format!("/api/v1/namespaces/default/{resource}")).await?, "{resource}");
     }
     c.close().await
 }
@@ -93,10 +96,10 @@ async fn a_mock_node_gets_no_secrets() -> Result<()> {
     let node = node_of(cluster, "mocked", Backend::Mock, json!({})).await?;
     node.case(async |c| c.start_ready("p", c.spec([c.sh(IDLE)])).await).await?;
     let client = connect(&kubeconfig_of(cluster, "mocked", "mocked").await?).await?;
-    assert!(answers(&client, "/api/v1/nodes/mocked").await);
+    assert!(may_get(&client, "/api/v1/nodes/mocked").await?);
     for resource in ["secrets", "configmaps", "services", "nodes", "persistentvolumes"] {
-        assert!(!answers(&client, &format!("/api/v1/{resource}")).await, "{resource}");
+        assert!(!may_get(&client, &format!("/api/v1/{resource}")).await?, "{resource}");
     }
-    assert!(!answers(&client, "/apis/certificates.k8s.io/v1/certificatesigningrequests").await);
+    assert!(!may_get(&client, "/apis/certificates.k8s.io/v1/certificatesigningrequests").await?);
     Ok(())
 }

@@ -8,7 +8,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::control_plane::{ControlPlane, Options, Program, answers};
 use super::machine::{HOST, free_port, log_folder, scratch};
 use super::node::{Backend, NodeBuilder};
-use super::{Shared, output};
+use super::{Shared, output, until, within};
 
 /// A start takes seconds of CPU, which the other tests' deadlines would pay for.
 static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(3);
@@ -30,6 +30,15 @@ pub(crate) struct Identity {
     pub(crate) kubeconfig: PathBuf,
     pub(crate) certificate: PathBuf,
     pub(crate) key: PathBuf,
+}
+
+/// Whether the API server lets `client` read `path`.
+pub(crate) async fn may_get(client: &kube::Client, path: &str) -> Result<bool> {
+    match within(path, client.request_text(http::Request::get(path).body(Vec::new())?)).await? {
+        Ok(_) => Ok(true),
+        Err(kube::Error::Api(status)) if status.code == 403 => Ok(false),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// A control plane, which ends when it is dropped.
@@ -89,7 +98,23 @@ impl Cluster {
         &self.plane.api_server
     }
 
-    /// Waits until the API server is ready, as after starting it again.
+    /// Starts the API server anew, and then the scheduler and the controllers, which might else back off for minutes.
+    pub(crate) async fn restart_api_server(&self) -> Result<()> {
+        // On a busy machine it may miss a deadline of its own start, and exit.
+        for tries_left in (0..3).rev() {
+            self.api_server().start().await?;
+            match self.ready().await {
+                Err(_) if tries_left > 0 => {}
+                Err(error) => return Err(error),
+                Ok(()) => break,
+            }
+        }
+        let [_etcd, scheduler, manager] = &self.plane.others;
+        scheduler.start().await?;
+        manager.start().await
+    }
+
+    /// Waits until the API server is ready.
     pub(crate) async fn ready(&self) -> Result<()> {
         Program::wait_until(&self.plane.programs(), async || answers(&self.client, "/readyz").await).await
     }
@@ -98,6 +123,13 @@ impl Cluster {
     pub(crate) async fn kubectl(&self, args: &[&str]) -> Result<String> {
         let kubeconfig = format!("--kubeconfig={}", self.kubeconfig.display());
         output("kubectl", &[&[kubeconfig.as_str()], args].concat()).await
+    }
+
+    /// Waits until a right that has just been granted has taken effect. `question` is for `kubectl auth can-i`.
+    pub(crate) async fn granted(&self, namespace: &str, account: &str, question: &[&str]) -> Result<()> {
+        let account = format!("--as=system:serviceaccount:{namespace}:{account}");
+        let ask = async || self.kubectl(&[&["auth", "can-i", &account], question].concat()).await;
+        until(&format!("the right to {question:?}"), ask, |_| true).await.map(drop)
     }
 
     /// A node of the test's own.

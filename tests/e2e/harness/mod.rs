@@ -20,8 +20,8 @@ pub(crate) use rustix::process::Signal;
 
 pub(crate) use self::caller::Caller;
 pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, until, within};
-pub(crate) use self::cluster::{Cluster, Identity, cluster_turn, shared};
-pub(crate) use self::control_plane::{Launch, Program, answers, connect};
+pub(crate) use self::cluster::{Cluster, Identity, cluster_turn, may_get, shared};
+pub(crate) use self::control_plane::{Launch, Program, connect};
 pub(crate) use self::machine::{HOST, free_port, is_root, log_file, scratch};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
 pub(crate) use self::puppet::Stage;

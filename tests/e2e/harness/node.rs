@@ -143,6 +143,7 @@ impl<'a> NodeBuilder<'a> {
             ("--node-ip", HOST.to_string()),
             ("--address", HOST.to_string()),
             ("--port", port.to_string()),
+            ("--startup-timeout", "0s".to_owned()),
             ("--cluster-dns", "10.96.0.10".to_owned()),
             ("--resolv-conf", text(&home.join("resolv.conf"))),
         ] {

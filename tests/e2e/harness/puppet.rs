@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use super::{Case, Fields, Node, Pod, residue, scratch, until};
 
 /// Notes its start, prints what it is told to, and ends with the code that it is told to, or 5 on SIGTERM.
-const SCRIPT: &str = r#"cd /stage; trap 'exit 5' TERM; echo started; echo $POD_UID >> $NAME.starts
-while :; do
+const SCRIPT: &str = r#"cd /stage; trap 'stop=1' TERM; echo started; echo $POD_UID >> $NAME.starts
+until [ "$stop" ]; do
   [ -e $NAME.say ] && cat $NAME.say && rm $NAME.say
   [ -e $NAME.exit ] && read code < $NAME.exit && rm $NAME.exit && exit $code
   sleep 0.2
-done"#;
+done
+exit 5"#;
 
 /// The folder, which the pods of [`Stage::spec`] have at `/stage`.
 pub(crate) struct Stage<'a> {

@@ -13,7 +13,8 @@ use super::machine;
 
 /// Tests wait much more than they compute.
 const TESTS_AT_ONCE: usize = 12;
-const TIME_LIMIT: Duration = Duration::from_secs(600);
+/// It includes the wait for a turn at a private cluster.
+const TIME_LIMIT: Duration = Duration::from_secs(900);
 /// An unoptimized build copies a test's nested futures through the stack, and a thread's usual 2 MiB do not hold them.
 const STACK_BYTES: usize = 32 << 20;
 
@@ -46,7 +47,7 @@ impl Test {
         Self { needs_root: Some(reason), ..self }
     }
 
-    /// Replaces the ten minutes after which a test fails.
+    /// Replaces the 15 minutes after which a test fails.
     pub(crate) fn time_limit(self, time_limit: Duration) -> Self {
         Self { time_limit, ..self }
     }

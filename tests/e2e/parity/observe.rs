@@ -71,7 +71,7 @@ pub(super) async fn settled(c: &Case, name: &str) -> Result<Pod> {
 
 /// The kinds of a pod's events, as `Type Reason`, once one with the reason `last` has come.
 pub(super) async fn event_kinds(c: &Case, name: &str, last: &str) -> Result<BTreeSet<String>> {
-    c.event(name, last).await?;
+    tokio::try_join!(c.event(name, "Scheduled"), c.event(name, last))?;
     steady(QUIET_OF_EVENTS, async || {
         let events = c.events(name).await?;
         // Whether there is a pull depends on what ran before.

@@ -50,9 +50,11 @@ async fn no_fault_loses_a_job_or_runs_one_twice() -> Result<()> {
         site.controller.start().await?;
         c.ready("meanwhile").await?;
 
-        // As if a submission that was given up on had got through after all.
+        // As if a submission that was given up on had got through after all. The answer comes once both jobs run,
+        // or the node would cancel the one that is still queued.
         site.before_sbatch(
-            r#"script=$(cat); echo "$script" | "$real" "$@" >/dev/null; echo "$script" | "$real" "$@"; exit"#,
+            r#"script=$(cat); echo "$script" | "$real" "$@" >/dev/null; id=$(echo "$script" | "$real" "$@")
+            while [ -n "$("$site/bin/squeue.real" -h -p main -t PD)" ]; do sleep 0.1; done; echo "$id"; exit"#,
         )?;
         let twice = c.start_ready("twice", counted(&site, c, "twice")).await?;
         site.before_sbatch("")?;
@@ -65,7 +67,8 @@ async fn no_fault_loses_a_job_or_runs_one_twice() -> Result<()> {
         assert_eq!(jobs(&site, &purged, "%i").await?.lines().count(), 1);
 
         site.slurm("scontrol", &["update", "PartitionName=closed", "State=UP"]).await?;
-        assert_eq!(c.exec("running", "touch /v/end; echo still here").await?, "still here\n");
+        assert_eq!(c.exec("running", "echo still here").await?, "still here\n");
+        fs::write(site.path("home/data/end"), "")?;
         for (name, submitted) in [("killed", 1), ("running", 1), ("dropped", 1), ("meanwhile", 1), ("twice", 2)] {
             let pod = c.ended(name).await?;
             assert_eq!((pod.phase(), pod.restarts("main")), ("Succeeded", 0), "{pod:?}");

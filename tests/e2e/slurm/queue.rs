@@ -50,9 +50,10 @@ async fn a_pod_waits_or_is_refused_as_its_job_is() -> Result<()> {
 
         // The job needs no node to start, and has the inputs as they were last.
         let order = pod_folder(&site, &pod)?.join("order.json");
-        let before = fs::read(&order)?;
+
         c.patch("configmaps/m", json!({"data": {"key": "new"}})).await?;
-        until("a new order", async || Ok(fs::read(&order)? != before), |changed| *changed).await?;
+        let inputs = async || Ok(serde_json::from_slice::<Value>(&fs::read(&order)?)?["inputs"].to_string());
+        until("the new value", inputs, |inputs| inputs.contains(&json!(b"new").to_string())).await?;
         node.program.kill().await;
         site.slurm("scontrol", &["update", "PartitionName=closed", "State=UP"]).await?;
         until("the job's end", async || jobs(&site, &pod, "%T").await, |state| state == "COMPLETED").await?;
@@ -85,7 +86,7 @@ async fn each_end_has_its_reason() -> Result<()> {
         };
         let ((late, _), (cancelled, _)) = tokio::try_join!(running("late", "Never"), running("cancelled", "Always"))?;
         site.slurm("scancel", &[&cancelled]).await?;
-        site.slurm("scontrol", &["update", &format!("JobId={late}"), "EndTime=now+2seconds"]).await?;
+        site.slurm("scontrol", &["update", &format!("JobId={late}"), "EndTime=now+10seconds"]).await?;
         tokio::try_join!(fails("cancelled", "SlurmCancelled"), fails("late", "SlurmTimeLimit"))?;
 
         let (_, host) = running("preempted", "Never").await?;

@@ -138,9 +138,15 @@ async fn exec_runs_only_in_a_running_container(provider: &dyn Provider, pod: &Su
 
 async fn usage_names_the_running_attempt(provider: &dyn Provider, pod: &Subject) -> Result<()> {
     start(provider, pod).await?;
-    let usage = optional(provider.usage().await)?;
-    let mut containers = usage.pods.iter().filter(|one| one.uid == *pod.uid()).flat_map(|one| &one.containers);
-    require(containers.any(|one| one.attempt == pod.attempt()), "usage must list the container that runs")?;
+    // A backend may sample, or leave out a pod that is slow to answer.
+    let usage = loop {
+        let usage = optional(provider.usage().await)?;
+        let mut containers = usage.pods.iter().filter(|one| one.uid == *pod.uid()).flat_map(|one| &one.containers);
+        if containers.any(|one| one.attempt == pod.attempt()) {
+            break usage;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    };
     require(
         !usage.node.cpu.is_zero() && usage.node.working_set_bytes > 0,
         "metrics-server drops a node that uses nothing",

@@ -134,6 +134,8 @@ mod tests {
             output.pump(&mut [0; 4], true, Instant::now(), |chunk| log.extend_from_slice(chunk));
         }
         assert_eq!(log, b"last words");
+        // Another test's child may hold the other end until its `exec`.
+        rustix::io::ioctl_fionbio(&client, false).unwrap();
         assert_eq!(io::read_to_string(std::fs::File::from(client)).unwrap(), "last words");
     }
 }

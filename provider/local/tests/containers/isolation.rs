@@ -36,7 +36,7 @@ pub(crate) async fn a_command_is_confined_as_its_container_is(root: PathBuf) {
 
 pub(crate) async fn a_containers_processes_end_with_it_where_pids_are_shared(root: PathBuf) {
     let (rig, seconds) = (Rig::new(root, json!({"shareProcessNamespace": true})).await, unique_seconds());
-    let attempt = rig.start(sh("a", &format!("setsid sleep {seconds} & wait"), json!({}))).await;
+    let attempt = rig.start(sh("a", &format!("setsid sh -c 'exec sleep {seconds}' & wait"), json!({}))).await;
     until(async || processes_with(&seconds) == 1).await;
     let tracer = json!({"securityContext": {"capabilities": {"add": ["SYS_PTRACE"]}}});
     let look = "cat /proc/1/comm; ls /proc/1/root/ 2>/dev/null; cat /proc/[0-9]*/comm | grep -cE '^sleep|shim'";

@@ -63,6 +63,12 @@ pub(crate) async fn connections_and_usage_are_the_pods_own(root: PathBuf) {
     let ours = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let error = rig.local.dial(&rig.uid, None, ours.local_addr().unwrap().port()).await.err().unwrap();
     assert!(error.to_string().ends_with("connection refused"), "{error}");
+    // In the middle of an `exec` a process has no memory.
+    until(async || {
+        let report = rig.local.usage().await.unwrap();
+        report.pods.first().is_some_and(|pod| pod.containers[0].usage.working_set_bytes > 4096)
+    })
+    .await;
     let report = rig.local.usage().await.unwrap();
     let container = &report.pods[0].containers[0];
     assert_eq!(container.attempt, attempt);

@@ -84,11 +84,17 @@ impl Case {
         let watching = async {
             loop {
                 if let Ok(mut versions) = self.watch(name).await {
-                    while let Ok(Some(pod)) = versions.try_next().await {
-                        if accept(&pod) {
+                    last = None;
+                    loop {
+                        match timeout(RETRY, versions.try_next()).await {
+                            Ok(Ok(Some(pod))) => last = Some(pod),
+                            Ok(_) => break,
+                            // What `accept` compares the pod with may have changed.
+                            Err(_) => {}
+                        }
+                        if let Some(pod) = last.take_if(|pod| accept(pod)) {
                             return pod;
                         }
-                        last = Some(pod);
                     }
                 }
                 sleep(RETRY).await;

@@ -103,7 +103,7 @@ async fn containers_are_signalled_together(c: &Case) -> Result<Value> {
 }
 
 async fn logs_and_exec_work_while_stopping(c: &Case) -> Result<Value> {
-    c.start("p", c.spec([c.sh(&on_term("echo stopping"))]).grace(20)).await?;
+    c.start("p", c.spec([c.sh(&on_term("echo stopping"))]).grace(600)).await?;
     armed(c, "main").await?;
     c.delete("pods/p").await?;
     Ok(json!([

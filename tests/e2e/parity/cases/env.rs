@@ -72,15 +72,17 @@ fn x_from(kind: &str, name: &str) -> Value {
 }
 
 async fn waits_for_a_missing_secret(c: &Case) -> Result<Value> {
-    let pod = stuck(c, c.sh(&show("X")).with(x_from("secretKeyRef", "late")), "CreateContainerConfigError").await?;
+    stuck(c, c.sh(&show("X")).with(x_from("secretKeyRef", "late")), "CreateContainerConfigError").await?;
+    let pod = c.wait("p", |pod| waiting_message(pod, "main").contains("not found")).await?;
     c.create("secrets", "late", json!({"stringData": {"k": "here"}})).await?;
     Ok(json!([shape(&pod), waiting_message(&pod, "main"), c.ended("p").await?.phase(), c.log("p", "main").await?]))
 }
 
 async fn waits_for_a_missing_key(c: &Case) -> Result<Value> {
     c.create("configmaps", "m", json!({"data": {"other": "1"}})).await?;
-    let pod = stuck(c, c.sh("true").with(x_from("configMapKeyRef", "m")), "CreateContainerConfigError").await?;
-    Ok(json!([waiting_message(&pod, "main"), event_message(c, "Failed", "").await?]))
+    stuck(c, c.sh("true").with(x_from("configMapKeyRef", "m")), "CreateContainerConfigError").await?;
+    let pod = c.wait("p", |pod| waiting_message(pod, "main").contains("key")).await?;
+    Ok(json!([waiting_message(&pod, "main"), event_message(c, "Failed", "key").await?]))
 }
 
 async fn pod_fields(c: &Case) -> Result<Value> {

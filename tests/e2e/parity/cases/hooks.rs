@@ -66,7 +66,10 @@ async fn pre_stop_failure_stops_nothing(c: &Case) -> Result<Value> {
 }
 
 async fn pre_stop_cannot_outlast_the_grace_period(c: &Case) -> Result<Value> {
-    let pod = stopped(c, c.spec([noting_term(c, running("sleep 3600"))]).grace(2)).await?;
+    // The handler has two seconds, so it starts no program.
+    let main = c.sh(&on_term("echo term > /dev/termination-log; exit 0"));
+    let pod =
+        stopped(c, c.spec([main.with(json!({"lifecycle": {"preStop": running("sleep 3600")}}))]).grace(2)).await?;
     Ok(json!([pod.phase(), pod.end("main")["message"]]))
 }
 
@@ -74,7 +77,7 @@ async fn pre_stop_runs_when_liveness_fails(c: &Case) -> Result<Value> {
     let probe = json!({"livenessProbe": quick(running("test ! -e /tmp/sick"))});
     c.start("p", c.spec([noting_term(c, running("echo hook >> /tmp/o")).with(probe)])).await?;
     armed(c, "main").await?;
-    c.exec("p", "touch /tmp/sick").await?;
+    touch(c, "main", "sick").await?;
     Ok(c.ended("p").await?.end("main")["message"].clone())
 }
 

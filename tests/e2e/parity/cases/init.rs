@@ -113,9 +113,10 @@ async fn sidecar_counts_for_readiness(c: &Case) -> Result<Value> {
 }
 
 async fn sidecar_s_liveness_restarts_it(c: &Case) -> Result<Value> {
-    let side = sidecar(c, IDLE).with(json!({"livenessProbe": quick(running("test ! -e /tmp/sick"))}));
+    let side = sidecar(c, &on_term("exit 0")).with(json!({"livenessProbe": quick(running("test ! -e /tmp/sick"))}));
     c.start_ready("p", c.spec([c.sh(IDLE)]).after([side])).await?;
-    c.exec_in("p", "side", "touch /tmp/sick").await?;
+    armed(c, "side").await?;
+    touch(c, "side", "sick").await?;
     Ok(shape(&c.wait("p", |pod| pod.restarts("side") == 1 && pod.is_ready()).await?))
 }
 

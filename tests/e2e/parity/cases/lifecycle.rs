@@ -63,11 +63,10 @@ async fn always_restarts_a_success(c: &Case) -> Result<Value> {
 }
 
 async fn a_restart_keeps_volumes_and_address_only(c: &Case) -> Result<Value> {
-    let first = "touch /tmp/f /dev/shm/f; until [ -e /tmp/go ]; do sleep 0.2; done; exit 1";
-    let spec = c.spec([c.sh(&first_then(first, IDLE)).mounting()]).restarting("Always").scratch();
+    let first = format!("touch /tmp/f /dev/shm/f; {}; exit 1", awaiting("go"));
+    let spec = c.spec([c.sh(&first_then(&first, IDLE)).mounting()]).restarting("Always").scratch();
     let before = c.start_ready("p", spec).await?;
-    // The container may end before the command does.
-    c.kubectl(&["exec", "p", "--", "touch", "/tmp/go"]).await?;
+    touch(c, "main", "go").await?;
     let after = c.wait("p", |pod| pod.restarts("main") == 1 && pod.is_ready()).await?;
     let (old, new) = (before.container("main"), after.container("main"));
     Ok(json!({

@@ -21,8 +21,15 @@ cases!(
 );
 
 async fn both_streams(c: &Case) -> Result<Value> {
-    // The streams are two pipes: only pauses put them in order.
-    printed(c, c.sh("echo out; sleep 1; echo err >&2; sleep 1; echo; echo out")).await
+    // The streams are two pipes, so a line must have been read before the other stream gets one.
+    let script = format!("echo out; {}; echo err >&2; {}; echo; echo out", awaiting("out"), awaiting("err"));
+    c.start_ready("p", c.spec([c.sh(&script)])).await?;
+    for line in ["out", "err"] {
+        c.logged("p", "main", line).await?;
+        touch(c, "main", line).await?;
+    }
+    c.ended("p").await?;
+    Ok(json!(c.log("p", "main").await?.lines().collect::<Vec<_>>()))
 }
 
 async fn tail_and_limit(c: &Case) -> Result<Value> {
@@ -37,7 +44,10 @@ async fn tail_and_limit(c: &Case) -> Result<Value> {
 }
 
 async fn timestamps_and_since(c: &Case) -> Result<Value> {
-    printed(c, c.sh("echo early; sleep 3; echo late")).await?;
+    c.start_ready("p", c.spec([c.sh(&format!("echo early; {}; sleep 1; echo late", awaiting("go")))])).await?;
+    c.logged("p", "main", "early").await?;
+    touch(c, "main", "go").await?;
+    c.ended("p").await?;
     let stamped = c.logs("p", &["--timestamps"]).await?;
     let zeroed = stamped.replace(|letter: char| letter.is_ascii_digit(), "0");
     let second = stamped.lines().nth(1).and_then(|line| line.get(..19)).context("no second line with a time")?;
@@ -46,14 +56,13 @@ async fn timestamps_and_since(c: &Case) -> Result<Value> {
 }
 
 async fn follow_streams_and_ends_with_the_container(c: &Case) -> Result<Value> {
-    let script = "echo first; until [ -e /tmp/go ]; do sleep 0.2; done; printf 'last, unfinished'";
-    c.start_ready("p", c.spec([c.sh(script)])).await?;
+    let script = format!("echo first; {}; printf 'last, unfinished'", awaiting("go"));
+    c.start_ready("p", c.spec([c.sh(&script)])).await?;
     let mut follower = c.command(&["logs", "-f", "p"]).spawn()?;
     let mut output = BufReader::new(follower.stdout.take().context("no output")?);
     let (mut first, mut rest) = (String::new(), String::new());
     within("the first line", output.read_line(&mut first)).await??;
-    // The container may end before the command does.
-    c.kubectl(&["exec", "p", "--", "touch", "/tmp/go"]).await?;
+    touch(c, "main", "go").await?;
     within("the log's end", output.read_to_string(&mut rest)).await??;
     Ok(json!([first, rest, follower.wait().await?.code()]))
 }

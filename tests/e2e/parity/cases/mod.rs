@@ -67,6 +67,16 @@ fn on_term(handler: &str) -> String {
     format!("trap '{handler}' TERM; echo armed; while :; do sleep 3600 & wait; done")
 }
 
+/// A command that waits for [`touch`].
+fn awaiting(file: &str) -> String {
+    format!("until [ -e /tmp/{file} ]; do sleep 0.2; done")
+}
+
+/// Makes a file in `/tmp` of a container of the pod `p`. That may end the container, and the command with it.
+async fn touch(c: &Case, container: &str, file: &str) -> Result<()> {
+    c.kubectl(&["exec", "p", "-c", container, "--", "touch", &format!("/tmp/{file}")]).await.map(drop)
+}
+
 /// Waits until a container of the pod `p` that runs [`on_term`] has set its handler: until then a signal is lost.
 async fn armed(c: &Case, container: &str) -> Result<()> {
     c.wait("p", |pod| pod.is_running(container)).await?;

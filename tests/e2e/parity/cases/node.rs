@@ -83,7 +83,8 @@ async fn usage(c: &Case) -> Result<Value> {
         Ok(pods.find(|pod| pod["podRef"]["namespace"] == c.namespace).context("no pod")?["containers"][0].clone())
     };
     let container = until("usage", container, |seen| seen["memory"]["workingSetBytes"].as_u64() > Some(0)).await?;
-    let metrics = proxied(c, "/metrics/resource").await?;
+    let page = async || proxied(c, "/metrics/resource").await;
+    let metrics = until("the pod's series", page, |page| page.contains(&c.namespace)).await?;
     let is_stamped = |series: &str| {
         let mut lines = metrics.lines().filter(|line| line.contains(&c.namespace) || line.starts_with("node_"));
         lines.any(|line| line.starts_with(series) && line.split(' ').count() == 3)

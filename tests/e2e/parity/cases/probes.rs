@@ -103,9 +103,10 @@ async fn grpc_probe(c: &Case) -> Result<Value> {
 }
 
 async fn liveness_restarts(c: &Case) -> Result<Value> {
-    let main = probed(c.sh(IDLE), "liveness", quick(running("test ! -e /tmp/sick")));
+    let main = probed(c.sh(&on_term("exit 0")), "liveness", quick(running("test ! -e /tmp/sick")));
     c.start_ready("p", c.spec([main]).restarting("Always")).await?;
-    c.exec("p", "touch /tmp/sick").await?;
+    armed(c, "main").await?;
+    touch(c, "main", "sick").await?;
     let pod = c.wait("p", |pod| pod.restarts("main") == 1 && pod.is_ready()).await?;
     Ok(json!([shape(&pod), event_kinds(c, "p", "Killing").await?]))
 }
@@ -138,15 +139,17 @@ async fn startup_failure_kills(c: &Case) -> Result<Value> {
 }
 
 async fn a_slow_probe_fails(c: &Case) -> Result<Value> {
-    let probe = quick(json!({"exec": {"command": ["sleep", "4"]}})).with(json!({"timeoutSeconds": 1}));
+    let probe = quick(json!({"exec": {"command": ["sleep", "10"]}})).with(json!({"timeoutSeconds": 1}));
     c.start("p", c.spec([probed(c.sh(IDLE), "readiness", probe)])).await?;
     c.wait("p", |pod| pod.is_running("main")).await?;
-    Ok(json!(c.stays("p", seconds(7), |pod| !pod.is_ready()).await?.condition("Ready")))
+    Ok(json!(c.stays("p", seconds(13), |pod| !pod.is_ready()).await?.condition("Ready")))
 }
 
 async fn failures_say_why(c: &Case) -> Result<Value> {
-    let failing =
-        |name: &str, script: &str, action: Value| probed(c.sh(script).named(name), "readiness", quick(action));
+    // Slowly, since a pod gets only 25 warnings at once.
+    let failing = |name: &str, script: &str, action: Value| {
+        probed(c.sh(script).named(name), "readiness", quick(action).with(json!({"periodSeconds": 5})))
+    };
     let containers = [
         failing("exec", IDLE, running("echo the reason; exit 3")),
         failing(
@@ -176,7 +179,7 @@ async fn thresholds_count_results_in_a_row(c: &Case) -> Result<Value> {
     c.start("p", c.spec([probed(main, "readiness", by_turns("ready").with(json!({"successThreshold": 2})))])).await?;
     c.logged("p", "main", "live 6").await?;
     c.logged("p", "main", "ready 6").await?;
-    Ok(shape(&c.pod("p").await?))
+    Ok(shape(&c.wait("p", |pod| pod.is_running("main")).await?))
 }
 
 async fn exec_probe_expands_variables(c: &Case) -> Result<Value> {
@@ -194,7 +197,7 @@ async fn initial_delay(c: &Case) -> Result<Value> {
 
 async fn readiness_is_probed_while_stopping(c: &Case) -> Result<Value> {
     let main = probed(c.sh(&on_term("touch /tmp/stopping")), "readiness", quick(running("test ! -e /tmp/stopping")));
-    c.start_ready("p", c.spec([main]).grace(15)).await?;
+    c.start_ready("p", c.spec([main]).grace(600)).await?;
     armed(c, "main").await?;
     c.delete("pods/p").await?;
     let pod = c.wait("p", |pod| !pod.is_ready()).await?;

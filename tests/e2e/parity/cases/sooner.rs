@@ -14,7 +14,7 @@ cases!(
     a_changed_config_map_arrives_at_once,
     a_changed_secret_arrives_at_once,
     a_deadline_is_kept,
-    ten_init_containers_follow_each_other_closely
+    init_containers_follow_each_other_closely
 );
 
 async fn in_time<T>(bound: u64, wait: impl Future<Output = Result<T>>) -> Result<Value> {
@@ -68,12 +68,13 @@ async fn a_deadline_is_kept(c: &Case) -> Result<Value> {
 }
 
 /// A kubelet learns of each end from a list that it makes once a second, so none of its gaps is short.
-async fn ten_init_containers_follow_each_other_closely(c: &Case) -> Result<Value> {
+async fn init_containers_follow_each_other_closely(c: &Case) -> Result<Value> {
+    const STEPS: usize = 30;
     let steps: Vec<_> =
-        (0..10).map(|n| c.sh("cut -d' ' -f1 /proc/uptime >> /v/t").named(&format!("i{n}")).mounting()).collect();
+        (0..STEPS).map(|n| c.sh("cut -d' ' -f1 /proc/uptime >> /v/t").named(&format!("i{n}")).mounting()).collect();
     let starts = c.output("p", c.spec([c.sh("cat /v/t").mounting()]).after(steps).scratch()).await?;
     let starts = starts.iter().map(|line| line.parse()).collect::<Result<Vec<f64>, _>>()?;
-    ensure!(starts.len() == 10, "not ten starts: {starts:?}");
+    ensure!(starts.len() == STEPS, "not {STEPS} starts: {starts:?}");
     ensure!(starts.windows(2).any(|pair| pair[1] - pair[0] < 0.6), "every step waited for a tick: {starts:?}");
     Ok(Value::Null)
 }

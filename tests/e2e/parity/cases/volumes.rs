@@ -76,6 +76,8 @@ async fn config_map_follows_changes(c: &Case) -> Result<Value> {
     c.start_ready("p", c.spec([following_a(c)]).volume(map_m())).await?;
     c.patch("configmaps/m", json!({"data": {"a": "2", "b": null, "c": "2"}})).await?;
     arrival(c, "2").await?;
+    // Names come and go just after the content has been swapped.
+    until("the new names", async || c.exec("p", "test -e /v/c && test ! -L /v/b").await, |_| true).await?;
     Ok(json!(c.exec("p", LIST).await?))
 }
 
