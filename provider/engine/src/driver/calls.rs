@@ -41,6 +41,9 @@ pub(super) async fn open_sandbox(
         let mut spec = SandboxSpec::new(manifest, hostname, link.reporter.clone());
         spec.prior = prior;
         let sandbox = link.runtime.sandbox(&spec).await?;
+        if let Some(inputs) = link.wanted_inputs().filter(|_| !stands) {
+            resolve::resolver_warnings(&pod, &inputs.node()).into_iter().for_each(|event| link.reporter.event(event));
+        }
         let record = if stands { link.runtime.attempts(&link.uid).await? } else { None };
         let replaced = record.is_some_and(|attempts| attempts.iter().all(|attempt| attempt.sandbox_gone));
         let ips = sandbox.ips();

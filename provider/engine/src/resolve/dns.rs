@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use outrigger_contract::NodeFacts;
 use outrigger_contract::k8s::Pod;
+use outrigger_contract::{Event, NodeFacts};
 
 use super::{namespace, on_host_network, spec, text};
 
@@ -22,6 +22,17 @@ struct Resolver {
 }
 
 pub(super) fn resolv_conf(pod: &Pod, node: &NodeFacts) -> String {
+    let mut resolver = compose(pod, node);
+    resolver.fit();
+    resolver.render()
+}
+
+/// Tells of what the file leaves out.
+pub(crate) fn resolver_warnings(pod: &Pod, node: &NodeFacts) -> Vec<Event> {
+    compose(pod, node).fit()
+}
+
+fn compose(pod: &Pod, node: &NodeFacts) -> Resolver {
     let policy = text(&spec(pod).dns_policy);
     let mut resolver = if policy == "None" { Resolver::default() } else { Resolver::parse(&node.resolv_conf) };
     let cluster_first = match policy {
@@ -44,7 +55,7 @@ pub(super) fn resolv_conf(pod: &Pod, node: &NodeFacts) -> String {
         let options = config.options.iter().flatten();
         resolver.options.extend(options.map(|option| (text(&option.name).into(), text(&option.value).into())));
     }
-    resolver.render()
+    resolver
 }
 
 impl Resolver {
@@ -67,26 +78,46 @@ impl Resolver {
         resolver
     }
 
-    fn render(&self) -> String {
-        let mut line_length = 0;
-        let searches = distinct(&self.searches).take(MOST_SEARCHES).filter(|domain| domain.len() <= LONGEST_DOMAIN);
-        let searches = searches.take_while(|domain| {
+    /// Drops what repeats, and what is past a limit. Returns the kubelet's warnings of the latter.
+    fn fit(&mut self) -> Vec<Event> {
+        [&mut self.servers, &mut self.searches].into_iter().for_each(drop_repeats);
+        let (servers, searches, mut line_length) = (self.servers.len(), self.searches.len(), 0);
+        self.servers.truncate(MOST_SERVERS);
+        self.searches.truncate(MOST_SEARCHES);
+        self.searches.retain(|domain| domain.len() <= LONGEST_DOMAIN);
+        self.searches.retain(|domain| {
             line_length += domain.len() + 1;
             line_length <= LONGEST_SEARCH_LINE + 1
         });
-        let searches: String = searches.map(|domain| format!(" {domain}")).collect();
+        let lines = [
+            (servers, &self.servers, "Nameserver", "nameservers", "nameserver"),
+            (searches, &self.searches, "Search Line", "search paths", "search"),
+        ];
+        let cut = lines.into_iter().filter(|(before, kept, ..)| kept.len() < *before);
+        cut.map(|(_, kept, title, items, keyword)| {
+            let kept = kept.join(" ");
+            let message = format!(
+                "{title} limits were exceeded, some {items} have been omitted, the applied {keyword} line is: {kept}"
+            );
+            Event::warning("DNSConfigForming", message)
+        })
+        .collect()
+    }
+
+    fn render(&self) -> String {
+        let searches: String = self.searches.iter().map(|domain| format!(" {domain}")).collect();
         let options = self.options.iter().map(|(name, value)| match value.as_str() {
             "" => format!(" {name}"),
             value => format!(" {name}:{value}"),
         });
         let line = |keyword, words: String| if words.is_empty() { words } else { format!("{keyword}{words}\n") };
         let mut file = line("search", searches);
-        file.extend(distinct(&self.servers).take(MOST_SERVERS).map(|server| format!("nameserver {server}\n")));
+        file.extend(self.servers.iter().map(|server| format!("nameserver {server}\n")));
         file + &line("options", options.collect())
     }
 }
 
-fn distinct(words: &[String]) -> impl Iterator<Item = &String> {
+fn drop_repeats(words: &mut Vec<String>) {
     let mut seen = HashSet::new();
-    words.iter().filter(move |word| seen.insert(*word))
+    words.retain(|word| seen.insert(word.clone()));
 }

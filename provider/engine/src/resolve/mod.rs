@@ -19,6 +19,7 @@ use outrigger_contract::k8s::{Container, Pod, PodSpec};
 use outrigger_contract::{Event, ImageRequest, Inputs, PodUid, Reporter};
 
 pub(crate) use self::container::container;
+pub(crate) use self::dns::resolver_warnings;
 pub(crate) use self::expand::probe_command;
 pub(crate) use self::names::hostname;
 pub(crate) use self::volumes::volumes;
