@@ -1,20 +1,32 @@
 //! A command as a probe or hook.
 
+use std::pin::pin;
+
+use futures::future::{join, maybe_done};
 use outrigger_contract::{Reader, Streams};
 use tokio::io::AsyncReadExt;
 
-use super::{OUTPUT_LIMIT, Subject, Verdict};
+use super::{OUTPUT_LIMIT, Purpose, Subject, Verdict};
 
-pub(super) async fn run(subject: &Subject, command: &[String]) -> Verdict {
+pub(super) async fn run(subject: &Subject, command: &[String], purpose: Purpose) -> Verdict {
     let streams = Streams { stdout: true, stderr: true, ..Streams::default() };
     let process = match subject.access.exec(&subject.uid, &subject.attempt, command, streams).await {
         Ok(process) => process,
         Err(error) => return Verdict::Error(error.to_string()),
     };
-    let (exit, mut output, errors) = tokio::join!(process.exit, drain(process.stdout), drain(process.stderr));
+    let (mut exit, mut streams) = (process.exit, pin!(maybe_done(join(drain(process.stdout), drain(process.stderr)))));
+    let exit = tokio::select! {
+        exit = &mut exit => exit,
+        () = &mut streams => exit.await,
+    };
+    // A child that the command has left behind may hold the streams open, which must not time a probe out.
+    if purpose == Purpose::Hook || exit != Ok(0) {
+        streams.as_mut().await;
+    }
     match exit {
         Ok(0) => Verdict::Pass,
         Ok(_) => {
+            let (mut output, errors) = streams.take_output().unwrap_or_default();
             output.extend(errors);
             output.truncate(OUTPUT_LIMIT);
             Verdict::Failure(String::from_utf8_lossy(&output).into_owned())

@@ -79,7 +79,7 @@ impl Subject {
 
     async fn run(&self, handler: &Handler, purpose: Purpose) -> Verdict {
         match handler {
-            Handler::Exec { command, .. } => exec::run(self, command).await,
+            Handler::Exec { command, .. } => exec::run(self, command, purpose).await,
             Handler::Http(get) => Box::pin(http::run(self, get, purpose)).await,
             Handler::Tcp { host, port } => match self.dial(host.as_deref(), *port).await {
                 Ok(_) => Verdict::Pass,
