@@ -3,10 +3,14 @@
 mod needs;
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::PodSpec;
 
 use crate::{Error, Result};
+
+const UNSUPPORTED: &str = "Unsupported";
 
 /// Something in a pod's spec that a backend must declare before pods may use it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,11 +61,21 @@ pub enum Feature {
 }
 
 /// The [`Feature`]s that a backend offers. Any other is refused, so that nothing in a spec is dropped silently.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Support {
     everything: bool,
     /// `None` allows; a text refuses, and is the remedy.
     verdicts: BTreeMap<Feature, Option<Box<str>>>,
+    rules: Vec<Arc<Rule>>,
+}
+
+type Rule = dyn Fn(&PodSpec) -> Result<()> + Send + Sync;
+
+impl fmt::Debug for Support {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { everything, verdicts, .. } = self;
+        f.debug_struct("Support").field("everything", everything).field("verdicts", verdicts).finish_non_exhaustive()
+    }
 }
 
 impl Support {
@@ -89,9 +103,19 @@ impl Support {
         self
     }
 
+    /// Also refuses the pods that `rule` finds fault with, for its error's [reason](Error::with_reason) or `Unsupported`.
+    #[must_use]
+    pub fn require(mut self, rule: impl Fn(&PodSpec) -> Result<()> + Send + Sync + 'static) -> Self {
+        self.rules.push(Arc::new(rule));
+        self
+    }
+
     /// Rejects a pod that asks for more than this, naming the fields. Ephemeral containers are not looked at.
     pub fn check(&self, spec: &PodSpec) -> Result<()> {
-        self.judge(needs::of_pod(spec))
+        self.judge(needs::of_pod(spec))?;
+        let with_a_reason =
+            |error: Error| if error.reason().is_some() { error } else { error.with_reason(UNSUPPORTED) };
+        self.rules.iter().try_for_each(|rule| rule(spec)).map_err(with_a_reason)
     }
 
     /// The same for the container `name` alone, of any kind: images and ephemeral containers change after admission.
@@ -107,7 +131,7 @@ impl Support {
             _ => None,
         };
         let refusals: Vec<String> = needs.into_iter().filter_map(refusal).take(MOST_NAMED).collect();
-        if refusals.is_empty() { Ok(()) } else { Err(Error::rejected(refusals.join("; ")).with_reason("Unsupported")) }
+        if refusals.is_empty() { Ok(()) } else { Err(Error::rejected(refusals.join("; ")).with_reason(UNSUPPORTED)) }
     }
 }
 
@@ -155,6 +179,24 @@ mod tests {
             assert!(error.to_string().contains(field), "{error}");
             assert_eq!(Support::all().check(&spec), Ok(()));
         }
+    }
+
+    #[test]
+    fn a_backends_own_rule_refuses_with_a_reason() {
+        let error = Support::all().require(|_| Err(Error::rejected("no"))).check(&PodSpec::default()).unwrap_err();
+        assert_eq!((error.reason(), error.to_string().as_str()), (Some("Unsupported"), "no"));
+    }
+
+    #[test]
+    fn only_a_volume_that_others_mount_into_needs_propagation() {
+        let check = |mut volume: Value, mode: &str| {
+            volume["name"] = "v".into();
+            let mount = json!({"volumeMounts": [{"name": "v", "mountPath": "/v", "mountPropagation": mode}]});
+            Support::none().allow(Feature::HostPath).check(&spec(json!({"volumes": [volume]}), mount)).is_ok()
+        };
+        assert!(check(json!({"emptyDir": {}}), "HostToContainer"));
+        assert!(!check(json!({"emptyDir": {}}), "Bidirectional"));
+        assert!(!check(json!({"hostPath": {"path": "/"}}), "HostToContainer"));
     }
 
     #[test]

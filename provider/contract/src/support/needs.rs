@@ -84,7 +84,14 @@ impl Fields<'_> {
         self.need(mapped && spec.host_network != Some(true), Feature::HostPort, "ports.hostPort");
         self.need(any(&container.volume_devices), Feature::OtherVolumes, "volumeDevices");
         let mut mounts = container.volume_mounts.iter().flatten();
-        let propagates = mounts.any(|mount| mount.mount_propagation.as_deref().is_some_and(|mode| mode != "None"));
+        let propagates = mounts.any(|mount| match mount.mount_propagation.as_deref() {
+            None | Some("None") => false,
+            // Without `Bidirectional`, nothing is ever mounted into a volume that the pod has to itself.
+            Some("HostToContainer") => {
+                spec.volumes.iter().flatten().any(|one| one.name == mount.name && is_shared(one))
+            }
+            Some(_) => true,
+        });
         self.need(propagates, Feature::OtherVolumes, "volumeMounts.mountPropagation");
         if let Some(context) = &container.security_context {
             self.security(context);
@@ -109,6 +116,10 @@ impl Fields<'_> {
             self.need(source.pod_certificate.is_some(), Feature::OtherVolumes, "projected.podCertificate");
         }
     }
+}
+
+fn is_shared(volume: &Volume) -> bool {
+    volume.host_path.is_some() || volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some()
 }
 
 fn any<T>(list: &Option<Vec<T>>) -> bool {
