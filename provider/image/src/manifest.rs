@@ -1,6 +1,7 @@
 //! Indexes, manifests and configurations, in the OCI and the Docker form alike.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use outrigger_contract::Image;
@@ -13,6 +14,7 @@ pub(crate) const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 /// Docker builds 127 at most, and a mount's options have room for little more than this.
 const MAX_LAYERS: usize = 200;
 const MAX_INDEX_DEPTH: usize = 4;
+const MAX_VOLUMES: usize = 256;
 
 pub(crate) const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -139,6 +141,8 @@ impl Config {
         let config: Self = serde_json::from_slice(text).context("the configuration is malformed")?;
         let listed = config.rootfs.diff_ids.len();
         ensure!(listed == layers, "the manifest lists {layers} layers but the configuration {listed}");
+        let volumes = config.process.as_ref().and_then(|process| process.volumes.as_ref()).map_or(0, BTreeMap::len);
+        ensure!(volumes <= MAX_VOLUMES, "it declares {volumes} volumes, and may have {MAX_VOLUMES}");
         Ok(config)
     }
 }
@@ -153,6 +157,8 @@ pub(crate) struct Process {
     working_dir: Option<String>,
     user: Option<String>,
     pub(crate) stop_signal: Option<String>,
+    /// A set, written as an object.
+    pub(crate) volumes: Option<BTreeMap<PathBuf, serde_json::Value>>,
 }
 
 impl Process {

@@ -29,6 +29,8 @@ pub struct Checkout {
     pub layers: Vec<PathBuf>,
     /// The image's `StopSignal`, a name or a number.
     pub stop_signal: Option<String>,
+    /// The image's `Volumes`: folders that stay writable under a read-only root.
+    pub volumes: Vec<PathBuf>,
 }
 
 impl Store {
@@ -65,6 +67,7 @@ impl Store {
         Ok(Checkout {
             layers: record.layers.iter().rev().map(|layer| self.disk.layer_root(layer)).collect(),
             stop_signal: record.process.stop_signal.filter(|signal| !signal.is_empty()),
+            volumes: record.process.volumes.unwrap_or_default().into_keys().collect(),
         })
     }
 

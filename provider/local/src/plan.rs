@@ -150,17 +150,23 @@ pub(crate) mod pod_wide {
 
     /// The kubelet's ranking by quality of service, for when the machine runs out of memory.
     pub(super) fn oom_score(pod: &PodSpec, container: &Container, machine_bytes: u64) -> i32 {
-        let amounts = containers(pod).flat_map(|container| {
-            ["cpu", "memory"]
-                .map(|name| (request(container.resources.as_ref(), name), limit(container.resources.as_ref(), name)))
-        });
-        let amounts: Vec<_> = amounts.collect();
-        if amounts.iter().all(|(request, limit)| limit.is_some() && request == limit) {
+        let of_containers = || containers(pod).map(|container| container.resources.as_ref());
+        let amounts = |resources| ["cpu", "memory"].map(|name| (request(resources, name), limit(resources, name)));
+        let amounts: Vec<_> = match amounts(pod.resources.as_ref()) {
+            [(None, None), (None, None)] => of_containers().flat_map(amounts).collect(),
+            own => own.into(),
+        };
+        let is_critical = pod.priority_class_name.as_deref() == Some("system-node-critical");
+        if is_critical || amounts.iter().all(|(request, limit)| limit.is_some() && request == limit) {
             -997
         } else if amounts.iter().all(|(request, limit)| request.is_none() && limit.is_none()) {
             1000
         } else {
-            let requested = request(container.resources.as_ref(), "memory").unwrap_or_default();
+            let memory = |resources| request(resources, "memory").unwrap_or_default();
+            // What the pod asks for beyond its containers is shared out among them.
+            let spare = of_containers().map(memory).fold(memory(pod.resources.as_ref()), u64::saturating_sub);
+            let requested =
+                memory(container.resources.as_ref()).saturating_add(spare / containers(pod).count().max(1) as u64);
             1000 - (requested.saturating_mul(1000) / machine_bytes.max(1)).clamp(1, 997) as i32
         }
     }
@@ -225,6 +231,13 @@ mod tests {
         let pods =
             [json!({}), json!({"requests": {"memory": "256Mi"}}), json!({"limits": {"cpu": "1", "memory": "1Mi"}})];
         assert_eq!(pods.map(score), [1000, 750, -997]);
+        let score = |mut pod: Value| {
+            pod["containers"] = json!([{"name": "a"}, {"name": "b"}]);
+            let pod: PodSpec = from_value(pod).unwrap();
+            pod_wide::oom_score(&pod, &pod.containers[0], 1 << 30)
+        };
+        assert_eq!(score(json!({"resources": {"requests": {"memory": "512Mi"}}})), 750);
+        assert_eq!(score(json!({"priorityClassName": "system-node-critical"})), -997);
     }
 
     #[test]

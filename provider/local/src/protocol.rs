@@ -185,6 +185,8 @@ pub(crate) struct Plan {
     pub(crate) user: UserRequest,
     pub(crate) program: Program,
     pub(crate) binds: Vec<Bind>,
+    /// The folders that the image declares as volumes.
+    pub(crate) image_volumes: Vec<PathBuf>,
     pub(crate) hosts: String,
     pub(crate) resolv_conf: String,
     pub(crate) termination_log: Option<PathBuf>,

@@ -23,6 +23,7 @@ use crate::protocol::{Bind, Plan, Processes, Reply, Request, Setup};
 use crate::settings::Network;
 use crate::state::{self, PodRecord};
 use crate::sys::Context;
+use crate::volumes::Walk;
 use crate::{policy, tree, volumes, wire};
 
 pub(crate) struct LocalSandbox {
@@ -83,7 +84,7 @@ impl LocalSandbox {
         let checkout = blocking(move || node.images.checkout(&image, &uid)).await;
         // "Not found" would be taken to be about the sandbox.
         let checkout = checkout.map_err(|error| Error::retry(error.to_string()).with_reason("CreateContainerError"))?;
-        plan.layers = Some(checkout.layers);
+        (plan.layers, plan.image_volumes) = (Some(checkout.layers), checkout.volumes);
         Ok((plan, plan::stop_signal(checkout.stop_signal.as_deref())))
     }
 }
@@ -164,7 +165,7 @@ impl Sandbox for LocalSandbox {
             }
             VolumeSource::Scratch { memory: true, limit_bytes } => {
                 let folder = in_memory(true, limit_bytes).await?;
-                blocking(move || Ok(volumes::share(&tree::path_of(&folder), group)?)).await?;
+                blocking(move || Ok(volumes::share(&tree::path_of(&folder), group, Walk::OnMismatch)?)).await?;
                 self.pod.dir.memory_volume(name)
             }
             VolumeSource::Scratch { .. } => {
@@ -174,7 +175,12 @@ impl Sandbox for LocalSandbox {
             VolumeSource::HostPath { path, kind } => {
                 blocking(move || Ok(volumes::host_path(&path, &kind).map(|()| path)?)).await?
             }
-            VolumeSource::Claim(path) => blocking(move || Ok(volumes::share(&path, group).map(|()| path)?)).await?,
+            VolumeSource::Claim(path) => {
+                let policy =
+                    spec_of(&self.manifest).security_context.and_then(|context| context.fs_group_change_policy);
+                let walk = if policy.as_deref() == Some("OnRootMismatch") { Walk::OnMismatch } else { Walk::Always };
+                blocking(move || Ok(volumes::share(&path, group, walk).map(|()| path)?)).await?
+            }
             _ => return Err(Error::unsupported("this kind of volume")),
         };
         self.volumes.lock().insert(name.clone(), path);

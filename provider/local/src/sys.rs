@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, CString};
 use std::fmt::Display;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -36,6 +37,15 @@ pub(crate) fn fork(child: impl FnOnce()) -> io::Result<Pid> {
     let pid = unsafe { libc::fork() };
     checked(pid).context("fork")?;
     Pid::from_raw(pid).ok_or_else(|| exit(i32::from(catch_unwind(AssertUnwindSafe(child)).is_err())))
+}
+
+/// Replaces this process's program, or says why not. Unlike `execvp`, it hands no script without a `#!` to a shell.
+pub(crate) fn execute(path: &CStr, arguments: &[CString], variables: &[CString]) -> io::Error {
+    let list = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect::<Vec<_>>();
+    let (arguments, variables) = (list(arguments), list(variables));
+    // SAFETY: both lists end with a null pointer, and they and their texts outlive the call.
+    unsafe { libc::execve(path.as_ptr(), arguments.as_ptr(), variables.as_ptr()) };
+    io::Error::last_os_error()
 }
 
 /// Ends a forked process without running what belongs to its parent.

@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -49,6 +49,34 @@ fn resolve(root: BorrowedFd<'_>, path: &Path, how: ResolveFlags) -> io::Result<O
 /// Resolves `path` as if `root` were `/`.
 pub(crate) fn in_root(root: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
     resolve(root, path, ResolveFlags::IN_ROOT)
+}
+
+/// Where `path` leads if `root` is `/`, whether or not anything is there. Links in places that are `covered` don't count.
+///
+/// Nothing else may be changing `root`.
+pub(crate) fn follow(root: &Path, path: &Path, covered: impl Fn(&Path) -> bool) -> io::Result<PathBuf> {
+    const MOST_LINKS: usize = 40;
+    let (mut reached, mut rest, mut links) = (PathBuf::from("/"), path.to_owned(), 0);
+    loop {
+        let mut parts = rest.components();
+        let Some(part) = parts.next() else { return Ok(reached) };
+        let mut after = parts.as_path().to_owned();
+        match part {
+            Component::Normal(name) => {
+                let next = reached.join(name);
+                let real = root.join(next.strip_prefix("/").unwrap_or(&next));
+                match if covered(&next) { None } else { std::fs::read_link(real).ok() } {
+                    Some(_) if links == MOST_LINKS => return Err(Errno::LOOP.into()),
+                    Some(target) => (after, links) = (target.join(after), links + 1),
+                    None => reached = next,
+                }
+            }
+            Component::ParentDir => drop(reached.pop()),
+            Component::RootDir => reached = "/".into(),
+            Component::CurDir | Component::Prefix(_) => {}
+        }
+        rest = after;
+    }
 }
 
 /// Resolves `path` beneath `root`, and makes what is missing: folders with the mode of `root`, and last a `file`.
@@ -203,6 +231,18 @@ mod tests {
         let made = make_beneath(handle(&volume).unwrap().as_fd(), Path::new("link/a/b"), false).unwrap();
         assert!(read_link(path_of(&made)).unwrap().ends_with("volume/real/a/b"));
         assert_eq!(metadata(volume.join("real/a")).unwrap().mode() & 0o777, 0o777);
+    }
+
+    #[test]
+    fn a_path_is_followed_within_its_root_to_where_nothing_is_yet() {
+        let (_top, volume, outside) = scene();
+        symlink("loop", volume.join("loop")).unwrap();
+        let follow = |path: &str| follow(&volume, Path::new(path), |path| path.starts_with("/covered"));
+        assert_eq!(follow("/absolute/file").unwrap(), outside.join("file"));
+        assert_eq!(follow("/relative/../../a").unwrap(), Path::new("/a"));
+        assert!(follow("/loop").is_err());
+        symlink("elsewhere", volume.join("covered")).unwrap();
+        assert_eq!(follow("/covered/a").unwrap(), Path::new("/covered/a"));
     }
 
     #[test]

@@ -18,7 +18,7 @@ pub(crate) fn scratch(path: &Path, group: Option<u32>) -> io::Result<()> {
         let sibling = path.with_extension("new");
         fs::create_dir_all(&sibling).context(sibling.display())?;
         fs::set_permissions(&sibling, Permissions::from_mode(0o777))?;
-        share(&sibling, group)?;
+        share(&sibling, group, Walk::Always)?;
         fs::rename(&sibling, path)?;
     }
     Ok(())
@@ -31,10 +31,17 @@ pub(crate) fn files(path: &Path, files: &[VolumeFile], group: Option<u32>, stick
     outrigger_engine::write_files(path, files, group)
 }
 
-/// Gives a folder to the pod's `fsGroup`. The top is changed last, so one that is right there needs no walk.
-pub(crate) fn share(path: &Path, group: Option<u32>) -> io::Result<()> {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Walk {
+    Always,
+    /// The top is changed last, so one that is right there has been walked to its end.
+    OnMismatch,
+}
+
+/// Gives a folder to the pod's `fsGroup`.
+pub(crate) fn share(path: &Path, group: Option<u32>, walk: Walk) -> io::Result<()> {
     let top = fs::metadata(path).context(path.display())?;
-    match group.filter(|group| top.gid() != *group || top.mode() & 0o2770 != 0o2770) {
+    match group.filter(|group| walk == Walk::Always || top.gid() != *group || top.mode() & 0o2770 != 0o2770) {
         Some(group) => tree::share(tree::handle(path)?.as_fd(), group).context("cannot apply fsGroup"),
         None => Ok(()),
     }

@@ -6,16 +6,18 @@
 //! | `pause:1` | The same, with an entry point that waits for SIGTERM |
 //! | `configured:1` | The same, with an entry point, a command, a variable, a working folder and a user |
 //! | `layered:1` | The same, with two more layers whose whiteouts shape `/data` |
+//! | `linked:1` | The same, with links that lead nowhere, and the volumes `/data` and `/absent` |
 
 use std::path::Path;
 use std::{fs, io};
 
 use anyhow::Result;
+use serde_json::{Value, json};
 use tar::EntryType;
 use tokio::net::TcpStream;
 
 use super::machine::{log_file, scratch, tools};
-use super::{Launch, Program, Shared, output};
+use super::{Fields, Launch, Program, Shared, output};
 
 pub(crate) const REGISTRY: &str = "localhost:5000";
 const ADDRESS: &str = "127.0.0.1:5000";
@@ -48,7 +50,7 @@ pub(crate) async fn push_images(registry: &str) -> Result<()> {
         Entry::File("etc/passwd", b"root:x:0:0::/root:/bin/sh\napp:x:1234:4321::/home/app:/bin/sh\n"),
         Entry::File("etc/group", b"root:x:0:\napp:x:4321:\nextra:x:5555:app\n"),
     ];
-    base.extend(applets.iter().map(|path| Entry::Applet(path)));
+    base.extend(applets.iter().map(|path| Entry::Link(path, "busybox")));
     let base = layer(&folder.join("base"), &["bin", "etc", "tmp", "root", "var", "home", "home/app"], &base)?;
     let data = |name, files: [(&str, &[u8]); 3]| {
         layer(&folder.join(name), &["data", "data/opaque"], &files.map(|(path, content)| Entry::File(path, content)))
@@ -66,13 +68,23 @@ pub(crate) async fn push_images(registry: &str) -> Result<()> {
     push("busybox", &["mutate", &plain, "--set-platform", platform, "--env=PATH=/bin", "--cmd=sh"]).await?;
     push("pause", &["mutate", &busybox, pause]).await?;
     push("configured", &[&["mutate", &busybox][..], &configured].concat()).await?;
-    push("layered", &["append", "-b", &busybox, "-f", &lower, "-f", &upper]).await
+    push("layered", &["append", "-b", &busybox, "-f", &lower, "-f", &upper]).await?;
+
+    let links = [("logs", "/var/log/app"), ("etc/localtime", "/usr/share/UTC"), ("etc/resolv.conf", "../run/stub")];
+    let links = layer(&folder.join("links"), &[], &links.map(|(path, to)| Entry::Link(path, to)))?;
+    push("linked", &["append", "-b", &busybox, "-f", &lower, "-f", &links]).await?;
+    declare_volumes(&format!("{registry}/linked:1"), json!({"/data": {}, "/absent": {}})).await
+}
+
+async fn declare_volumes(image: &str, volumes: Value) -> Result<()> {
+    let config: Value = serde_json::from_str(&output("crane", &["config", image]).await?)?;
+    let config = config.with(json!({"config": {"Volumes": volumes}})).to_string();
+    output("sh", &["-c", r#"printf %s "$1" | crane edit config "$0""#, image, &config]).await.map(drop)
 }
 
 enum Entry<'a> {
     File(&'a str, &'a [u8]),
-    /// A link to `busybox`.
-    Applet(&'a str),
+    Link(&'a str, &'a str),
 }
 
 /// Writes a layer and returns its path.
@@ -97,7 +109,7 @@ fn layer(path: &Path, folders: &[&str], entries: &[Entry]) -> io::Result<String>
             Entry::File(path, data) => {
                 archive.append_data(&mut header(EntryType::Regular, 0o755, data.len()), path, data)
             }
-            Entry::Applet(path) => archive.append_link(&mut header(EntryType::Symlink, 0o755, 0), path, "busybox"),
+            Entry::Link(path, to) => archive.append_link(&mut header(EntryType::Symlink, 0o755, 0), path, to),
         }?;
     }
     archive.finish()?;

@@ -2,10 +2,10 @@
 
 mod bundle;
 mod embedded;
+mod executable;
 mod external;
 mod program;
 mod rootfs;
-
 mod user;
 
 use std::fs;

@@ -4,8 +4,6 @@ use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use outrigger_contract::Streams;
 use rustix::fs::{FileType, Mode, OFlags};
@@ -16,8 +14,8 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::stdio;
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
+use super::executable;
 use crate::protocol::{Ends, Failure, Program};
-
 use crate::sys::{self, Context};
 use crate::{seccomp, tree, wire};
 
@@ -85,7 +83,6 @@ pub(super) fn become_program(
 }
 
 fn execute(program: &Program, tty: bool, rootless: bool, status: BorrowedFd<'_>) -> io::Result<Infallible> {
-    let (name, arguments) = program.argv.split_first().ok_or_else(|| io::Error::other("no command is specified"))?;
     process::setsid()?;
     if tty {
         let terminal = open_terminal().context("cannot open a terminal")?;
@@ -105,11 +102,7 @@ fn execute(program: &Program, tty: bool, rootless: bool, status: BorrowedFd<'_>)
     }
     sys::reset_signals(&[]);
     confine(program, rootless)?;
-    let error = Command::new(name).args(arguments).env_clear().envs(program.env.iter().cloned()).exec();
-    if error.kind() == io::ErrorKind::NotFound && !name.contains('/') {
-        return Err(io::Error::other(format!("exec: {name:?}: executable file not found in $PATH")));
-    }
-    Err(error).context(format_args!("exec: {name:?}"))
+    executable::run(program)
 }
 
 fn open_terminal() -> io::Result<OwnedFd> {

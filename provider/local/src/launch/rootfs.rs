@@ -58,6 +58,17 @@ fn make_dir(path: &Path, mode: u32) -> io::Result<()> {
         .context(path.display())
 }
 
+/// Where the stage has a path of the container.
+fn inside(path: &Path) -> PathBuf {
+    Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Whether one of `mounts`, or one of the kernel's, hides what the image has at `path`.
+fn is_covered(mounts: &[Staged], path: &Path) -> bool {
+    let kernel = ["/proc", "/sys", "/dev"].map(Path::new);
+    mounts.iter().map(|mount| mount.target.as_path()).chain(kernel).any(|target| path.starts_with(target))
+}
+
 impl Stage {
     /// Mounts the root file system.
     pub(super) fn new(launch: &Launch<'_>, plan: &Plan) -> io::Result<Self> {
@@ -116,8 +127,40 @@ impl Stage {
             }
             self.add(source.as_fd(), &bind.target, if bind.device { 0 } else { flags(bind.read_only) })?;
         }
-        self.mounts.sort_by_key(|mount| mount.target.components().count());
+        self.follow_links()?;
+        for path in &plan.image_volumes {
+            self.add_image_volume(path, plan.read_only)
+                .context(format_args!("the image's volume {}", path.display()))?;
+        }
+        self.sort();
         Ok(())
+    }
+
+    fn sort(&mut self) {
+        self.mounts.sort_by_key(|mount| mount.target.components().count());
+    }
+
+    /// Moves each mount to where the image's links lead. libcontainer fails on a link whose target is missing.
+    fn follow_links(&mut self) -> io::Result<()> {
+        self.sort();
+        for index in 0..self.mounts.len() {
+            let (outer, target) = (&self.mounts[..index], &self.mounts[index].target);
+            let real = tree::follow(Path::new(ROOT), target, |path| is_covered(outer, path));
+            self.mounts[index].target = real.context(format_args!("cannot mount {}", target.display()))?;
+        }
+        Ok(())
+    }
+
+    /// The folder stays a part of the container's own layer, and is mounted on itself if the rest will be read-only.
+    fn add_image_volume(&mut self, path: &Path, root_is_read_only: bool) -> io::Result<()> {
+        let target = tree::follow(Path::new(ROOT), path, |path| is_covered(&self.mounts, path))?;
+        if is_covered(&self.mounts, &target) || target.parent().is_none() {
+            return Ok(());
+        }
+        if !inside(&target).try_exists()? {
+            make_dir(&inside(&target), 0o755)?;
+        }
+        if root_is_read_only { self.add(tree::handle(&inside(&target))?.as_fd(), &target, 0) } else { Ok(()) }
     }
 
     /// What every container gets, unless a volume takes its place.
@@ -158,7 +201,6 @@ impl Stage {
     }
 
     fn add_machine(&mut self, hidden: &[PathBuf]) -> io::Result<()> {
-        let inside = |path: &Path| Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path));
         for (name, mode) in [("/tmp", 0o1777), ("/var/tmp", 0o1777), ("/root", 0o700)] {
             make_dir(&inside(Path::new(name)), mode)?;
         }

@@ -42,6 +42,7 @@ pub(super) fn apply(
     program.groups = from_image.chain(request.groups.iter().copied()).chain([program.gid]).collect();
     program.groups.sort_unstable();
     program.groups.dedup();
+    program.env.retain(|(name, value)| name != "HOME" || !value.is_empty());
     if !program.env.iter().any(|(name, _)| name == "HOME") {
         program.env.push(("HOME".into(), column(5).filter(|home| !home.is_empty()).unwrap_or("/").into()));
     }

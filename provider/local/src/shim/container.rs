@@ -79,7 +79,8 @@ impl Container {
     /// Notes the end of the main process, and kills those that a shared PID namespace lets outlive it.
     pub(super) fn reaped(&mut self, code: i32) {
         let mut exit = Exit::new(code, self.attempt.at, Timestamp::now());
-        if code != 0 && self.attempt.cgroup.as_ref().is_some_and(Cgroup::oom_killed) {
+        // As with containerd, also where the victim was a child and the container ended well.
+        if self.attempt.cgroup.as_ref().is_some_and(Cgroup::oom_killed) {
             exit.reason = "OOMKilled".into();
         }
         self.attempt.clear_cgroup();

@@ -9,6 +9,7 @@ cases!(
     selector_does_not_match,
     affinity_does_not_match,
     another_operating_system,
+    forbidden_sysctl,
     host_port_is_taken
 );
 
@@ -24,6 +25,11 @@ async fn verdict(c: &Case, pod: Pod) -> Result<Value> {
     let reason = text(&pod["status"]["reason"]);
     let message = text(&pod["status"]["message"]).split(", used:").next();
     Ok(json!([pod.phase(), reason, message, c.event("p", reason).await?["type"], pod.containers().len()]))
+}
+
+async fn forbidden_sysctl(c: &Case) -> Result<Value> {
+    let context = json!({"securityContext": {"sysctls": [{"name": "net.core.somaxconn", "value": "1024"}]}});
+    verdict(c, rejected(c, json!({}), context).await?).await
 }
 
 async fn too_large_for_the_node(c: &Case) -> Result<Value> {

@@ -4,7 +4,7 @@ use super::*;
 
 cases!(whiteouts, writes_stay_in_their_container, by_digest, absent_from_the_registry, never_pull, invalid_name,
     failures_say_why, pull_policies_in_events, a_corrected_image_starts, one_bad_image_holds_no_other_container,
-    a_missing_pull_secret_is_no_obstacle;
+    a_missing_pull_secret_is_no_obstacle, mounts_follow_links_that_lead_nowhere, volumes_of_the_image;
     root: entrypoint_and_command, user_folder_and_variables_of_the_image);
 
 fn of_image(c: &Case, image: &str, script: &str) -> Value {
@@ -32,6 +32,22 @@ async fn user_folder_and_variables_of_the_image(c: &Case) -> Result<Value> {
 
 async fn whiteouts(c: &Case) -> Result<Value> {
     printed(c, of_image(c, "layered:1", "find /data -type f | sort")).await
+}
+
+async fn mounts_follow_links_that_lead_nowhere(c: &Case) -> Result<Value> {
+    c.create("configmaps", "m", json!({"data": {"zone": "here"}})).await?;
+    let script = "ls /var/log/app; cat /usr/share/UTC; echo; grep -c nameserver /run/stub";
+    let mounts =
+        json!([{"name": "v", "mountPath": "/logs"}, {"name": "v", "mountPath": "/etc/localtime", "subPath": "zone"}]);
+    let main = of_image(c, "linked:1", script).with(json!({"volumeMounts": mounts}));
+    Ok(json!(c.output("p", c.spec([main]).volume(json!({"configMap": {"name": "m"}}))).await?))
+}
+
+async fn volumes_of_the_image(c: &Case) -> Result<Value> {
+    let script = "touch /data/new /absent/new; ls /data /absent; stat -c %a /absent; touch /new 2>/dev/null || echo no";
+    let main = of_image(c, "linked:1", script);
+    let read_only = main.clone().with(json!({"securityContext": {"readOnlyRootFilesystem": true}}));
+    Ok(json!([printed(c, main).await?, c.output("q", c.spec([read_only])).await?]))
 }
 
 async fn writes_stay_in_their_container(c: &Case) -> Result<Value> {

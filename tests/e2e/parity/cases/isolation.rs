@@ -4,9 +4,9 @@ use super::*;
 
 cases!(root_is_refused_where_asked, a_named_user_is_not_known_to_be_no_root, read_only_root, capabilities,
     own_process_tree, shared_process_tree, host_path, seccomp, shared_memory, devices, masked_and_read_only_paths,
-    working_folder_is_created, a_process_starts_clean, namespaces_shared_in_a_pod;
+    working_folder_is_created, a_process_starts_clean, an_empty_home_is_filled_in, namespaces_shared_in_a_pod;
     root: user_and_groups, container_s_user_overrides_the_pod_s, a_user_has_no_capabilities, memory_limit,
-    limits_reach_the_cgroup, safe_sysctl);
+    a_child_s_death_for_memory_shows, limits_reach_the_cgroup, safe_sysctl);
 
 fn secured(container: Value, context: Value) -> Value {
     container.with(json!({"securityContext": context}))
@@ -62,6 +62,17 @@ async fn memory_limit(c: &Case) -> Result<Value> {
     // containerd misses a kill that comes before it has begun to listen.
     let main = c.sh("sleep 2; exec dd if=/dev/zero of=/dev/null bs=200M count=1");
     final_shape(c, c.spec([main.with(json!({"resources": {"limits": {"memory": "32Mi"}}}))])).await
+}
+
+async fn a_child_s_death_for_memory_shows(c: &Case) -> Result<Value> {
+    let main = c.sh("sleep 2; dd if=/dev/zero of=/dev/null bs=200M count=1; sleep 2");
+    c.start("p", c.spec([main.with(json!({"resources": {"limits": {"memory": "32Mi"}}}))])).await?;
+    // The exit code depends on the version of cgroups: the second kills the whole container.
+    Ok(c.ended("p").await?.end("main")["reason"].clone())
+}
+
+async fn an_empty_home_is_filled_in(c: &Case) -> Result<Value> {
+    printed(c, c.sh("echo $HOME").with(json!({"env": [{"name": "HOME", "value": ""}]}))).await
 }
 
 async fn limits_reach_the_cgroup(c: &Case) -> Result<Value> {

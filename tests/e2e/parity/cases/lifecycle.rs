@@ -16,7 +16,7 @@ cases!(
     crash_loop,
     crash_loop_says_why,
     killed_by_a_signal,
-    no_such_command,
+    no_such_command, a_script_that_cannot_be_executed,
     no_such_command_is_retried,
     termination_message,
     termination_message_at_another_path,
@@ -128,6 +128,17 @@ async fn active_deadline(c: &Case) -> Result<Value> {
 
 fn no_program(c: &Case) -> Value {
     c.sh("").with(json!({"command": ["no-such-program"]}))
+}
+
+async fn a_script_that_cannot_be_executed(c: &Case) -> Result<Value> {
+    let (spec, mut seen) = (with_broken_scripts(c, c.sh("")).await?, json!({}));
+    for name in ["bash", "bare"] {
+        let mut spec = spec.clone();
+        spec["containers"][0]["command"] = json!([format!("/v/{name}")]);
+        let log = c.output(name, spec).await?;
+        seen[name] = json!([log, state(&c.pod(name).await?.container("main")["state"])]);
+    }
+    Ok(seen)
 }
 
 async fn no_such_command(c: &Case) -> Result<Value> {

@@ -104,6 +104,12 @@ fn web_server(c: &Case, text: &str, port: u16) -> Value {
         .with(json!({"readinessProbe": quick(json!({"tcpSocket": {"port": port}}))}))
 }
 
+/// A pod whose container has the volume `v` with two scripts that cannot be executed.
+async fn with_broken_scripts(c: &Case, container: Value) -> Result<Value> {
+    c.create("configmaps", "m", json!({"data": {"bash": "#!/bin/bash\n", "bare": "exit 0\n"}})).await?;
+    Ok(c.spec([container.mounting()]).volume(json!({"configMap": {"name": "m", "defaultMode": 0o755}})))
+}
+
 /// The lines that one container prints, in a pod with nothing else.
 async fn printed(c: &Case, container: Value) -> Result<Value> {
     Ok(json!(c.output("p", c.spec([container])).await?))

@@ -3,7 +3,7 @@
 use super::*;
 
 cases!(containers_share_localhost, host_name_and_aliases, a_long_name_is_cut, full_name_as_host_name, resolver,
-    resolver_with_additions, resolver_on_the_host_s_network, host_network;
+    resolver_with_additions, too_many_name_servers, resolver_on_the_host_s_network, host_network;
     root: two_pods_on_one_port_reach_each_other, hosts_file);
 
 const RESOLVER: &str =
@@ -53,6 +53,14 @@ async fn resolver(c: &Case) -> Result<Value> {
 async fn resolver_with_additions(c: &Case) -> Result<Value> {
     let more = json!({"nameservers": ["127.0.0.9"], "searches": ["a.example", "cluster.local"], "options": [{"name": "ndots", "value": "1"}]});
     Ok(json!(c.output("p", c.spec([c.sh("sort /etc/resolv.conf")]).with(json!({"dnsConfig": more}))).await?))
+}
+
+async fn too_many_name_servers(c: &Case) -> Result<Value> {
+    let more = json!({"nameservers": ["127.0.0.7", "127.0.0.8", "127.0.0.9"]});
+    let kept =
+        c.output("p", c.spec([c.sh("grep nameserver /etc/resolv.conf")]).with(json!({"dnsConfig": more}))).await?;
+    let warning = c.event("p", "DNSConfigForming").await?;
+    Ok(json!([kept, warning["type"], warning["message"]]))
 }
 
 async fn resolver_on_the_host_s_network(c: &Case) -> Result<Value> {

@@ -16,6 +16,8 @@ cases!(
     startup_probe_holds_the_others,
     startup_failure_kills,
     a_slow_probe_fails,
+    a_probe_may_leave_a_child_behind,
+    a_probe_that_cannot_be_executed_fails,
     failures_say_why,
     thresholds_count_results_in_a_row,
     exec_probe_expands_variables,
@@ -143,6 +145,18 @@ async fn a_slow_probe_fails(c: &Case) -> Result<Value> {
     c.start("p", c.spec([probed(c.sh(IDLE), "readiness", probe)])).await?;
     c.wait("p", |pod| pod.is_running("main")).await?;
     Ok(json!(c.stays("p", seconds(13), |pod| !pod.is_ready()).await?.condition("Ready")))
+}
+
+async fn a_probe_may_leave_a_child_behind(c: &Case) -> Result<Value> {
+    let probe = running("sleep 3 & exit 0").with(json!({"periodSeconds": 2}));
+    Ok(json!(c.start_ready("p", c.spec([probed(c.sh(IDLE), "readiness", probe)])).await?.condition("Ready")))
+}
+
+async fn a_probe_that_cannot_be_executed_fails(c: &Case) -> Result<Value> {
+    let main = probed(c.sh(IDLE), "liveness", quick(json!({"exec": {"command": ["/v/bash"]}})));
+    c.start("p", with_broken_scripts(c, main).await?.grace(1)).await?;
+    c.ended("p").await?;
+    Ok(json!(event_message(c, "Unhealthy", "/v/bash").await?))
 }
 
 async fn failures_say_why(c: &Case) -> Result<Value> {

@@ -12,8 +12,8 @@ cases!(config_map_follows_changes, optional_config_map_may_come_later, sub_path_
     secret_items_and_modes, secret_is_in_memory, labels_and_annotations_follow_changes, resources_as_files,
     service_account_token, no_token_where_none_is_wanted, projected, waits_for_a_missing_config_map,
     mount_failures_say_why, an_unmounted_volume_holds_nothing, sub_paths, nested_mounts, empty_dir_hides_the_image_s_files,
-    memory_empty_dir, claim_outlives_its_pod;
-    root: fs_group_on_secrets_and_tokens);
+    memory_empty_dir, propagation_into_an_empty_dir, claim_outlives_its_pod;
+    root: fs_group_on_secrets_and_tokens, fs_group_reaches_into_a_claim_by_its_policy);
 
 /// Prints each file of the volume `v` with its mode and content.
 const LIST: &str =
@@ -216,7 +216,13 @@ async fn memory_empty_dir(c: &Case) -> Result<Value> {
     Ok(json!(reading(c, source, "stat -fc %T /v; df -k /v | awk 'NR==2 {print $2}'").await?))
 }
 
-async fn claim_outlives_its_pod(c: &Case) -> Result<Value> {
+async fn propagation_into_an_empty_dir(c: &Case) -> Result<Value> {
+    let mount = json!({"volumeMounts": [{"name": "v", "mountPath": "/v", "mountPropagation": "HostToContainer"}]});
+    Ok(json!(c.output("p", c.spec([c.sh("ls -d /v").with(mount)]).scratch()).await?))
+}
+
+/// Binds a claim to a new folder of this machine. Returns the folder, and the claim as a volume's source.
+async fn claim(c: &Case) -> Result<(tempfile::TempDir, Value)> {
     let folder = tempfile::tempdir()?;
     std::fs::set_permissions(&folder, Permissions::from_mode(0o777))?;
     let class = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": c.namespace});
@@ -231,7 +237,28 @@ async fn claim_outlives_its_pod(c: &Case) -> Result<Value> {
     c.create_global("persistentvolumes", volume).await?;
     let claim = class.with(json!({"volumeName": c.namespace, "resources": {"requests": {"storage": "1Mi"}}}));
     c.create("persistentvolumeclaims", "data", json!({"spec": claim})).await?;
-    let source = json!({"persistentVolumeClaim": {"claimName": "data"}});
+    Ok((folder, json!({"persistentVolumeClaim": {"claimName": "data"}})))
+}
+
+async fn fs_group_reaches_into_a_claim_by_its_policy(c: &Case) -> Result<Value> {
+    let ((folder, source), mut seen) = (claim(c).await?, json!({}));
+    std::fs::write(folder.path().join("f"), "")?;
+    std::fs::set_permissions(folder.path().join("f"), Permissions::from_mode(0o644))?;
+    std::os::unix::fs::chown(&folder, None, Some(2000))?;
+    std::fs::set_permissions(&folder, Permissions::from_mode(0o2777))?;
+    for (name, policy) in [("mismatch", json!("OnRootMismatch")), ("default", Value::Null)] {
+        let context = json!({"securityContext": {"fsGroup": 2000, "fsGroupChangePolicy": policy}});
+        let spec = c.spec([c.sh("stat -c '%a %g' /v/f").mounting()]).volume(source.clone()).with(context);
+        seen[name] = json!(c.output(name, spec).await?);
+        // A kubelet applies the group only to a volume that no other pod has mounted.
+        c.delete(&format!("pods/{name}")).await?;
+        c.gone(name).await?;
+    }
+    Ok(seen)
+}
+
+async fn claim_outlives_its_pod(c: &Case) -> Result<Value> {
+    let (_folder, source) = claim(c).await?;
     reading(c, source.clone(), "echo kept > /v/f").await?;
     c.delete("pods/p").await?;
     c.gone("p").await?;
