@@ -8,12 +8,12 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use outrigger_contract::Resources;
 use tokio::sync::{Mutex, watch};
-use tokio::time::Instant;
-
-use crate::cluster;
+use tokio::time::{Instant, timeout};
 
 /// How long a read counts as fresh.
 const FRESH_FOR: Duration = Duration::from_secs(1);
+/// A pod that seems not to fit fails for good without the read, and the watch of pods waits for it.
+const READ_LIMIT: Duration = Duration::from_secs(5);
 
 /// The Node as the API server has it, with what others have added.
 #[derive(Debug, PartialEq)]
@@ -51,8 +51,8 @@ impl NodeHandle {
         if let Some((_, view)) = last_read.as_ref().filter(|(at, _)| at.elapsed() <= FRESH_FOR) {
             return view.clone();
         }
-        let read = cluster::in_time(self.api.get(&self.name)).await;
-        let view = read.map_or_else(|_| self.view(), |node| NodeView::of(&node));
+        let read = timeout(READ_LIMIT, self.api.get(&self.name)).await.ok().and_then(Result::ok);
+        let view = read.map_or_else(|| self.view(), |node| NodeView::of(&node));
         last_read.insert((Instant::now(), view)).1.clone()
     }
 }

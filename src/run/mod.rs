@@ -178,10 +178,10 @@ fn delete(root: &Path) -> std::io::Result<()> {
     }
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
-        std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o700))?;
-        for entry in std::fs::read_dir(folder)? {
-            let entry = entry?;
-            folders.extend(entry.file_type()?.is_dir().then(|| entry.path()));
+        // A pull that was called off may still be clearing its own folder.
+        let _ = std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o700));
+        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+            folders.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entry.path()));
         }
     }
     std::fs::remove_dir_all(root)

@@ -21,7 +21,13 @@ pub(crate) fn tests() -> Vec<Test> {
 
 /// Runs `test`, then deletes its pods and checks that the site has nothing left of them.
 async fn on(site: &Site, node: &Node, test: impl AsyncFnOnce(&Case) -> Result<()>) -> Result<()> {
-    node.case(test).await?;
+    node.case(async |c| {
+        // While the agent is still being copied, the node may register with the default capacity.
+        let is_surveyed = |node: &Value| node["status"]["capacity"]["nvidia.com/gpu"].is_string();
+        until("the site's capacity", async || c.get(&c.node_path()).await, is_surveyed).await?;
+        test(c).await
+    })
+    .await?;
     until("the pods' folders to go", async || pod_folders(site), Vec::is_empty).await?;
     until("the queue to empty", async || site.slurm("squeue", &["-h"]).await, String::is_empty).await?;
     Ok(())

@@ -107,8 +107,12 @@ async fn missing_rights_are_named_and_a_retained_volume_keeps_its_data() -> Resu
         c.create("persistentvolumeclaims", "data", json!({"spec": claim})).await?;
         let spec = c.spec([c.sh("echo kept > /v/f").mounting()]).volume(json!({"persistentVolumeClaim": {"claimName": "data"}}));
         c.start("p", spec).await?;
-        let failure = c.event("data", "ProvisioningFailed").await?;
-        assert!(failure["message"].as_str().unwrap().contains("cannot create resource \"persistentvolumes\""), "{failure}");
+        // The cluster's controller gives the same reason if it sees the claim before the class.
+        let names_the_right = |event: &Value| {
+            let message = event["message"].as_str().unwrap_or_default();
+            event["reason"] == "ProvisioningFailed" && message.contains("cannot create resource \"persistentvolumes\"")
+        };
+        until("the failure", async || c.events("data").await, |all| all.iter().any(names_the_right)).await?;
 
         grant_provisioning(c, ALL_VERBS).await?;
         assert_eq!(c.ended("p").await?.phase(), "Succeeded");

@@ -29,6 +29,7 @@ use crate::settings::{Network, Settings};
 use crate::spawner::Spawner;
 use crate::state::{self, PodDir, PodRecord};
 use crate::sys::Context;
+use crate::volumes::Claims;
 use crate::{logs, policy, streams};
 
 const COLLECT_EVERY: Duration = Duration::from_secs(300);
@@ -50,6 +51,7 @@ pub(crate) struct Node {
     pub(crate) machine: Machine,
     pub(crate) images: Store,
     pub(crate) spawner: Spawner,
+    pub(crate) claims: Claims,
     /// The node's own folders.
     pub(crate) private: Vec<PathBuf>,
     pods: PathBuf,
@@ -117,7 +119,8 @@ impl Local {
         // The node keeps its keys beside the backend's folder.
         let whole = root.parent().filter(|_| root.ends_with("local")).unwrap_or(&root).to_owned();
         let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir] };
-        let node = Node { settings, machine, images, spawner: Spawner::default(), private, pods, tag, cni };
+        let (spawner, claims) = Default::default();
+        let node = Node { settings, machine, images, spawner, claims, private, pods, tag, cni };
         Ok(Self { node: Arc::new(node), pods: Mutex::default(), collected: Mutex::new(Instant::now()) })
     }
 

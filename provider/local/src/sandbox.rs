@@ -5,7 +5,7 @@ use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -33,6 +33,9 @@ pub(crate) struct LocalSandbox {
     ips: Vec<IpAddr>,
     /// Where the shim finds each volume that has been provided.
     volumes: Mutex<HashMap<String, PathBuf>>,
+    claims: Mutex<Vec<Arc<Path>>>,
+    /// An earlier process of the node made it.
+    is_adopted: bool,
 }
 
 fn spec_of(manifest: &Manifest) -> Box<PodSpec> {
@@ -49,15 +52,26 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 impl LocalSandbox {
     pub(crate) async fn open(pod: Arc<Pod>, spec: &SandboxSpec) -> Result<Self> {
-        let ips = {
+        let (ips, is_adopted) = {
             let _turn = pod.turn.lock().await;
             match pod.hello().await?.and_then(|hello| hello.ips) {
-                Some(ips) => ips,
-                None => create(&pod, spec).await?,
+                Some(ips) => (ips, true),
+                None => (create(&pod, spec).await?, false),
             }
         };
         let (manifest, reporter) = (spec.manifest.clone(), spec.reporter.clone());
-        Ok(Self { pod, manifest, reporter, ips, volumes: Mutex::default() })
+        Ok(Self { pod, manifest, reporter, ips, volumes: Mutex::default(), claims: Mutex::default(), is_adopted })
+    }
+
+    /// Gives a claim's folder to `group`. Modes that a running pod has tightened, this or another, stay as they are.
+    async fn take_claim(&self, path: &Path, group: Option<u32>) -> Result<()> {
+        let policy = spec_of(&self.manifest).security_context.and_then(|context| context.fs_group_change_policy);
+        let (hold, was_in_use) = self.pod.node.claims.hold(path);
+        let is_spared = was_in_use || self.is_adopted || policy.as_deref() == Some("OnRootMismatch");
+        let walk = if is_spared { Walk::OnMismatch } else { Walk::Always };
+        let hold = blocking(move || Ok(volumes::share(&hold, group, walk).map(|()| hold)?)).await?;
+        self.claims.lock().push(hold);
+        Ok(())
     }
 
     /// The plan and the stop signal.
@@ -175,12 +189,7 @@ impl Sandbox for LocalSandbox {
             VolumeSource::HostPath { path, kind } => {
                 blocking(move || Ok(volumes::host_path(&path, &kind).map(|()| path)?)).await?
             }
-            VolumeSource::Claim(path) => {
-                let policy =
-                    spec_of(&self.manifest).security_context.and_then(|context| context.fs_group_change_policy);
-                let walk = if policy.as_deref() == Some("OnRootMismatch") { Walk::OnMismatch } else { Walk::Always };
-                blocking(move || Ok(volumes::share(&path, group, walk).map(|()| path)?)).await?
-            }
+            VolumeSource::Claim(path) => self.take_claim(&path, group).await.map(|()| path)?,
             _ => return Err(Error::unsupported("this kind of volume")),
         };
         self.volumes.lock().insert(name.clone(), path);

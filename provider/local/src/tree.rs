@@ -58,6 +58,9 @@ pub(crate) fn follow(root: &Path, path: &Path, covered: impl Fn(&Path) -> bool) 
     const MOST_LINKS: usize = 40;
     let (mut reached, mut rest, mut links) = (PathBuf::from("/"), path.to_owned(), 0);
     loop {
+        if reached.as_os_str().len() + rest.as_os_str().len() > libc::PATH_MAX as usize {
+            return Err(Errno::NAMETOOLONG.into());
+        }
         let mut parts = rest.components();
         let Some(part) = parts.next() else { return Ok(reached) };
         let mut after = parts.as_path().to_owned();
@@ -240,7 +243,7 @@ mod tests {
         let follow = |path: &str| follow(&volume, Path::new(path), |path| path.starts_with("/covered"));
         assert_eq!(follow("/absolute/file").unwrap(), outside.join("file"));
         assert_eq!(follow("/relative/../../a").unwrap(), Path::new("/a"));
-        assert!(follow("/loop").is_err());
+        assert!(follow("/loop").is_err() && follow(&"/a".repeat(1 << 20)).is_err());
         symlink("elsewhere", volume.join("covered")).unwrap();
         assert_eq!(follow("/covered/a").unwrap(), Path::new("/covered/a"));
     }

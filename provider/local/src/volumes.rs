@@ -1,12 +1,15 @@
 //! Preparing a volume's folder. Everything here blocks.
 
+use std::collections::HashSet;
 use std::fs::{self, OpenOptions, Permissions};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
 use outrigger_contract::VolumeFile;
+use parking_lot::Mutex;
 
 use crate::sys::Context;
 use crate::tree;
@@ -29,6 +32,22 @@ pub(crate) fn files(path: &Path, files: &[VolumeFile], group: Option<u32>, stick
         fs::set_permissions(path, Permissions::from_mode(if sticky { 0o1777 } else { 0o777 }))?;
     }
     outrigger_engine::write_files(path, files, group)
+}
+
+/// The claims' folders that pods are using.
+#[derive(Default)]
+pub(crate) struct Claims(Mutex<HashSet<Arc<Path>>>);
+
+impl Claims {
+    /// The folder is in use while the result lives. Also tells whether it was so before.
+    pub(crate) fn hold(&self, path: &Path) -> (Arc<Path>, bool) {
+        let mut held = self.0.lock();
+        held.retain(|path| Arc::strong_count(path) > 1);
+        let known = held.get(path).cloned();
+        let hold = known.clone().unwrap_or_else(|| path.into());
+        held.insert(hold.clone());
+        (hold, known.is_some())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -40,6 +40,8 @@ pub(super) struct Order {
     deleted: BTreeSet<Place>,
     /// Those that have been let start and have not been Ready yet.
     starting: BTreeSet<Place>,
+    /// The last that this process let start. One that it found unready may have been Ready before, and holds no younger.
+    latest: Option<Place>,
     /// Those that wait for a member that is starting out of order: an older one reached the node late.
     late: BTreeSet<Place>,
     last_deletion: Timestamp,
@@ -108,13 +110,15 @@ impl Order {
         if let Some(before) = before.filter(|before| !before.standing.is_ready) {
             return Some(before.name.clone());
         }
-        match self.starting.first().and_then(|place| self.members.get(place)) {
+        let latest = self.latest.as_ref().filter(|latest| self.starting.contains(latest));
+        match self.starting.range(place..).next().or(latest).and_then(|place| self.members.get(place)) {
             Some(blocker) => {
                 self.late.insert(place.clone());
                 Some(blocker.name.clone())
             }
             None => {
                 self.note_starting(place);
+                self.latest = Some(place.clone());
                 None
             }
         }
@@ -181,6 +185,14 @@ mod tests {
         note(&mut order, 2, true, false);
         assert_eq!(order.ask_to_start(&place(1)), None);
         assert_eq!(order.ask_to_start(&place(3)), Some("p1".into()), "one at a time");
+    }
+
+    #[test]
+    fn after_a_restart_an_old_member_that_is_unready_holds_only_the_next() {
+        let mut order = of_three();
+        order.note_starting(&place(1));
+        note(&mut order, 2, true, false);
+        assert_eq!(order.ask_to_start(&place(3)), None);
     }
 
     #[test]

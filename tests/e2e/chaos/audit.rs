@@ -107,7 +107,7 @@ impl<'a> Audit<'a> {
         ensure!(pod["spec"]["restartPolicy"] != "Never" || attempts == 1, "restarted against its policy");
         let shim_lived = !self.killed_shims.contains(pod.uid());
         let (last, earlier) = (pod.end("main"), &pod.container("main")["lastState"]["terminated"]);
-        if starts.is_empty() && !pod["metadata"]["deletionTimestamp"].is_null() {
+        if starts.is_empty() && !pod["metadata"]["deletionTimestamp"].is_null() && pod.phase() != "Succeeded" {
             // It was deleted before it ran.
             return Ok(());
         }

@@ -100,16 +100,20 @@ impl Cluster {
 
     /// Starts the API server anew, and then the scheduler and the controllers, which might else back off for minutes.
     pub(crate) async fn restart_api_server(&self) -> Result<()> {
+        let [etcd, scheduler, manager] = &self.plane.others;
+        scheduler.kill().await;
+        manager.kill().await;
         // On a busy machine it may miss a deadline of its own start, and exit.
         for tries_left in (0..3).rev() {
             self.api_server().start().await?;
-            match self.ready().await {
+            match Program::wait_until(&[etcd, self.api_server()], async || answers(&self.client, "/readyz").await).await
+            {
                 Err(_) if tries_left > 0 => {}
                 Err(error) => return Err(error),
                 Ok(()) => break,
             }
         }
-        let [_etcd, scheduler, manager] = &self.plane.others;
+
         scheduler.start().await?;
         manager.start().await
     }

@@ -79,7 +79,7 @@ fn write_files(folder: &Path, ssh_port: u16) -> Result<()> {
     let path = format!("{dir}/bin:{}:{}:/usr/bin:/bin", tool(""), tools().join("bin").display());
     let sshd = format!(
         "ListenAddress 127.0.0.1:{ssh_port}\nHostKey {dir}/host\nPidFile none\nAuthorizedKeysFile {dir}/id.pub\n\
-        StrictModes no\nSetEnv SLURM_CONF={dir}/slurm.conf PATH={path}\n"
+        StrictModes no\nPerSourcePenalties no\nSetEnv SLURM_CONF={dir}/slurm.conf PATH={path}\n"
     );
     let accounts =
         format!("root:*:0:0::/:/bin/sh\nsshd:*:99:99::/:/bin/false\nuser:*:{ACCOUNT}:{ACCOUNT}::{dir}/home:/bin/sh\n");

@@ -74,8 +74,9 @@ pub(super) async fn event_kinds(c: &Case, name: &str, last: &str) -> Result<BTre
     tokio::try_join!(c.event(name, "Scheduled"), c.event(name, last))?;
     steady(QUIET_OF_EVENTS, async || {
         let events = c.events(name).await?;
-        // Whether there is a pull depends on what ran before.
-        let events = events.iter().filter(|event| event["reason"] != "Pulling");
+        // Whether there is a pull depends on what ran before, and a late answer on the API server's load.
+        let is_late = |event: &Value| text(&event["message"]).contains("failed to fetch ConfigMap");
+        let events = events.iter().filter(|event| event["reason"] != "Pulling" && !is_late(event));
         Ok(events.map(|event| format!("{} {}", text(&event["type"]), text(&event["reason"]))).collect())
     })
     .await

@@ -33,6 +33,12 @@ pub(super) struct Staged {
     pub(super) target: PathBuf,
 }
 
+impl Staged {
+    fn depth(&self) -> usize {
+        self.target.components().count()
+    }
+}
+
 /// The launch's working folder, which is also the OCI bundle.
 pub(super) struct Stage {
     dir: PathBuf,
@@ -64,9 +70,9 @@ fn inside(path: &Path) -> PathBuf {
 }
 
 /// Whether one of `mounts`, or one of the kernel's, hides what the image has at `path`.
-fn is_covered(mounts: &[Staged], path: &Path) -> bool {
+fn is_covered<'a>(mounts: impl IntoIterator<Item = &'a Staged>, path: &Path) -> bool {
     let kernel = ["/proc", "/sys", "/dev"].map(Path::new);
-    mounts.iter().map(|mount| mount.target.as_path()).chain(kernel).any(|target| path.starts_with(target))
+    mounts.into_iter().map(|mount| mount.target.as_path()).chain(kernel).any(|target| path.starts_with(target))
 }
 
 impl Stage {
@@ -117,36 +123,28 @@ impl Stage {
             }
         }
         let sources = plan.binds.iter().map(open_source).collect::<io::Result<Vec<_>>>()?;
-        for (index, (bind, source)) in plan.binds.iter().zip(&sources).enumerate() {
-            // The runtime cannot make a mount point in a volume that is read-only by then.
-            if let Some(outer) = plan.binds[..index].iter().rposition(|outer| bind.target.starts_with(&outer.target))
-                && let Ok(inner) = bind.target.strip_prefix(&plan.binds[outer].target)
-                && plan.binds[outer].read_only
-            {
-                let _ = tree::make_beneath(sources[outer].as_fd(), inner, tree::kind(source)? != FileType::Directory);
-            }
+        let first_volume = self.mounts.len();
+        for (bind, source) in plan.binds.iter().zip(&sources) {
             self.add(source.as_fd(), &bind.target, if bind.device { 0 } else { flags(bind.read_only) })?;
         }
         self.follow_links()?;
+        make_mount_points(&plan.binds, &sources, &self.mounts[first_volume..])?;
         for path in &plan.image_volumes {
             self.add_image_volume(path, plan.read_only)
                 .context(format_args!("the image's volume {}", path.display()))?;
         }
-        self.sort();
+        self.mounts.sort_by_key(Staged::depth);
         Ok(())
-    }
-
-    fn sort(&mut self) {
-        self.mounts.sort_by_key(|mount| mount.target.components().count());
     }
 
     /// Moves each mount to where the image's links lead. libcontainer fails on a link whose target is missing.
     fn follow_links(&mut self) -> io::Result<()> {
-        self.sort();
-        for index in 0..self.mounts.len() {
-            let (outer, target) = (&self.mounts[..index], &self.mounts[index].target);
-            let real = tree::follow(Path::new(ROOT), target, |path| is_covered(outer, path));
-            self.mounts[index].target = real.context(format_args!("cannot mount {}", target.display()))?;
+        let (mut inner, mut outer): (Vec<_>, Vec<&Staged>) = (self.mounts.iter_mut().collect(), Vec::new());
+        inner.sort_by_key(|mount| mount.depth());
+        for mount in inner {
+            let real = tree::follow(Path::new(ROOT), &mount.target, |path| is_covered(outer.iter().copied(), path));
+            mount.target = real.context(format_args!("cannot mount {}", mount.target.display()))?;
+            outer.push(mount);
         }
         Ok(())
     }
@@ -231,6 +229,20 @@ impl Stage {
         self.mounts.push(Staged { source: at, target: target.into() });
         Ok(())
     }
+}
+
+/// The runtime cannot make a mount point in a volume that is read-only by then. The three lists run in step.
+fn make_mount_points(binds: &[Bind], sources: &[OwnedFd], mounts: &[Staged]) -> io::Result<()> {
+    for (mount, source) in mounts.iter().zip(sources) {
+        let around = mounts.iter().enumerate().filter(|(_, outer)| outer.depth() < mount.depth());
+        let around = around.filter_map(|(index, outer)| Some((index, mount.target.strip_prefix(&outer.target).ok()?)));
+        if let Some((outer, inner)) = around.max_by_key(|(index, _)| mounts[*index].depth())
+            && binds[outer].read_only
+        {
+            let _ = tree::make_beneath(sources[outer].as_fd(), inner, tree::kind(source)? != FileType::Directory);
+        }
+    }
+    Ok(())
 }
 
 fn open_source(bind: &Bind) -> io::Result<OwnedFd> {

@@ -1,6 +1,7 @@
 //! Nothing is lost, repeated or left behind.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -30,6 +31,27 @@ pub(crate) async fn an_attempt_starts_once_and_its_end_outlives_the_node(root: P
     rig.sandbox.destroy().await.unwrap();
     assert_eq!(rig.local.attempts(&rig.uid).await.unwrap().unwrap()[0].exit, Some(exit));
     assert_eq!(rig.log(&spec.attempt).await, "ran\n");
+}
+
+pub(crate) async fn fs_group_spares_the_modes_in_a_claim_that_is_in_use(root: PathBuf) {
+    let mut rig = Rig::new(root, json!({})).await;
+    let folder = rig.local.create_volume("v").await.unwrap();
+    let mut claim = Volume::new("v", VolumeSource::Claim(folder.clone()));
+    claim.group = Some(2000);
+    let key = folder.join("key");
+    fs::write(&key, "").unwrap();
+    let mode_after_providing = async |rig: &Rig| {
+        fs::set_permissions(&key, Permissions::from_mode(0o600)).unwrap();
+        rig.sandbox.provide(&claim).await.unwrap();
+        key.metadata().unwrap().permissions().mode() & 0o777
+    };
+    assert_eq!(mode_after_providing(&rig).await, 0o660);
+    assert_eq!(mode_after_providing(&rig).await, 0o600);
+    rig.reopen().await;
+    assert_eq!(mode_after_providing(&rig).await, 0o600);
+    rig.remove().await;
+    rig.reopen().await;
+    assert_eq!(mode_after_providing(&rig).await, 0o660, "the next pod's turn");
 }
 
 pub(crate) async fn a_killed_shim_takes_its_containers_along(root: PathBuf) {

@@ -78,6 +78,7 @@ fn main() -> ExitCode {
     ];
     if rig::is_root() {
         all.extend(trials![
+            durability::fs_group_spares_the_modes_in_a_claim_that_is_in_use,
             durability::a_full_disk_delays_starts_and_loses_no_exit,
             isolation::the_kernels_files_and_the_machines_null_device_are_out_of_reach,
             isolation::a_container_is_alone_in_its_cgroups,

@@ -55,7 +55,7 @@ async fn same_name_after_a_forced_delete(c: &Case) -> Result<Value> {
     c.start_ready("p", c.spec([c.sh(&format!("echo new; {IDLE}"))])).await?;
     // The old pod's end must not touch the new one.
     let pod = c.stays("p", seconds(6), Pod::is_ready).await?;
-    Ok(json!([c.log("p", "main").await?, shape(&pod)]))
+    Ok(json!([c.logged("p", "main", "\n").await?, shape(&pod)]))
 }
 
 async fn while_waiting_for_a_volume(c: &Case) -> Result<Value> {
