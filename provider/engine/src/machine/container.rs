@@ -32,7 +32,7 @@ pub(super) struct Container {
     pub(super) replace: bool,
     /// What failed, if the latest attempt never got going.
     pub(super) false_start: Option<FalseStart>,
-    /// When `exit` was learnt of. The back-off counts from here.
+    /// From when the back-off counts: mostly, when `exit` was learnt of.
     pub(super) ended: Tick,
     /// Restarts since the last long run.
     pub(super) crashes: u8,

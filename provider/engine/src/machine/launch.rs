@@ -295,7 +295,9 @@ impl Container {
     }
 
     fn use_up(&mut self, attempt: Latest, turn: &mut Turn) {
-        if self.latest.replace(attempt).is_some() {
+        // A kubelet has seen no end yet when it restarts a first attempt that it has stopped itself.
+        let is_free = self.replace && self.earlier_exit.is_none();
+        if self.latest.replace(attempt).is_some() && !is_free {
             self.crashes = self.crashes.saturating_add(1);
         }
         (self.trouble, self.replace, self.false_start, self.failed_starts) = (None, false, None, 0);

@@ -21,7 +21,7 @@ use outrigger_contract::k8s::Pod;
 use outrigger_contract::{Manifest, Timestamp};
 
 use self::container::Container;
-use self::plan::{ContainerPlan, PodPlan};
+use self::plan::{ContainerPlan, PodPlan, Role};
 use self::sandbox::Sandbox;
 use self::termination::Ending;
 pub(crate) use self::time::{Backoff, Now, Tick, seconds, spell};
@@ -100,6 +100,9 @@ impl Machine {
 
     fn handle_outcome(&mut self, index: Index, outcome: Outcome, turn: &mut Turn) {
         let (grace, count, ending) = (self.plan.grace, self.containers.len(), self.ending.is_some());
+        let is_another =
+            |other: &Container| other.index != index && other.plan.role == Role::Regular && other.is_alive();
+        let is_last = !self.containers.iter().any(is_another);
         let Some(container) = self.containers.get_mut(index) else { return };
         match outcome {
             Outcome::Inspected(result) => container.inspected(result, turn),
@@ -114,7 +117,7 @@ impl Machine {
                 container.exited(exit, turn);
             }
             Outcome::Hooked(verdict) => container.hooked(verdict, grace, turn),
-            Outcome::Probed(kind, verdict) => container.probed(kind, verdict, &self.plan, turn),
+            Outcome::Probed(kind, verdict) => container.probed(kind, verdict, &self.plan, is_last, turn),
         }
     }
 

@@ -109,7 +109,8 @@ impl Container {
         due.into_iter().for_each(|task| self.order(task, turn));
     }
 
-    pub(super) fn probed(&mut self, kind: ProbeKind, verdict: Verdict, pod: &PodPlan, turn: &mut Turn) {
+    /// `is_last`: no other regular container runs.
+    pub(super) fn probed(&mut self, kind: ProbeKind, verdict: Verdict, pod: &PodPlan, is_last: bool, turn: &mut Turn) {
         let Some(run) = self.run_mut() else { return };
         let Some(prober) = run.probers.iter_mut().find(|prober| prober.plan.kind == kind) else { return };
         let passed = verdict.passed();
@@ -134,10 +135,12 @@ impl Container {
             (ProbeKind::Startup, true) if believed => self.mark_started(turn),
             (ProbeKind::Startup | ProbeKind::Liveness, false) if believed => {
                 self.replace = pod.restart != RestartPolicy::Never;
-                let why = if self.replace {
-                    format!("Container {} failed {} probe, will be restarted", self.plan.name, name.to_lowercase())
-                } else {
-                    format!("Stopping container {}", self.plan.name)
+                let failure = format!("{} failed {} probe", self.plan.name, name.to_lowercase());
+                let why = match self.plan.role {
+                    Role::Sidecar => format!("Init container {failure}"),
+                    _ if self.replace => format!("Container {failure}, will be restarted"),
+                    _ if is_last => format!("Stopping container {}", self.plan.name),
+                    _ => format!("Container {failure}"),
                 };
                 self.stop(why, turn.now.tick + grace, turn);
             }

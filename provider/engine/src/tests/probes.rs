@@ -54,6 +54,18 @@ async fn a_failed_liveness_probe_restarts_with_its_own_grace_period() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn after_a_failed_probe_the_run_counts_towards_the_back_off() {
+    for (period, expected) in [(2, [0.0, 2.0, 4.0, 16.0, 38.0]), (15, [0.0, 15.0, 30.0, 45.0, 80.0])] {
+        let probe = probe("live", json!({"periodSeconds": period, "failureThreshold": 1}));
+        let rig =
+            Rig::start_with(single("Always", json!({"livenessProbe": probe})), |it| it.failing.insert("live")).await;
+        rig.pass(expected[4] + 1.0).await;
+        let starts = expected.iter().zip(0..).map(|(at, number)| format!("{at} start main/{number}"));
+        assert_eq!(rig.timeline("start"), starts.collect::<Vec<_>>());
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_container_that_leaves_cleanly_after_a_failed_probe_has_still_failed_it() {
     for (policy, expected) in [("OnFailure", "1 ready, last Completed 0"), ("Never", "0 Completed 0")] {
         let spec = single(policy, json!({"livenessProbe": exec("live")}));
