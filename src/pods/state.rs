@@ -73,6 +73,7 @@ pub(super) struct State {
     /// The backend may have something of the pod.
     held: bool,
     rejected: bool,
+    ended_initializing: bool,
     /// The failure of the last `apply`, while it is being retried.
     failure: Option<Box<Cause>>,
     must_apply: bool,
@@ -101,6 +102,8 @@ impl State {
             start_time: past.start_time.unwrap_or(now),
             adopting: past.prior.is_some(),
             rejected: finished && past.prior.as_ref().is_some_and(|prior| prior.containers.is_empty()),
+            // A final status has given their ends to all whose turn had come.
+            ended_initializing: finished,
             report: Arc::new(past.prior.unwrap_or_default()),
             phase: observed.phase,
             object: Object::Live,
@@ -265,6 +268,7 @@ impl State {
         let mut phase = status::phase(spec, &report);
         report.finished |= phase.is_final();
         if report.finished {
+            self.ended_initializing = !status::is_initialized(spec, &self.report);
             let had_ended = |at| status::had_ended(spec, &report, at);
             self.is_aborted &= !self.deleted_unseen.is_some_and(had_ended);
             if let Some((cause, _)) = self.steering().verdict.as_ref().filter(|(_, since)| !had_ended(*since)) {
@@ -395,6 +399,7 @@ impl State {
             report,
             phase: *phase,
             rejected: *rejected,
+            ended_initializing: self.ended_initializing,
             backend,
             host_ips,
             start_time: *start_time,

@@ -107,12 +107,13 @@ pub(super) fn is_initialized(members: &[Member<'_>]) -> bool {
 pub(super) fn fill(status: &mut core::PodStatus, members: &[Member<'_>], facts: &Facts<'_>, uid: &str) {
     let has_init = members.iter().any(Member::initializes);
     let initialized = is_initialized(members);
+    let an_app_has_begun = members.iter().any(|member| member.role == Role::App && member.has_begun());
     let last_reached = members.iter().rposition(|member| member.initializes() && member.has_begun()).unwrap_or(0);
     let describe = |(index, member): (usize, &Member<'_>)| {
         // A kubelet gives an end to each container whose turn had come when the pod ended, and to no other.
         let had_its_turn = match member.role {
             Role::Init | Role::Sidecar => index <= last_reached,
-            Role::App => initialized,
+            Role::App => an_app_has_begun || (initialized && !facts.ended_initializing),
             Role::Ephemeral => member.has_begun(),
         };
         let id = |attempt: u32| format!("{}://{uid}-{}-{attempt}", facts.backend, member.name);

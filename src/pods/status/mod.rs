@@ -54,6 +54,8 @@ pub(crate) struct Facts<'a> {
     pub(crate) phase: Phase,
     /// The pod was refused at admission, so it never had containers or conditions.
     pub(crate) rejected: bool,
+    /// It finished with no word that it was past its init containers, so the others never had their turn.
+    pub(crate) ended_initializing: bool,
     pub(crate) backend: &'a str,
     pub(crate) host_ips: &'a [IpAddr],
     pub(crate) start_time: Timestamp,
@@ -67,6 +69,10 @@ pub(crate) struct Facts<'a> {
 /// Whether any container has ever been started.
 pub(crate) fn has_begun(report: &PodReport) -> bool {
     report.containers.iter().any(|one| one.last.is_some() || !matches!(one.state, ContainerState::Waiting(_)))
+}
+
+pub(crate) fn is_initialized(spec: &PodSpec, report: &PodReport) -> bool {
+    containers::is_initialized(&containers::members(spec, report))
 }
 
 /// A kubelet's rules for the phase.

@@ -33,6 +33,7 @@ fn status(pod: &Pod, report: &PodReport, transitions: &mut Transitions, now: i64
         report,
         phase: phase(pod.spec.as_ref().unwrap(), report),
         rejected: false,
+        ended_initializing: false,
         backend: "test",
         host_ips: &["10.0.0.1".parse().unwrap()],
         start_time: at(0),
