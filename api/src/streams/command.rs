@@ -197,7 +197,8 @@ impl Session {
             tokio::join!(resizing, feeding);
             if self.ends_with_input { Ok(0) } else { pending().await }
         };
-        let to_client = async { tokio::join!(exit, send_output(out, stdout), send_output(err, stderr)).0 };
+        // Errors go first: `kubectl cp` quits at the end of its archive.
+        let to_client = async { tokio::join!(biased; exit, send_output(err, stderr), send_output(out, stdout)).0 };
         tokio::select! {
             biased;
             detached = from_client => detached,

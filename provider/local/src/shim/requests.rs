@@ -177,7 +177,11 @@ impl Shim {
         let Some(Container { pid, program: Some(model), attempt, .. }) = self.running(id) else { return Ok(None) };
         let container = rustix::process::pidfd_open(*pid, rustix::process::PidfdFlags::empty())?;
         let helper = Helper::spawn(&[model.as_fd(), command.as_fd(), container.as_fd()], || {
-            let program = Program { argv: wire::unpack(command)?, ..wire::unpack(model)? };
+            let mut program = Program { argv: wire::unpack(command)?, ..wire::unpack(model)? };
+            if streams.tty {
+                program.env.retain(|(name, _)| name != "TERM");
+                program.env.push(("TERM".into(), "xterm".into()));
+            }
             launch::exec(&self.setup, container.as_fd(), attempt.cgroup.as_ref(), &program, streams)
         });
         helper.map(Some)

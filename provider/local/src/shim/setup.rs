@@ -18,7 +18,7 @@ use crate::procfs::Identity;
 use crate::protocol::{Processes, Program, Setup};
 use crate::state::{self, PodDir};
 use crate::sys::{self, Context};
-use crate::{launch, wire};
+use crate::{launch, tree, wire};
 
 /// The user of a pod's pause process, as in the kubelet's pause image.
 const PAUSE_USER: u32 = 65535;
@@ -58,7 +58,9 @@ pub(super) fn furnish(setup: &Setup, dir: &PodDir) -> io::Result<i32> {
         mount::mount("proc", "/proc", "proc", flags, None).context("cannot mount /proc")?;
     }
     tmpfs(&dir.memory(), "mode=700")?;
-    tmpfs(&dir.memory().join("shm"), "mode=1777,size=64m")?;
+    let shm = dir.memory().join("shm");
+    tmpfs(&shm, "mode=1777,size=64m")?;
+    sys::restrict_mount(tree::handle(&shm)?.as_fd(), libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC, false)?;
     rustix::system::sethostname(setup.hostname.as_bytes()).context("cannot set the host name")?;
     if setup.own_network {
         sys::raise_loopback().context("cannot bring up the loopback interface")?;

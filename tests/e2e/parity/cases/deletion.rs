@@ -12,6 +12,7 @@ cases!(
     while_waiting_for_a_volume,
     while_failing_to_pull,
     while_initializing,
+    in_the_last_init_container,
     while_backing_off,
     after_the_end,
     containers_are_signalled_together,
@@ -75,6 +76,13 @@ async fn while_initializing(c: &Case) -> Result<Value> {
     c.start_held("p", c.spec([c.sh("true")]).after(steps)).await?;
     armed(c, "a").await?;
     Ok(shape(&released(c).await?))
+}
+
+async fn in_the_last_init_container(c: &Case) -> Result<Value> {
+    c.start_held("p", c.spec([c.sh("true")]).after([c.sh(&on_term("exit 0")).named("a")])).await?;
+    armed(c, "a").await?;
+    let pod = released(c).await?;
+    Ok(json!([pod.phase(), shape(&pod)["containers"]]))
 }
 
 async fn while_backing_off(c: &Case) -> Result<Value> {

@@ -3,7 +3,7 @@
 use super::*;
 
 cases!(root_is_refused_where_asked, a_named_user_is_not_known_to_be_no_root, read_only_root, capabilities,
-    own_process_tree, shared_process_tree, host_path, seccomp, shared_memory, devices, masked_and_read_only_paths,
+    own_process_tree, shared_process_tree, host_path, seccomp, shared_memory, shared_memory_runs_nothing, devices, masked_and_read_only_paths,
     working_folder_is_created, a_process_starts_clean, an_empty_home_is_filled_in, namespaces_shared_in_a_pod;
     root: user_and_groups, container_s_user_overrides_the_pod_s, a_user_has_no_capabilities, memory_limit,
     a_child_s_death_for_memory_shows, limits_reach_the_cgroup, safe_sysctl);
@@ -69,6 +69,10 @@ async fn a_child_s_death_for_memory_shows(c: &Case) -> Result<Value> {
     c.start("p", c.spec([main.with(json!({"resources": {"limits": {"memory": "32Mi"}}}))])).await?;
     // The exit code depends on the version of cgroups: the second kills the whole container.
     Ok(c.ended("p").await?.end("main")["reason"].clone())
+}
+
+async fn shared_memory_runs_nothing(c: &Case) -> Result<Value> {
+    printed(c, c.sh("grep ' /dev/shm ' /proc/mounts | grep -oE 'no(suid|dev|exec)'")).await
 }
 
 async fn an_empty_home_is_filled_in(c: &Case) -> Result<Value> {

@@ -15,6 +15,7 @@ cases!(
     liveness_has_its_own_grace_period,
     startup_probe_holds_the_others,
     startup_failure_kills,
+    a_kill_names_its_probe,
     a_slow_probe_fails,
     a_probe_may_leave_a_child_behind,
     a_probe_that_cannot_be_executed_fails,
@@ -138,6 +139,18 @@ async fn startup_probe_holds_the_others(c: &Case) -> Result<Value> {
 async fn startup_failure_kills(c: &Case) -> Result<Value> {
     let probe = quick(running("echo not yet; false")).with(json!({"failureThreshold": 2}));
     Ok(json!([killed_by(c, "startup", probe, 1).await?, event_message(c, "Unhealthy", "not yet").await?]))
+}
+
+async fn a_kill_names_its_probe(c: &Case) -> Result<Value> {
+    let sick = |name| probed(c.sh(IDLE).named(name), "liveness", quick(running("test ! -e /tmp/sick")));
+    let spec = c.spec([sick("main"), c.sh(IDLE).named("other")]).after([sick("side").restarting("Always")]);
+    c.start_ready("p", spec.grace(1)).await?;
+    let mut messages = Vec::new();
+    for name in ["main", "side"] {
+        touch(c, name, "sick").await?;
+        messages.push(event_message(c, "Killing", name).await?);
+    }
+    Ok(json!(messages))
 }
 
 async fn a_slow_probe_fails(c: &Case) -> Result<Value> {

@@ -56,7 +56,7 @@ async fn exec_carries_megabytes_both_ways(c: &Case) -> Result<Value> {
 async fn exec_with_a_terminal(c: &Case) -> Result<Value> {
     idle(c).await?;
     // The size arrives after the command has started.
-    let script = r#"[ -t 0 ] || exit 1; until stty size 2>/dev/null | grep -v "^0 0"; do sleep 0.1; done"#;
+    let script = r#"[ -t 0 ] || exit 1; until stty size 2>/dev/null | grep -v "^0 0"; do sleep 0.1; done; echo $TERM"#;
     on_both(c, &["exec", "-it", "p", "--", "sh", "-c", script], async |mut command| {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let ours = pty::openpt(flags)?;
