@@ -16,7 +16,7 @@ cases!(
     crash_loop,
     crash_loop_says_why,
     killed_by_a_signal,
-    no_such_command, a_script_that_cannot_be_executed,
+    no_such_command,
     no_such_command_is_retried,
     termination_message,
     termination_message_at_another_path,
@@ -25,7 +25,8 @@ cases!(
     ephemeral_container,
     ephemeral_container_never_restarts,
     ephemeral_container_sees_its_target;
-    root: children_end_with_the_container
+    // Without root, the exit code of a script that cannot be executed depends on the version of runc.
+    root: children_end_with_the_container, a_script_that_cannot_be_executed
 );
 
 async fn succeeds(c: &Case) -> Result<Value> {
