@@ -129,7 +129,6 @@ impl Registrar {
         publish: impl Fn(&Node),
     ) {
         let mut has_profile = health.borrow().profile.is_some();
-
         let (mut current, mut backoff, mut retry_at) = (versions.borrow_and_update().clone(), Backoff::api(), None);
         loop {
             tokio::select! {

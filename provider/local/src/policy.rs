@@ -33,15 +33,14 @@ pub(crate) fn support(settings: &Settings, machine: &Machine, maps_ports: bool) 
         let remedy = format!("{first}set {setting}: true in the node's provider settings");
         support = support.allow_if(allowed && able, feature, &remedy);
     }
-    support.allow_if(shared || maps_ports, Feature::HostPort, "use network: cni with the portmap plugin").require(
-        move |pod| {
-            let own_network = !shared && pod.host_network != Some(true);
-            if !own_network {
-                check_shared_ports(pod)?;
-            }
-            sysctls(pod, own_network).map(drop)
-        },
-    )
+    let support = support.allow_if(shared || maps_ports, Feature::HostPort, "use network: cni with the portmap plugin");
+    support.require(move |pod| {
+        let own_network = !shared && pod.host_network != Some(true);
+        if !own_network {
+            check_shared_ports(pod)?;
+        }
+        sysctls(pod, own_network).map(drop)
+    })
 }
 
 /// The pod's sysctls, as paths beneath `/proc/sys` and values.

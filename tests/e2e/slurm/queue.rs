@@ -50,7 +50,6 @@ async fn a_pod_waits_or_is_refused_as_its_job_is() -> Result<()> {
 
         // The job needs no node to start, and has the inputs as they were last.
         let order = pod_folder(&site, &pod)?.join("order.json");
-
         c.patch("configmaps/m", json!({"data": {"key": "new"}})).await?;
         let inputs = async || Ok(serde_json::from_slice::<Value>(&fs::read(&order)?)?["inputs"].to_string());
         until("the new value", inputs, |inputs| inputs.contains(&json!(b"new").to_string())).await?;

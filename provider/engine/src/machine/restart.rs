@@ -43,7 +43,6 @@ impl Container {
         }
         self.state = State::Idle;
         self.passed |= self.plan.role == Role::Init && exit.code == 0;
-
         self.record_exit(exit, turn);
         // A kubelet restarts what it has stopped itself before it has seen the end, so the run counts as waiting.
         if self.replace && began + Backoff::KUBELET.after(self.crashes) <= turn.now.tick {

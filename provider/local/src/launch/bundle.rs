@@ -7,7 +7,6 @@ use std::{fs, io};
 use serde_json::{Value, json};
 
 use super::rootfs::Staged;
-
 use crate::protocol::{Plan, Processes, Setup};
 use crate::seccomp;
 
