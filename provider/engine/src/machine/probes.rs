@@ -134,7 +134,7 @@ impl Container {
         match (kind, passed) {
             (ProbeKind::Startup, true) if believed => self.mark_started(turn),
             (ProbeKind::Startup | ProbeKind::Liveness, false) if believed => {
-                self.replace = pod.restart != RestartPolicy::Never;
+                self.replace = self.plan.role == Role::Sidecar || pod.restart != RestartPolicy::Never;
                 let failure = format!("{} failed {} probe", self.plan.name, name.to_lowercase());
                 let why = match self.plan.role {
                     Role::Sidecar => format!("Init container {failure}"),
