@@ -267,8 +267,9 @@ impl State {
         let Some(spec) = &pod.spec else { return };
         let mut phase = status::phase(spec, &report);
         report.finished |= phase.is_final();
+        self.ended_initializing |=
+            (report.finished || self.stop_by.is_some()) && !status::is_initialized(spec, &self.report);
         if report.finished {
-            self.ended_initializing = !status::is_initialized(spec, &self.report);
             let had_ended = |at| status::had_ended(spec, &report, at);
             self.is_aborted &= !self.deleted_unseen.is_some_and(had_ended);
             if let Some((cause, _)) = self.steering().verdict.as_ref().filter(|(_, since)| !had_ended(*since)) {

@@ -54,7 +54,7 @@ pub(crate) struct Facts<'a> {
     pub(crate) phase: Phase,
     /// The pod was refused at admission, so it never had containers or conditions.
     pub(crate) rejected: bool,
-    /// It finished with no word that it was past its init containers, so the others never had their turn.
+    /// It began to end with no word that it was past its init containers, so the others never had their turn.
     pub(crate) ended_initializing: bool,
     pub(crate) backend: &'a str,
     pub(crate) host_ips: &'a [IpAddr],
