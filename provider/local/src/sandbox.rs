@@ -34,8 +34,6 @@ pub(crate) struct LocalSandbox {
     /// Where the shim finds each volume that has been provided.
     volumes: Mutex<HashMap<String, PathBuf>>,
     claims: Mutex<Vec<Arc<Path>>>,
-    /// An earlier process of the node made it.
-    is_adopted: bool,
 }
 
 fn spec_of(manifest: &Manifest) -> Box<PodSpec> {
@@ -52,22 +50,24 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 impl LocalSandbox {
     pub(crate) async fn open(pod: Arc<Pod>, spec: &SandboxSpec) -> Result<Self> {
-        let (ips, is_adopted) = {
+        let ips = {
             let _turn = pod.turn.lock().await;
             match pod.hello().await?.and_then(|hello| hello.ips) {
-                Some(ips) => (ips, true),
-                None => (create(&pod, spec).await?, false),
+                Some(ips) => ips,
+                None => create(&pod, spec).await?,
             }
         };
         let (manifest, reporter) = (spec.manifest.clone(), spec.reporter.clone());
-        Ok(Self { pod, manifest, reporter, ips, volumes: Mutex::default(), claims: Mutex::default(), is_adopted })
+        Ok(Self { pod, manifest, reporter, ips, volumes: Mutex::default(), claims: Mutex::default() })
     }
 
-    /// Gives a claim's folder to `group`. Modes that a running pod has tightened, this or another, stay as they are.
+    /// Gives a claim's folder to `group`. Once containers have run, the modes that they have set stay.
     async fn take_claim(&self, path: &Path, group: Option<u32>) -> Result<()> {
         let policy = spec_of(&self.manifest).security_context.and_then(|context| context.fs_group_change_policy);
+        let has_begun = group.is_some() && self.pod.attempts().await?.iter().any(|attempt| !attempt.sandbox_gone);
+        let group = group.filter(|_| !has_begun);
         let (hold, was_in_use) = self.pod.node.claims.hold(path);
-        let is_spared = was_in_use || self.is_adopted || policy.as_deref() == Some("OnRootMismatch");
+        let is_spared = was_in_use || policy.as_deref() == Some("OnRootMismatch");
         let walk = if is_spared { Walk::OnMismatch } else { Walk::Always };
         let hold = blocking(move || Ok(volumes::share(&hold, group, walk).map(|()| hold)?)).await?;
         self.claims.lock().push(hold);

@@ -5,11 +5,15 @@ use std::ffi::CString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{Access, AtFlags, CWD};
 
 use crate::protocol::Program;
 use crate::sys;
+
+/// A volume's script is open for writing in any child that the node forked as it wrote it, until that child's `exec`.
+const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Fails for a program that is not found. One that is found and cannot be executed counts as having run: it says why
 /// on its standard error and ends with 1, which fails a probe.
@@ -19,11 +23,15 @@ pub(super) fn run(program: &Program) -> io::Result<Infallible> {
     let path = find(name, folders).map_err(|why| io::Error::other(format!("exec: {name:?}: {why}")))?;
     let arguments = program.argv.iter().map(|argument| CString::new(argument.as_str()));
     let variables = program.env.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
-    let error = sys::execute(
-        &CString::new(path.as_os_str().as_bytes())?,
-        &arguments.collect::<Result<Vec<_>, _>>()?,
-        &variables.collect::<Result<Vec<_>, _>>()?,
-    );
+    let (arguments, variables) = (arguments.collect::<Result<Vec<_>, _>>()?, variables.collect::<Result<Vec<_>, _>>()?);
+    let (file, began) = (CString::new(path.as_os_str().as_bytes())?, Instant::now());
+    let error = loop {
+        let error = sys::execute(&file, &arguments, &variables);
+        if error.kind() != io::ErrorKind::ExecutableFileBusy || began.elapsed() > BUSY_PATIENCE {
+            break error;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    };
     let _ = io::stderr().write_all(format!("exec {}: {}\n", path.display(), as_go_says(&error)).as_bytes());
     sys::exit(1)
 }

@@ -47,6 +47,8 @@ pub(crate) async fn fs_group_spares_the_modes_in_a_claim_that_is_in_use(root: Pa
     };
     assert_eq!(mode_after_providing(&rig).await, 0o660);
     assert_eq!(mode_after_providing(&rig).await, 0o600);
+    rig.start(sh("a", "true", json!({}))).await;
+    fs::set_permissions(&folder, Permissions::from_mode(0o700)).unwrap();
     rig.reopen().await;
     assert_eq!(mode_after_providing(&rig).await, 0o600);
     rig.remove().await;
