@@ -180,7 +180,8 @@ async fn a_finished_run_is_deleted_only_after_its_report() -> Result<()> {
 }
 
 async fn a_job_counts_its_pods_before_they_are_cleaned_up() -> Result<()> {
-    let node = shared().await?.node(Backend::Mock).flag("--cleanup-after=100ms").start().await?;
+    let receiver = Receiver::start(200).await?;
+    let node = shared().await?.node(Backend::Mock).flag(&receiver.url).flag("--cleanup-after=100ms").start().await?;
     node.case(async |c| {
         let brief = json!({"annotations": {"mock.outrigger/run-for": "10ms"}});
         let template = json!({"metadata": brief, "spec": c.spec([c.sh("true")])});

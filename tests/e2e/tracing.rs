@@ -65,6 +65,7 @@ async fn life_is_one_trace(protocol: Protocol) -> Result<()> {
         c.patch("pods/p", json!({"metadata": {"labels": {"changed": "yes"}}})).await?;
         received(&collector, &trace, "pod.update").await?;
         c.delete("pods/p").await?;
+        c.gone("p").await?;
         received(&collector, &trace, "pod.delete").await?;
         // The exit sends whatever has ended since.
         assert!(node.program.terminate().await.success());
