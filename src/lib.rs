@@ -18,26 +18,17 @@
 //! choose no other. Without Outrigger's default features, its own backends are left out.
 
 mod cli;
-mod cluster;
-mod dev;
-mod doctor;
+mod client;
+mod config;
+mod controllers;
 mod durable;
 mod events;
-mod failover;
+mod heap;
 mod inputs;
-mod memory;
-mod metrics;
 mod node;
 mod pods;
-mod readiness;
-mod retry;
-mod run;
-mod runs;
-mod serving;
-mod settings;
-mod stateful;
+mod server;
 mod telemetry;
-mod throttle;
 
 pub use cli::backends::Setup;
 pub use cli::{main, main_with};

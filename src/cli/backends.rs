@@ -28,7 +28,7 @@ impl Setup {
 
     /// The file given as `--provider-config`, in JSON or YAML, or the defaults if there is none.
     pub fn settings<T: DeserializeOwned + Default>(&self) -> Result<T> {
-        let read = |path| crate::settings::read(path).map_err(|error| Error::rejected(format!("{error:#}")));
+        let read = |path| crate::config::settings::read(path).map_err(|error| Error::rejected(format!("{error:#}")));
         self.settings_file.as_deref().map_or_else(|| Ok(T::default()), read)
     }
 }

@@ -1,10 +1,8 @@
 //! The command line.
 
 pub(crate) mod backends;
+mod commands;
 mod documents;
-pub(crate) mod duration;
-#[cfg(feature = "local")]
-mod image;
 #[cfg(test)]
 mod manual;
 pub(crate) mod parsing;
@@ -56,17 +54,17 @@ enum Command {
         shell: clap_complete::Shell,
     },
     /// Runs a throw-away cluster on loopback, with a node in it.
-    Dev(crate::dev::DevOptions),
+    Dev(crate::cli::commands::dev::DevOptions),
     /// Checks what would stop a node with these flags, and says the remedy.
     ///
     /// With the rights to do so, it tries the node's port through a Node that exists for a moment and takes no pods.
-    Doctor(Box<crate::doctor::DoctorOptions>),
+    Doctor(Box<crate::cli::commands::doctor::DoctorOptions>),
     /// Force-deletes pods that hold a shared volume on a dead node, so that they are replaced.
-    Failover(crate::failover::FailoverOptions),
+    Failover(crate::controllers::failover::FailoverOptions),
     /// Manages the images of a `local` node.
     #[cfg(feature = "local")]
     #[command(subcommand)]
-    Image(image::ImageCommand),
+    Image(commands::image::ImageCommand),
     /// Writes the manual pages into a folder.
     #[command(hide = true)]
     Manual { folder: std::path::PathBuf },
@@ -76,7 +74,7 @@ enum Command {
         name: Option<String>,
     },
     /// Runs a pod's manifest with no cluster, prints its output and exits with its code.
-    Run(crate::run::RunOptions),
+    Run(crate::cli::commands::run::RunOptions),
     /// Prints the version.
     Version,
 }
@@ -111,14 +109,14 @@ pub fn main() -> ExitCode {
         match command {
             None => serve(node, provider.keeps_state(), |setup| provider.open(setup)).await,
             Some(Command::Completion { shell }) => documents::print_completion(parsing::command::<Arguments>(), shell),
-            Some(Command::Dev(options)) => crate::dev::run(options).await,
-            Some(Command::Doctor(options)) => crate::doctor::run(*options).await,
-            Some(Command::Failover(options)) => crate::failover::run(options).await,
+            Some(Command::Dev(options)) => crate::cli::commands::dev::run(options).await,
+            Some(Command::Doctor(options)) => crate::cli::commands::doctor::run(*options).await,
+            Some(Command::Failover(options)) => crate::controllers::failover::run(options).await,
             #[cfg(feature = "local")]
-            Some(Command::Image(command)) => image::run(command).await,
+            Some(Command::Image(command)) => commands::image::run(command).await,
             Some(Command::Manual { folder }) => documents::write_manual(parsing::command::<Arguments>(), &folder),
             Some(Command::Providers { name }) => backends::list(name.as_deref()),
-            Some(Command::Run(options)) => crate::run::run(options).await,
+            Some(Command::Run(options)) => crate::cli::commands::run::run(options).await,
             Some(Command::Version) => {
                 println!("outrigger {}", env!("CARGO_PKG_VERSION"));
                 Ok(ExitCode::SUCCESS)
@@ -172,7 +170,7 @@ fn execute(
         )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         raise_open_file_limit();
-        crate::memory::share_heap();
+        crate::heap::share_heap();
         let threads = threads.min(std::thread::available_parallelism().map_or(1, usize::from));
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
         let runtime = runtime.context("cannot start threads")?;

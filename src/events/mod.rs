@@ -16,9 +16,9 @@ use serde_json::json;
 use tokio::sync::{mpsc, watch};
 
 use self::correlator::{Correlator, Series};
-use crate::cluster;
-use crate::metrics::Metrics;
-use crate::retry::Backoff;
+use crate::client;
+use crate::client::retry::Backoff;
+use crate::telemetry::metrics::Metrics;
 
 /// One pod's events go through one lane, in order.
 const LANES: usize = 4;
@@ -126,12 +126,12 @@ impl Sender {
             let _ = tokio::time::timeout(LONGEST_WAIT.saturating_sub(waited), way_is_free).await;
             let mut backoff = Backoff::api();
             for tries in 1.. {
-                match cluster::in_time(self.send(&queued, &series)).await {
-                    Err(error) if cluster::is_outage(&error) && tries < MOST_TRIES => backoff.pause().await,
+                match client::in_time(self.send(&queued, &series)).await {
+                    Err(error) if client::is_outage(&error) && tries < MOST_TRIES => backoff.pause().await,
                     // 409: an earlier try arrived after all.
-                    Err(error) if cluster::code(&error) != Some(409) => {
+                    Err(error) if client::code(&error) != Some(409) => {
                         self.metrics.count_error("event");
-                        tracing::debug!("an event of {} was dropped: {}", queued.object.name, cluster::explain(&error));
+                        tracing::debug!("an event of {} was dropped: {}", queued.object.name, client::explain(&error));
                         break;
                     }
                     _ => break,
@@ -151,7 +151,7 @@ impl Sender {
             let patch = json!({"count": series.count, "lastTimestamp": Time(*at), "message": series.message});
             match api.patch_metadata(&name, &PatchParams::default(), &Patch::Merge(patch)).await {
                 // It has expired.
-                Err(error) if cluster::code(&error) == Some(404) => {}
+                Err(error) if client::code(&error) == Some(404) => {}
                 outcome => return outcome.map(drop),
             }
         }

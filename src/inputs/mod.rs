@@ -23,8 +23,8 @@ pub(crate) use self::objects::{of_config_map, of_secret};
 pub(crate) use self::services::ApiAddress;
 use self::services::Services;
 use self::tokens::Token;
-use crate::cluster;
-use crate::retry::Backoff;
+use crate::client;
+use crate::client::retry::Backoff;
 
 /// How long a backend's question waits for a first answer.
 const FIRST_ANSWER_LIMIT: Duration = Duration::from_secs(5);
@@ -146,12 +146,12 @@ async fn fetch<T, F: Future<Output = kube::Result<T>>>(what: &str, request: impl
             let _turn = TURNS.acquire().await;
             request().await
         };
-        match cluster::in_time(in_turn).await {
+        match client::in_time(in_turn).await {
             Ok(value) => return Ok(value),
-            Err(error) if matches!(cluster::code(&error), Some(403 | 429)) && tries < MOST_TRIES => {
+            Err(error) if matches!(client::code(&error), Some(403 | 429)) && tries < MOST_TRIES => {
                 backoff.pause().await
             }
-            Err(error) => return Err(Error::retry(format!("failed to fetch {what}: {}", cluster::explain(&error)))),
+            Err(error) => return Err(Error::retry(format!("failed to fetch {what}: {}", client::explain(&error)))),
         }
         tries += 1;
     }

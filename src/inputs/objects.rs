@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Known;
-use crate::cluster;
+use crate::client;
 
 /// Nearly every pod mounts this ConfigMap, so its watch outlasts a namespace's last pod, for the next one.
 const CLUSTER_CA: &str = "kube-root-ca.crt";
@@ -115,10 +115,10 @@ impl Objects {
     fn versions(&self, key: &Key) -> BoxStream<'static, Result<Option<Data>, String>> {
         let client = self.client.clone();
         match key.kind {
-            Kind::ConfigMap => cluster::watch_one(Api::<ConfigMap>::namespaced(client, &key.namespace), &key.name)
+            Kind::ConfigMap => client::watch_one(Api::<ConfigMap>::namespaced(client, &key.namespace), &key.name)
                 .map_ok(|found| found.map(of_config_map))
                 .boxed(),
-            Kind::Secret => cluster::watch_one(Api::<Secret>::namespaced(client, &key.namespace), &key.name)
+            Kind::Secret => client::watch_one(Api::<Secret>::namespaced(client, &key.namespace), &key.name)
                 .map_ok(|found| found.map(of_secret))
                 .boxed(),
         }

@@ -12,7 +12,7 @@ use outrigger_contract::{Result, ServiceAddress, ServicePort};
 use tokio::sync::watch;
 
 use super::Known;
-use crate::cluster;
+use crate::client;
 
 const API_SERVICE: &str = "kubernetes";
 
@@ -73,7 +73,7 @@ impl Services {
 }
 
 async fn follow(api: Api<Service>, publisher: watch::Sender<Known<Table>>) {
-    let mut events = cluster::watch(api, Config::default());
+    let mut events = client::watch(api, Config::default());
     let mut listed = Table::new();
     let change = |service: Service, exists: bool| {
         publisher.send_modify(|known| {

@@ -14,9 +14,9 @@ use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::NodeView;
-use crate::cluster;
-use crate::metrics::Metrics;
-use crate::retry::Backoff;
+use crate::client;
+use crate::client::retry::Backoff;
+use crate::telemetry::metrics::Metrics;
 
 const DURATION_SECONDS: i32 = 40;
 const PERIOD: Duration = Duration::from_secs(10);
@@ -99,7 +99,7 @@ impl Leases {
     async fn try_once(&self, name: &str, node_uid: &str) -> Result<(), String> {
         let _turn = self.turns.acquire().await;
         let outcome = match timeout(REQUEST_LIMIT, renew(&self.api, name, node_uid)).await {
-            Ok(outcome) => outcome.map_err(|error| (cluster::is_outage(&error), cluster::explain(&error))),
+            Ok(outcome) => outcome.map_err(|error| (client::is_outage(&error), client::explain(&error))),
             Err(_) => Err((true, "the API server did not answer in time".into())),
         };
         self.gate.outage.send_replace(matches!(outcome, Err((true, _))));
@@ -113,7 +113,7 @@ async fn renew(api: &Api<Lease>, name: &str, node_uid: &str) -> kube::Result<()>
         "spec": {"holderIdentity": name, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": MicroTime(Timestamp::now())},
     });
     match api.patch(name, &PatchParams::default(), &Patch::Merge(&lease)).await {
-        Err(error) if cluster::code(&error) == Some(404) => {
+        Err(error) if client::code(&error) == Some(404) => {
             let lease = serde_json::from_value(lease).map_err(kube::Error::SerdeError)?;
             api.create(&PostParams::default(), &lease).await.map(drop)
         }

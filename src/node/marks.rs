@@ -8,7 +8,7 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 
 use super::NodeOptions;
-use crate::cluster;
+use crate::client;
 
 const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
 
@@ -44,8 +44,8 @@ pub(super) async fn labels(client: &Client, options: &NodeOptions, backend: &str
     }
     match rehearse(client, &options.nodename, restricted.clone(), None).await {
         Ok(()) => labels.extend(restricted),
-        Err(error) if cluster::is_outage(&error) => return Err(error),
-        Err(error) => tracing::debug!("the node leaves some labels out: {}", cluster::explain(&error)),
+        Err(error) if client::is_outage(&error) => return Err(error),
+        Err(error) => tracing::debug!("the node leaves some labels out: {}", client::explain(&error)),
     }
     labels.extend(options.node_labels.iter().cloned());
     Ok(labels)
@@ -58,7 +58,7 @@ pub(crate) async fn rehearse(client: &Client, name: &str, labels: Labels, taint:
     node.spec.get_or_insert_default().taints = taint.map(|taint| vec![taint]);
     match Api::all(client.clone()).create(&PostParams { dry_run: true, field_manager: None }, &node).await {
         // Admission has had its say before the name is found to be taken.
-        Err(error) if cluster::code(&error) == Some(409) => Ok(()),
+        Err(error) if client::code(&error) == Some(409) => Ok(()),
         outcome => outcome.map(drop),
     }
 }

@@ -27,14 +27,14 @@ use self::roster::Roster;
 use self::startup::Patience;
 pub(crate) use self::startup::machine_facts;
 use crate::cli::backends::Setup;
+use crate::controllers::reports::Runs;
+use crate::controllers::{Groups, Hold, Provisioner};
 use crate::events::Events;
 use crate::inputs::Sources;
-use crate::metrics::Metrics;
 use crate::pods::{Parts, Synchronizer};
-use crate::readiness::Readiness;
-use crate::runs::Runs;
-use crate::stateful::{Groups, Hold, Provisioner};
-use crate::{cluster, serving};
+use crate::telemetry::metrics::Metrics;
+use crate::telemetry::readiness::Readiness;
+use crate::{client, server};
 
 /// A node that has started. Dropping it stops the node and leaves its pods running.
 struct Running {
@@ -73,17 +73,17 @@ async fn start(
     let name = options.nodename.clone();
     let members = options.members()?;
     let mut facts = startup::facts(&options)?;
-    let config = cluster::configuration(options.kubeconfig.as_deref()).await?;
+    let config = client::configuration(options.kubeconfig.as_deref()).await?;
     let server = config.cluster_url.clone();
     let metrics = Arc::new(Metrics::new()?);
-    let client = cluster::connect(config, metrics.clone(), options.throttle())?;
+    let client = client::connect(config, metrics.clone(), options.throttle())?;
     let root_dir = options.root_dir()?;
     let root = options.needs_root(keeps_state).then(|| Root::lock(&root_dir, &name)).transpose()?;
     let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
     let provider = open(&setup)?;
     options.suit(provider.name())?;
     let taint = marks::taint(&options, provider.name())?;
-    let mut listeners = serving::bind(&options.serving).await?;
+    let mut listeners = server::bind(&options.serving).await?;
     let port = listeners.port();
 
     let mut tasks = JoinSet::new();
@@ -152,7 +152,7 @@ async fn start(
     if options.provision_volumes {
         tasks.spawn(endless(Provisioner::run(client.clone(), provider.clone(), events, name.clone(), names)));
     }
-    tasks.spawn(listeners.serve(serving::Context {
+    tasks.spawn(listeners.serve(server::Context {
         client,
         node_name: name,
         node_ips,

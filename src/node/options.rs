@@ -4,12 +4,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::cli::duration;
 use crate::cli::retired::RetiredFlags;
+use crate::client::throttle::Throttle;
+use crate::config::duration;
 use crate::inputs::ApiAddress;
-use crate::serving::ServingOptions;
+use crate::server::ServingOptions;
 use crate::telemetry::TraceOptions;
-use crate::throttle::Throttle;
 
 #[derive(clap::Args, Clone, Debug)]
 pub(crate) struct NodeOptions {
@@ -82,7 +82,7 @@ pub(crate) struct NodeOptions {
     #[command(flatten)]
     pub(crate) serving: ServingOptions,
     #[command(flatten)]
-    pub(crate) runs: crate::runs::RunOptions,
+    pub(crate) runs: crate::controllers::reports::RunOptions,
     #[command(flatten)]
     pub(crate) trace: TraceOptions,
     #[command(flatten)]

@@ -13,9 +13,9 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::object::{Blueprint, Health, REPORT_PERIOD};
-use crate::cluster;
-use crate::metrics::Metrics;
-use crate::retry::Backoff;
+use crate::client;
+use crate::client::retry::Backoff;
+use crate::telemetry::metrics::Metrics;
 
 const PERIOD: Duration = Duration::from_secs(10);
 const REPORT_JITTER: Duration = Duration::from_secs(30);
@@ -110,8 +110,8 @@ impl Registrar {
         let turns = self.turns.clone();
         let _turn = turns.acquire().await;
         match known {
-            Some(node) => cluster::in_time(self.report(health, node)).await,
-            None => cluster::in_time(self.register(health)).await,
+            Some(node) => client::in_time(self.report(health, node)).await,
+            None => client::in_time(self.register(health)).await,
         }
     }
 
@@ -150,10 +150,10 @@ impl Registrar {
                 }
                 Err(error) => {
                     self.metrics.count_error("node");
-                    if cluster::code(&error) == Some(404) {
+                    if client::code(&error) == Some(404) {
                         current = None;
-                    } else if !cluster::is_outage(&error) {
-                        tracing::warn!("cannot update node {}: {}", self.blueprint.name, cluster::explain(&error));
+                    } else if !client::is_outage(&error) {
+                        tracing::warn!("cannot update node {}: {}", self.blueprint.name, client::explain(&error));
                     }
                     Some(Instant::now() + backoff.next())
                 }

@@ -16,8 +16,8 @@ use super::object::{Blueprint, Health};
 use super::registrar::{Registrar, lean};
 use super::startup::Patience;
 use super::{NodeHandle, NodeView, endless};
-use crate::cluster;
-use crate::metrics::Metrics;
+use crate::client;
+use crate::telemetry::metrics::Metrics;
 
 /// Writes to Nodes in flight.
 const AT_ONCE: usize = 8;
@@ -76,7 +76,7 @@ async fn follow(api: Api<Node>, followers: Followers) {
         Some(only) => Config::default().fields(&format!("metadata.name={only}")),
         None => Config::default().page_size(PAGE_SIZE),
     };
-    let mut events = cluster::changes(api, config, None);
+    let mut events = client::changes(api, config, None);
     let mut unlisted = HashSet::new();
     let tell = |name: &str, version: Option<Node>| {
         followers.get(name).map(|follower| follower.send_replace(version.map(lean)));

@@ -12,8 +12,8 @@ use tokio::net::UdpSocket;
 use tokio::time::{Instant, timeout_at};
 
 use super::NodeOptions;
-use crate::cluster;
-use crate::retry::Backoff;
+use crate::client;
+use crate::client::retry::Backoff;
 
 const FIRST_START_LIMIT: Duration = Duration::from_secs(10);
 
@@ -41,13 +41,13 @@ impl Patience {
         let mut cause = "it did not answer".to_owned();
         let tries = async {
             loop {
-                let error = match cluster::in_time(request()).await {
+                let error = match client::in_time(request()).await {
                     Ok(value) => return Some(value),
                     Err(error) => error,
                 };
-                let is_news = std::mem::replace(&mut cause, cluster::explain(&error)) != cause;
-                match cluster::code(&error) {
-                    _ if cluster::is_outage(&error) => refused_since = None,
+                let is_news = std::mem::replace(&mut cause, client::explain(&error)) != cause;
+                match client::code(&error) {
+                    _ if client::is_outage(&error) => refused_since = None,
                     Some(403 | 404 | 409)
                         if refused_since.get_or_insert_with(Instant::now).elapsed() < REFUSAL_LIMIT => {}
                     _ => return None,

@@ -15,8 +15,8 @@ use tracing::{Instrument, Span, info_span};
 use super::entry::{Entry, wait_until};
 use super::state::{ApiStep, Object};
 use super::status;
-use crate::retry::Backoff;
-use crate::{cluster, telemetry};
+use crate::client::retry::Backoff;
+use crate::{client, telemetry};
 
 /// After an outage's error a writer rests this long, which bounds the rate of retries however many pods wait.
 const OUTAGE_REST: Duration = Duration::from_millis(250);
@@ -54,7 +54,7 @@ pub(super) async fn run(entry: Arc<Entry>) {
                 } else {
                     Box::pin(publish(&entry)).await
                 };
-                match outcome.map_err(|error| cluster::is_outage(&error)) {
+                match outcome.map_err(|error| client::is_outage(&error)) {
                     Ok(()) => backoff.reset(),
                     Err(is_outage) => {
                         if is_outage {
@@ -119,15 +119,15 @@ async fn send(
 ) -> kube::Result<Option<Reply>> {
     let mut request = request.map_err(kube::Error::BuildRequest)?;
     request.headers_mut().insert(http::header::ACCEPT, http::HeaderValue::from_static(METADATA_ONLY));
-    let error = match cluster::in_time(entry.sync.parts.client.request(request)).await {
+    let error = match client::in_time(entry.sync.parts.client.request(request)).await {
         Ok(reply) => return Ok(Some(reply)),
         Err(kube::Error::Api(status)) if is_gone(&status, &entry.id.name, operation == "delete") => return Ok(None),
         Err(error) => error,
     };
-    let message = cluster::explain(&error);
+    let message = client::explain(&error);
     [step, &Span::current()].into_iter().for_each(|span| telemetry::fail(span, &message));
     entry.sync.parts.metrics.count_error(operation);
-    if cluster::is_outage(&error) {
+    if client::is_outage(&error) {
         // The lease reports an outage once, for all pods.
         tracing::debug!("the pod's {operation} request failed: {message}");
     } else {

@@ -15,7 +15,7 @@ use tracing::{Instrument, Span, info_span};
 use super::Synchronizer;
 use super::entry::{Entry, wait_until};
 use super::state::BackendStep;
-use crate::retry::Backoff;
+use crate::client::retry::Backoff;
 use crate::telemetry;
 
 /// A call that takes longer goes on without its worker, so that slow pods cannot hold the others.

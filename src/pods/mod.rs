@@ -31,8 +31,8 @@ use self::entry::Entry;
 pub(crate) use self::extension::{Extension, PodHandle, PodView, sleep_until};
 use crate::events::Events;
 use crate::inputs::Sources;
-use crate::metrics::Metrics;
 use crate::node::{LeaseGate, NodeHandle};
+use crate::telemetry::metrics::Metrics;
 
 /// Status writes and deletions in flight, each on a connection of its own.
 const API_WRITERS: usize = 16;

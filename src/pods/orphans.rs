@@ -7,7 +7,7 @@ use tracing::field::Empty;
 use tracing::{Instrument, info_span};
 
 use super::{Synchronizer, backend_lane};
-use crate::retry::Backoff;
+use crate::client::retry::Backoff;
 use crate::telemetry::{self, PodTrace, pod_span};
 
 /// What the backend holds. Fails only if the backend rejects the node.

@@ -9,7 +9,7 @@ use tracing::Span;
 
 use super::state::{Object, State};
 use super::status::Phase;
-use crate::metrics::Metrics;
+use crate::telemetry::metrics::Metrics;
 use crate::telemetry::{self, PodTrace, pod_span};
 
 pub(super) struct Steps {

@@ -20,8 +20,8 @@ use super::listed::ListedPod;
 use super::observed::{Observed, Past};
 use super::state::{Object, State};
 use super::{Host, Synchronizer, admission, orphans};
-use crate::readiness::{Awaited, Readiness};
-use crate::{cluster, memory, telemetry};
+use crate::telemetry::readiness::{Awaited, Readiness};
+use crate::{client, heap, telemetry};
 
 /// A page is parsed whole, so its size sets the peak of memory.
 const PAGE_SIZE: u32 = 100;
@@ -64,11 +64,11 @@ impl Synchronizer {
             // No selector takes a set of names, so a fleet gets every pod that has a node.
             None => "spec.nodeName!=".to_owned(),
         };
-        let mut events = cluster::watch(api, watcher::Config::default().fields(&selector).page_size(PAGE_SIZE));
+        let mut events = client::watch(api, watcher::Config::default().fields(&selector).page_size(PAGE_SIZE));
         let mut _later_inventory = None;
         let mut last_failure = None;
         let activity = Arc::new(Notify::new());
-        let _tidying = AbortOnDropHandle::new(tokio::spawn(memory::tidy_after(activity.clone())));
+        let _tidying = AbortOnDropHandle::new(tokio::spawn(heap::tidy_after(activity.clone())));
         while let Some(event) = events.next().await {
             activity.notify_one();
             match event {
@@ -187,7 +187,7 @@ impl Synchronizer {
         let sync = self.clone();
         let later = async move {
             // The backend has taken this node before, so a rejection now is an outage, and pods run on.
-            let mut backoff = crate::retry::Backoff::backend();
+            let mut backoff = crate::client::retry::Backoff::backend();
             loop {
                 match orphans::inventory(&sync).await {
                     Ok(held) => return reap(held),

@@ -1,7 +1,9 @@
 //! Logs, and the export of spans over OTLP.
 
+pub(crate) mod metrics;
 mod options;
 mod pod_trace;
+pub(crate) mod readiness;
 mod sampling;
 
 use std::sync::OnceLock;

@@ -2,17 +2,12 @@
 
 mod api;
 mod chart;
-#[path = "../../../src/dev/control_plane/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "`outrigger dev` uses the rest")]
-mod control_plane;
 mod figures;
 mod heartbeats;
 mod machine;
 mod measure;
 mod options;
 mod pods;
-#[path = "../../../src/dev/ports.rs"]
-mod ports;
 mod processes;
 mod rig;
 mod sink;

@@ -6,16 +6,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use outrigger_control_plane::ports::{self, Reservation};
+use outrigger_control_plane::{self as control_plane, ControlPlane, Launch, Program, answers};
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
 use crate::api::Api;
-use crate::control_plane::{self, ControlPlane, Launch, Program, answers};
 use crate::measure::Subject;
 use crate::pods::Namespace;
-use crate::ports::{self, Reservation};
 use crate::processes::Processes;
 use crate::sink::Sink;
 use crate::{Options, after_clearing, unless_stopped};

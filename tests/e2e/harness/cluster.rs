@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::control_plane::{ControlPlane, Options, Program, answers};
 use super::machine::{HOST, free_port, log_folder, scratch};
 use super::node::{Backend, NodeBuilder};
 use super::{Shared, output, until, within};
+use outrigger_control_plane::{ControlPlane, Options, Program, answers};
 
 /// A start takes seconds of CPU, which the other tests' deadlines would pay for.
 static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(3);

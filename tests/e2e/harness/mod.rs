@@ -4,8 +4,6 @@ mod caller;
 pub(crate) mod case;
 pub(crate) mod cgroups;
 mod cluster;
-#[path = "../../../src/dev/control_plane/mod.rs"]
-mod control_plane;
 pub(crate) mod hpc;
 mod link;
 mod machine;
@@ -16,12 +14,12 @@ pub(crate) mod residue;
 mod runner;
 
 use anyhow::{Context, Result, ensure};
+pub(crate) use outrigger_control_plane::{Launch, Program, connect};
 pub(crate) use rustix::process::Signal;
 
 pub(crate) use self::caller::Caller;
 pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, until, within};
 pub(crate) use self::cluster::{Cluster, Identity, cluster_turn, may_get, shared};
-pub(crate) use self::control_plane::{Launch, Program, connect};
 pub(crate) use self::machine::{HOST, free_port, is_root, log_file, scratch};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
 pub(crate) use self::puppet::Stage;

@@ -10,9 +10,9 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tokio::net::TcpStream;
 
-use super::control_plane::{ControlPlane, Launch, Program};
 use super::machine::{HOST, free_port, is_root, log_file, scratch, tools};
 use super::{BINARY, Case, Cluster, REGISTRY, Shared, Target, registry, shared};
+use outrigger_control_plane::{ControlPlane, Launch, Program};
 
 /// The `local` node that all tests share.
 pub(crate) async fn local() -> Result<&'static Node> {

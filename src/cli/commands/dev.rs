@@ -1,0 +1,171 @@
+//! `outrigger dev`: a throw-away cluster on loopback, with a node in it.
+
+use std::ffi::OsString;
+use std::fs::{self, Permissions};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use clap::ValueEnum;
+use outrigger_contract::NodeIdentity;
+use outrigger_control_plane::{ControlPlane, Launch, Options, Program, ports};
+use tokio::process::Command;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::cli::backends::{BackendName, Setup};
+use crate::node::startup::cluster_id;
+
+const NODE_NAME: &str = "outrigger";
+/// How long the node may take to flush its spans and exit.
+const NODE_EXIT_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub(crate) struct DevOptions {
+    /// The backend that runs the pods.
+    #[arg(long, value_enum, default_value = "local")]
+    provider: BackendName,
+    /// The backend's settings. Without them, `local` allows the image `host`.
+    #[arg(long, value_name = "FILE")]
+    provider_config: Option<PathBuf>,
+    /// A command to run with KUBECONFIG set. The cluster ends with it, and its exit code is passed on.
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub(crate) async fn run(options: DevOptions) -> Result<ExitCode> {
+    let interrupted = crate::cli::interrupted()?;
+    let mut hangups = signal(SignalKind::hangup())?;
+    let folder = tempfile::Builder::new().prefix("outrigger-dev-").permissions(Permissions::from_mode(0o700)).tempdir();
+    let folder = folder.context("cannot create a temporary folder; set TMPDIR")?;
+    let mut cluster = Cluster::plan(folder.path(), &options)?;
+    // Stopping a cluster is its usual end, but a command that was cut short has not succeeded.
+    let stopped = if options.command.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(130) };
+    let outcome = tokio::select! {
+        outcome = cluster.serve(&options.command) => outcome,
+        () = interrupted => Ok(stopped),
+        _ = hangups.recv() => Ok(stopped),
+    };
+    let cleared = cluster.clear().await;
+    unlock(folder.path());
+    let removed = folder.close().context("cannot remove the cluster's folder");
+    let code = outcome?;
+    cleared.and(removed).map(|()| code)
+}
+
+struct Cluster {
+    folder: PathBuf,
+    provider: BackendName,
+    setup: Setup,
+    plane: Option<ControlPlane>,
+    node: Option<Program>,
+    identity: Option<NodeIdentity>,
+}
+
+impl Cluster {
+    fn plan(folder: &Path, options: &DevOptions) -> Result<Self> {
+        let mut settings_file = None;
+        if let Some(given) = &options.provider_config {
+            // A copy: the pods must be cleared up with the settings that they were started with.
+            let copy = folder.join("given").join(given.file_name().unwrap_or_default());
+            fs::create_dir(folder.join("given"))?;
+            fs::copy(given, &copy).with_context(|| format!("cannot read {}", given.display()))?;
+            settings_file = Some(copy);
+        } else if options.provider == BackendName::Local {
+            fs::write(settings_file.insert(folder.join("settings.yaml")), "allowHostImage: true\n")?;
+        }
+        let setup = Setup { node_name: NODE_NAME.into(), root_dir: folder.join("node"), settings_file };
+        Ok(Self { folder: folder.into(), provider: options.provider, setup, plane: None, node: None, identity: None })
+    }
+
+    async fn serve(&mut self, command: &[OsString]) -> Result<ExitCode> {
+        let logs = self.folder.join("logs");
+        fs::create_dir(&logs)?;
+        let ([api_port, etcd_port, peer_port, node_port], _reserved) = ports::reserve()?;
+        eprintln!("Starting etcd, the API server, the scheduler and the controller manager...");
+        let options = Options {
+            state: self.folder.clone(),
+            logs: logs.clone(),
+            address: (Ipv4Addr::LOCALHOST, api_port).into(),
+            etcd_ports: [etcd_port, peer_port],
+            api_server_flags: Vec::new(),
+        };
+        let plane = self.plane.insert(ControlPlane::start(&options).await?);
+
+        let credentials = plane.issuer.client(&format!("system:node:{NODE_NAME}"), "system:nodes")?;
+        let provider = self.provider.to_possible_value().context("a backend without a name")?;
+        let mut launch = Launch::new(std::env::current_exe()?, logs.join("node.log"))
+            .flag("provider", provider.get_name())
+            .flag("nodename", NODE_NAME)
+            .flag("root-dir", &self.setup.root_dir)
+            .flag("kubeconfig", plane.issuer.kubeconfig(&credentials)?)
+            .flag("client-ca-file", &plane.issuer.authority.pair.certificate)
+            .flag("port", node_port.to_string())
+            .args(["--node-ip=127.0.0.1", "--address=127.0.0.1"]);
+        if let Some(file) = &self.setup.settings_file {
+            launch = launch.flag("provider-config", file);
+        }
+        let node = self.node.insert(launch.start().await?);
+        ControlPlane::node_ready(&plane.client, NODE_NAME, node).await?;
+        self.identity = Some(NodeIdentity::new(cluster_id(&plane.client).await?, NODE_NAME));
+
+        let programs = [&plane.programs()[..], &[&*node]].concat();
+        let Some((program, arguments)) = command.split_first() else {
+            eprintln!("Node {NODE_NAME} is Ready. Logs are in {}. Ctrl-C removes everything.", logs.display());
+            println!("export KUBECONFIG='{}'", plane.kubeconfig.to_string_lossy().replace('\'', r"'\''"));
+            return Err(first_failure(&programs).await);
+        };
+        let mut command = Command::new(program);
+        command.args(arguments).env("KUBECONFIG", &plane.kubeconfig).kill_on_drop(true);
+        // kubectl would cache what it learns of this cluster in the user's home.
+        command.env("KUBECACHEDIR", self.folder.join("kubectl-cache"));
+        let status = tokio::select! {
+            status = command.status() => status.with_context(|| format!("cannot run {}", program.display()))?,
+            failure = first_failure(&programs) => return Err(failure),
+        };
+        let code = status.code().or(status.signal().map(|signal| 128 + signal));
+        Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+    }
+
+    /// Ends the programs and then the pods, which by design outlive their node.
+    async fn clear(self) -> Result<()> {
+        if let Some(node) = &self.node
+            && tokio::time::timeout(NODE_EXIT_LIMIT, node.terminate()).await.is_err()
+        {
+            node.kill().await;
+        }
+        for program in self.plane.iter().flat_map(ControlPlane::programs) {
+            program.kill().await;
+        }
+        let Some(identity) = self.identity.filter(|_| self.provider.keeps_state()) else { return Ok(()) };
+        let provider = self.provider.open(&self.setup)?;
+        let pods = provider.recover(&identity).await.context("cannot list the pods that are left")?;
+        let removals = futures::future::join_all(pods.iter().map(|pod| provider.remove(&pod.uid))).await;
+        removals.into_iter().collect::<Result<(), _>>().context("cannot remove a pod")
+    }
+}
+
+async fn first_failure(programs: &[&Program]) -> anyhow::Error {
+    loop {
+        if let Err(failure) = programs.iter().try_for_each(|program| program.ensure_running()) {
+            return failure;
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// Lets the owner into every folder: image layers hold some that nobody may write to. Links are not followed.
+fn unlock(top: &Path) {
+    let mut folders = vec![top.to_owned()];
+    while let Some(folder) = folders.pop() {
+        // What stays locked makes the removal fail, which is reported.
+        let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
+        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+        folders.extend(
+            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+        );
+    }
+}

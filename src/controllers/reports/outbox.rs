@@ -1,0 +1,243 @@
+//! Reports wait here, in one file for each pod, until the receiver has them.
+
+use std::collections::{HashMap, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context as _, ensure};
+use jiff::Timestamp;
+use outrigger_contract::{Event, PodUid};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, Semaphore, watch};
+use tracing::Instrument;
+
+use super::receiver::Receiver;
+use super::report::{Report, RunState};
+use crate::client::retry::Backoff;
+use crate::events::Events;
+use crate::telemetry::metrics::Metrics;
+use crate::telemetry::{self, PodTrace, pod_span};
+
+const FORMAT: u32 = 1;
+const POSTS_AT_ONCE: usize = 4;
+/// After a failure a poster rests this long, which bounds the rate of retries however many reports wait.
+const FAILURE_REST: Duration = Duration::from_millis(250);
+/// Reports of deleted pods wait for so many pods at most. Those of the others are bounded by the node's capacity.
+const MOST_DELETED: usize = 10_000;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    latest: Report,
+    undelivered: VecDeque<Report>,
+}
+
+pub(super) struct Outbox {
+    folder: PathBuf,
+    receiver: Receiver,
+    node: String,
+    events: Arc<Events>,
+    metrics: Arc<Metrics>,
+    posters: Semaphore,
+    deleted: AtomicUsize,
+    is_failing: AtomicBool,
+    /// What an earlier process left, until each pod is seen again or is known to be gone.
+    inherited: parking_lot::Mutex<HashMap<PodUid, Arc<Mailbox>>>,
+}
+
+/// One pod's reports.
+pub(super) struct Mailbox {
+    outbox: Arc<Outbox>,
+    path: PathBuf,
+    record: Mutex<Option<Record>>,
+    is_drained: watch::Sender<bool>,
+}
+
+impl Outbox {
+    /// Opens `folder` and takes up the deliveries that wait in it.
+    pub(super) fn open(
+        folder: PathBuf,
+        receiver: Receiver,
+        node: &str,
+        events: &Arc<Events>,
+        metrics: &Arc<Metrics>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let records = load(&folder).with_context(|| format!("the reports in {}", folder.display()))?;
+        let outbox = Arc::new(Self {
+            folder,
+            receiver,
+            node: node.to_owned(),
+            events: events.clone(),
+            metrics: metrics.clone(),
+            posters: Semaphore::new(POSTS_AT_ONCE),
+            deleted: records.iter().filter(|record| record.latest.state == RunState::Cleanup).count().into(),
+            is_failing: AtomicBool::new(false),
+            inherited: Default::default(),
+        });
+        for record in records {
+            let (uid, must_deliver) = (record.latest.pod.uid.clone(), !record.undelivered.is_empty());
+            let mailbox = outbox.new_mailbox(&uid, Some(record));
+            if must_deliver {
+                mailbox.start_delivery();
+            }
+            outbox.inherited.lock().insert(uid, mailbox);
+        }
+        Ok(outbox)
+    }
+
+    fn new_mailbox(self: &Arc<Self>, uid: &PodUid, record: Option<Record>) -> Arc<Mailbox> {
+        let path = self.folder.join(format!("{uid}.json"));
+        Arc::new(Mailbox {
+            outbox: self.clone(),
+            path,
+            record: Mutex::new(record),
+            is_drained: watch::Sender::new(true),
+        })
+    }
+
+    /// The mailbox of a pod that an earlier process has reported on.
+    pub(super) fn inherit(&self, uid: &PodUid) -> Option<Arc<Mailbox>> {
+        self.inherited.lock().remove(uid)
+    }
+
+    pub(super) fn mailbox(self: &Arc<Self>, uid: &PodUid) -> Arc<Mailbox> {
+        self.new_mailbox(uid, None)
+    }
+
+    /// Ends the reports of the pods that the first list did not have.
+    pub(super) async fn close_vanished(self: Arc<Self>) {
+        let vanished = std::mem::take(&mut *self.inherited.lock());
+        for mailbox in vanished.into_values() {
+            mailbox.add(|latest| Some(latest?.vanished(Timestamp::now()))).await;
+            mailbox.close().await;
+        }
+    }
+}
+
+fn load(folder: &Path) -> anyhow::Result<Vec<Record>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    std::fs::create_dir_all(folder)?;
+    let mut records = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        let path = entry?.path();
+        let bytes = std::fs::read(&path).with_context(|| path.display().to_string())?;
+        if let Ok(Versioned { version }) = serde_json::from_slice(&bytes) {
+            ensure!(version == FORMAT, "they have format {version}, from a newer release; run that release");
+        }
+        match serde_json::from_slice(&bytes) {
+            Ok(record) if path.extension().is_some_and(|extension| extension == "json") => records.push(record),
+            _ => {
+                tracing::warn!("{} is damaged or was never completed, and is deleted", path.display());
+                std::fs::remove_file(&path)?;
+            }
+        }
+    }
+    Ok(records)
+}
+
+impl Mailbox {
+    /// Stores the report that `make` gives, unless one of its stage has been stored, and delivers it in the background.
+    pub(super) async fn add(self: &Arc<Self>, make: impl FnOnce(Option<&Report>) -> Option<Report>) {
+        let mut slot = self.record.lock().await;
+        let latest = slot.as_ref().map(|record| &record.latest);
+        let is_news = |report: &Report| latest.is_none_or(|latest| latest.state.stage() < report.state.stage());
+        let Some(report) = make(latest).filter(is_news) else { return };
+        let mut undelivered = slot.take().map(|record| record.undelivered).unwrap_or_default();
+        let is_idle = undelivered.is_empty();
+        undelivered.push_back(report.clone());
+        if report.state == RunState::Cleanup && self.outbox.deleted.fetch_add(1, Ordering::Relaxed) >= MOST_DELETED {
+            tracing::error!(
+                "the reports of pod {} are dropped: those of {MOST_DELETED} deleted pods wait already",
+                report.pod.name
+            );
+            self.outbox.metrics.count_error("report_dropped");
+            undelivered.clear();
+        }
+        self.save(slot.insert(Record { version: FORMAT, latest: report, undelivered })).await;
+        if is_idle {
+            self.start_delivery();
+        }
+    }
+
+    /// Adds the last report.
+    pub(super) async fn close(self: &Arc<Self>) {
+        self.add(|latest| Some(latest?.cleaned_up(Timestamp::now()))).await;
+    }
+
+    /// Waits until the receiver has all that was added.
+    pub(super) async fn drained(&self) {
+        let _ = self.is_drained.subscribe().wait_for(|is_drained| *is_drained).await;
+    }
+
+    /// A record that cannot be saved is still delivered from memory.
+    async fn save(&self, record: &Record) {
+        let is_over = record.latest.state == RunState::Cleanup && record.undelivered.is_empty();
+        if is_over {
+            self.outbox.deleted.fetch_sub(1, Ordering::Relaxed);
+        }
+        let (path, bytes) = (self.path.clone(), serde_json::to_vec(record));
+        let write = move || if is_over { std::fs::remove_file(&path) } else { crate::durable::replace(&path, &bytes?) };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(write).await {
+            self.outbox.metrics.count_error("report_store");
+            tracing::error!(
+                "cannot write {}, so a restart could lose or repeat a report: {error}",
+                self.path.display()
+            );
+        }
+    }
+
+    fn start_delivery(self: &Arc<Self>) {
+        self.is_drained.send_replace(false);
+        tokio::spawn(self.clone().deliver());
+    }
+
+    async fn deliver(self: Arc<Self>) {
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+        loop {
+            let next = self.record.lock().await.as_ref().and_then(|record| record.undelivered.front().cloned());
+            let Some(report) = next else { return };
+            if !Box::pin(self.outbox.post(&report)).await {
+                backoff.pause().await;
+                continue;
+            }
+            let mut slot = self.record.lock().await;
+            let Some(record) = slot.as_mut().filter(|record| !record.undelivered.is_empty()) else { return };
+            record.undelivered.pop_front();
+            self.save(record).await;
+            if record.undelivered.is_empty() {
+                self.is_drained.send_replace(true);
+                return;
+            }
+        }
+    }
+}
+
+impl Outbox {
+    /// Says whether the receiver has the report now.
+    async fn post(&self, report: &Report) -> bool {
+        let _turn = self.posters.acquire().await;
+        let step = PodTrace::new(&report.pod.uid, Some(&report.traceparent)).step(
+            pod_span!("run.report"),
+            &report.pod,
+            &self.node,
+        );
+        let outcome = self.receiver.post(report, &self.node).instrument(step.clone()).await;
+        let was_failing = self.is_failing.swap(outcome.is_err(), Ordering::Relaxed);
+        let Err(error) = outcome else { return true };
+        let message = format!("A report could not be delivered, and is tried again: {error:#}");
+        telemetry::fail(&step, &message);
+        self.metrics.count_error("report");
+        if !was_failing {
+            tracing::warn!(parent: &step, "{message}");
+        }
+        drop(step);
+        self.events.record(&report.pod, None, None, Event::warning("ReportFailed", message));
+        tokio::time::sleep(FAILURE_REST).await;
+        false
+    }
+}

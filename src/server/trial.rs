@@ -1,0 +1,70 @@
+//! The kubelet API of a node with no pods, for `outrigger doctor` to be called on.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use outrigger_api::{Node, Server};
+use outrigger_contract::Access;
+
+use super::certificate::Names;
+use super::client_ca::ClientCa;
+use super::reviews::Reviews;
+use super::{Certificate, Listeners};
+use crate::telemetry::readiness::Readiness;
+
+impl Listeners {
+    /// Checks callers as the node would. It requests no certificate from the cluster, and signs one itself instead.
+    pub(crate) async fn serve_trial(
+        self,
+        client: &kube::Client,
+        node: &str,
+        ips: &[IpAddr],
+    ) -> anyhow::Result<Infallible> {
+        if !matches!(self.certificate, Certificate::Files(_)) {
+            Names { node: node.into(), ips: ips.into() }.self_sign(&self.tls)?;
+        }
+        if self.client_ca_file.is_none() {
+            ClientCa::look_up(client, &self.tls, &Readiness::default()).await;
+        }
+        let server = Server::new(Arc::new(Vacant(node.into())), Arc::new(Reviews::new(client.clone())), self.tls);
+        Ok(server.serve(self.api).await)
+    }
+}
+
+struct Vacant(String);
+
+impl Access for Vacant {}
+
+impl Node for Vacant {
+    fn name(&self) -> &str {
+        &self.0
+    }
+
+    fn node_of(&self, _: &str, _: &str) -> Option<String> {
+        None
+    }
+
+    fn access(&self) -> &dyn Access {
+        self
+    }
+
+    fn pod(&self, _: &str, _: &str) -> Option<Pod> {
+        None
+    }
+
+    fn pods(&self) -> Vec<Pod> {
+        Vec::new()
+    }
+
+    fn metrics(&self) -> String {
+        String::new()
+    }
+
+    fn configuration(&self) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+
+    fn count_streams(&self, _: i64) {}
+}
