@@ -43,7 +43,7 @@ impl clap::Args for RetiredFlags {
             let flag = Arg::new(name).long(name).hide(true);
             match takes {
                 Takes::Boolean => flag.action(ArgAction::SetTrue),
-                Takes::Duration => flag.value_parser(super::duration::parse),
+                Takes::Duration => flag.value_parser(crate::config::duration::parse),
                 Takes::Text => flag,
             }
         }))

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use outrigger_local::Local;
 
-use super::backends::Setup;
+use crate::cli::backends::Setup;
 use crate::node::root;
 
 #[derive(clap::Subcommand)]
-pub(super) enum ImageCommand {
+pub(crate) enum ImageCommand {
     /// Adds images to a node, which may be running, and prints their names. Run it as the node's user.
     Import {
         /// A `docker save` file, or an OCI layout as a folder or an archive.
@@ -26,7 +26,7 @@ pub(super) enum ImageCommand {
     },
 }
 
-pub(super) async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
+pub(crate) async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
     let ImageCommand::Import { file, nodename, root_dir, provider_config } = command;
     let root_dir = root_dir.unwrap_or_else(|| root::default_path(&nodename));
     let setup = Setup { node_name: nodename, root_dir, settings_file: provider_config };
