@@ -16,6 +16,7 @@ mod pod;
 mod provider;
 pub mod quantity;
 mod report;
+pub mod resources;
 mod runtime;
 mod shorthand;
 mod spec;

@@ -24,6 +24,19 @@ pub trait Backend: Send + Sync + 'static {
         Support::none()
     }
 
+    /// Whether the backend only simulates pods, and runs nothing.
+    ///
+    /// If so, one process may serve many nodes (`--nodes`), Normal events are off by default, and the node is labelled so
+    /// that load balancers leave it out.
+    fn is_simulated(&self) -> bool {
+        false
+    }
+
+    /// Whether the backend runs Linux containers only. If so, the node refuses to start with another `--os`.
+    fn is_linux_only(&self) -> bool {
+        false
+    }
+
     /// Lists every pod that the backend still holds anything of for `node`, finished ones too.
     ///
     /// Runs before any pod is handed over, and is repeated until it succeeds; a [rejection](crate::Error::rejected) ends

@@ -58,6 +58,14 @@ impl<R: Runtime> Backend for Engine<R> {
         support_of(&*self.runtime)
     }
 
+    fn is_simulated(&self) -> bool {
+        self.runtime.is_simulated()
+    }
+
+    fn is_linux_only(&self) -> bool {
+        self.runtime.is_linux_only()
+    }
+
     async fn recover(&self, node: &NodeIdentity) -> Result<Vec<PodRef>> {
         self.runtime.recover(node).await
     }

@@ -51,6 +51,10 @@ impl Backend for Mock {
         Support::all()
     }
 
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
     async fn recover(&self, _: &NodeIdentity) -> Result<Vec<PodRef>> {
         Ok(self.pods.lock().values().map(|pod| pod.id.clone()).collect())
     }

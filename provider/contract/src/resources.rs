@@ -1,0 +1,70 @@
+//! How much of a resource a pod's containers need together.
+
+use k8s_openapi::api::core::v1::{Container, PodSpec};
+
+/// Whether an init container is a sidecar: one that keeps running beside the containers that start after it.
+///
+/// Ask this of init containers only. On a regular container, `restartPolicy: Always` does not make a sidecar.
+pub fn is_sidecar(init_container: &Container) -> bool {
+    init_container.restart_policy.as_deref() == Some("Always")
+}
+
+/// The largest total of `amount` over the containers that run at the same time, as the scheduler counts it.
+///
+/// An init container runs beside the sidecars before it, and the regular containers run beside all sidecars. The sum
+/// saturates. Ephemeral containers, the pod-level `resources` and `overhead` are not counted.
+pub fn peak(spec: &PodSpec, amount: impl Fn(&Container) -> u128) -> u128 {
+    let (mut sidecars, mut init_peak) = (0u128, 0);
+    for container in spec.init_containers.iter().flatten() {
+        let with_sidecars = sidecars.saturating_add(amount(container));
+        init_peak = init_peak.max(with_sidecars);
+        if is_sidecar(container) {
+            sidecars = with_sidecars;
+        }
+    }
+    spec.containers.iter().map(amount).fold(sidecars, u128::saturating_add).max(init_peak)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A container whose name is its amount.
+    fn plain(amount: u128) -> Container {
+        Container { name: amount.to_string(), ..Container::default() }
+    }
+
+    fn sidecar(amount: u128) -> Container {
+        Container { restart_policy: Some("Always".into()), ..plain(amount) }
+    }
+
+    fn peak_of(init: &[Container], regular: &[Container]) -> u128 {
+        let spec = PodSpec { init_containers: Some(init.into()), containers: regular.into(), ..PodSpec::default() };
+        peak(&spec, |container| container.name.parse().unwrap())
+    }
+
+    #[test]
+    fn regular_containers_add_up_and_init_containers_do_not() {
+        assert_eq!(peak_of(&[], &[]), 0);
+        assert_eq!(peak_of(&[plain(2), plain(2)], &[plain(1), plain(2)]), 3);
+        assert_eq!(peak_of(&[plain(5), plain(4)], &[plain(1), plain(2)]), 5);
+    }
+
+    #[test]
+    fn a_sidecar_counts_with_every_container_after_it() {
+        let init = [sidecar(1), plain(5), sidecar(2)];
+        assert_eq!(peak_of(&init, &[plain(1)]), 6);
+        assert_eq!(peak_of(&init, &[plain(4)]), 7);
+    }
+
+    #[test]
+    fn the_sum_saturates() {
+        assert_eq!(peak_of(&[sidecar(u128::MAX), plain(1)], &[plain(1)]), u128::MAX);
+    }
+
+    #[test]
+    fn only_the_policy_always_makes_a_sidecar() {
+        let on_failure = Container { restart_policy: Some("OnFailure".into()), ..plain(0) };
+        assert_eq!([sidecar(0), plain(0), on_failure].each_ref().map(is_sidecar), [true, false, false]);
+    }
+}
