@@ -3,13 +3,14 @@
 //! The crate holds no Kubernetes client. Give a [`Server`] a [`Node`] to serve, a [`Reviewer`] to ask about callers,
 //! and its [`Tls`] material, which can be replaced while it runs.
 
-mod callers;
+mod auth;
+mod error;
 mod limits;
 mod logs;
 mod node;
-mod refusal;
 mod routes;
 mod server;
+#[doc(hidden)]
 mod spdy;
 mod streams;
 mod target;
@@ -18,7 +19,13 @@ mod testing;
 mod tls;
 mod usage;
 
-pub use callers::{Permission, Reviewer, User};
+/// What the fuzz target for SPDY needs.
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::spdy::{Decoder, Error, Event, MAX_CONTROL_BYTES};
+}
+
+pub use auth::{Permission, Reviewer, User};
 pub use node::Node;
 pub use server::Server;
 pub use tls::{Tls, TlsError};

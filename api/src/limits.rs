@@ -6,8 +6,8 @@ use std::time::Duration;
 pub(crate) const CONNECTIONS: usize = 4096;
 /// For the TLS handshake.
 pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// From connecting to a first request that is allowed, so that strangers cannot sit on connections.
-pub(crate) const STRANGER_TIME: Duration = Duration::from_secs(30);
+/// From connecting to a first request that is allowed, so that callers without rights cannot keep connections open.
+pub(crate) const UNAUTHORIZED_TIME: Duration = Duration::from_secs(30);
 /// Between two requests on one connection.
 pub(crate) const KEEP_ALIVE_TIME: Duration = Duration::from_secs(90);
 /// A request's line and headers.

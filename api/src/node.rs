@@ -13,7 +13,7 @@ pub trait Node: Send + Sync + 'static {
     /// The Node on which a caller needs its rights to reach this pod, where one server stands for several.
     fn node_of(&self, namespace: &str, name: &str) -> Option<String>;
 
-    /// The way into the node's pods.
+    /// Logs, exec, attach, connections and usage of the node's pods.
     fn access(&self) -> &dyn Access;
 
     /// A pod of this node, with its latest status.
@@ -31,7 +31,7 @@ pub trait Node: Send + Sync + 'static {
     /// The node's settings, with no secret among them.
     fn configuration(&self) -> serde_json::Value;
 
-    /// Hears that the number of open log, exec, attach and port-forward streams has changed by `change`.
+    /// Records that the number of open log, exec, attach and port-forward streams has changed by `change`.
     fn count_streams(&self, change: i64);
 }
 

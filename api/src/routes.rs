@@ -12,7 +12,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use outrigger_contract::k8s::{Container, Pod, PodSpec};
 use serde_json::json;
 
-use crate::refusal::Refusal;
+use crate::error::HttpError;
 use crate::streams::{self, Timeouts};
 use crate::{Node, logs, target, usage};
 
@@ -22,14 +22,14 @@ pub(crate) const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf
 pub(crate) struct Api {
     pub(crate) node: Arc<dyn Node>,
     pub(crate) timeouts: Timeouts,
-    pub(crate) meter: usage::Meter,
+    pub(crate) cpu_rates: usage::CpuRates,
 }
 
 pub(crate) type Shared = State<Arc<Api>>;
 
 impl Api {
     pub(crate) fn new(node: Arc<dyn Node>, timeouts: Timeouts) -> Self {
-        Self { node, timeouts, meter: usage::Meter::new() }
+        Self { node, timeouts, cpu_rates: usage::CpuRates::new() }
     }
 
     /// Renders all pods away from the async threads: a node may have many thousands.
@@ -38,14 +38,14 @@ impl Api {
         render: impl FnOnce(&Self, Vec<Pod>) -> R + Send + 'static,
     ) -> Response {
         let rendering = tokio::task::spawn_blocking(move || render(&self, self.node.pods()).into_response());
-        rendering.await.map_err(Refusal::internal).into_response()
+        rendering.await.map_err(HttpError::internal).into_response()
     }
 }
 
 fn table() -> Vec<(&'static str, MethodRouter<Arc<Api>>)> {
     let exec = get(streams::exec).post(streams::exec);
     let attach = get(streams::attach).post(streams::attach);
-    let forward = get(streams::forward).post(streams::forward);
+    let forward = get(streams::port_forward).post(streams::port_forward);
     vec![
         ("/containerLogs/{namespace}/{pod}/{container}", get(logs::read)),
         ("/exec/{namespace}/{pod}/{container}", exec.clone()),
@@ -62,8 +62,8 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Api>>)> {
         ("/runningpods/", get(running_pods)),
         ("/stats/summary", get(usage::summary)),
         ("/metrics", get(metrics)),
-        ("/metrics/resource", get(usage::resource_series)),
-        ("/metrics/cadvisor", get(usage::cadvisor_series)),
+        ("/metrics/resource", get(usage::resource_metrics)),
+        ("/metrics/cadvisor", get(usage::cadvisor_metrics)),
         ("/healthz", get("ok")),
         ("/healthz/ping", get("ok")),
         ("/configz", get(configz)),
@@ -72,7 +72,7 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Api>>)> {
 
 pub(crate) fn router(api: Api) -> Router {
     let router = table().into_iter().fold(Router::new(), |router, (path, handler)| router.route(path, handler));
-    router.fallback(async || Refusal::not_found("404 page not found")).with_state(Arc::new(api))
+    router.fallback(async || HttpError::not_found("404 page not found")).with_state(Arc::new(api))
 }
 
 async fn pods(State(api): Shared) -> Response {

@@ -1,4 +1,4 @@
-//! From a listening socket to admitted requests.
+//! Accepts TLS connections, and passes their authorized requests to the routes.
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -25,7 +25,7 @@ use tracing::{debug, warn};
 
 use crate::routes::{self, Api};
 use crate::streams::Timeouts;
-use crate::{Node, Reviewer, Tls, callers, limits};
+use crate::{Node, Reviewer, Tls, auth, limits};
 
 /// The pause after a failed `accept`, which usually means that no file descriptor is left.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
@@ -56,7 +56,7 @@ impl Server {
 
     /// Answers the callers of `listener` until this future is dropped.
     pub async fn serve(self, listener: TcpListener) -> Infallible {
-        let gate = Arc::new(Gate::new(self));
+        let filter = Arc::new(AuthFilter::new(self));
         let slots = Arc::new(Semaphore::new(limits::CONNECTIONS));
         let mut connections = JoinSet::new();
         let mut full = false;
@@ -79,9 +79,9 @@ impl Server {
                 continue;
             };
             full = false;
-            let gate = Arc::clone(&gate);
+            let filter = Arc::clone(&filter);
             connections.spawn(async move {
-                if let Err(error) = gate.converse(socket, slot).await {
+                if let Err(error) = filter.serve_connection(socket, slot).await {
                     debug!(%address, %error, "a connection to the kubelet API has failed");
                 }
             });
@@ -89,26 +89,26 @@ impl Server {
     }
 }
 
-/// One connection. It rides on each request, so that an upgrade keeps its place among the connections.
+/// One connection. Each request holds it, so that an upgraded connection still counts against the limit.
 #[derive(Default)]
 pub(crate) struct Peer {
     certificates: Vec<CertificateDer<'static>>,
-    admitted: AtomicBool,
+    is_authorized: AtomicBool,
     _slot: Option<OwnedSemaphorePermit>,
 }
 
-/// The only way to the routes.
-pub(crate) struct Gate {
+/// Every request passes this check on its way to the routes.
+pub(crate) struct AuthFilter {
     server: Server,
     router: Router,
 }
 
-impl Gate {
+impl AuthFilter {
     pub(crate) fn new(server: Server) -> Self {
         Self { router: routes::router(Api::new(Arc::clone(&server.node), server.timeouts)), server }
     }
 
-    async fn converse(
+    async fn serve_connection(
         &self,
         socket: TcpStream,
         slot: OwnedSemaphorePermit,
@@ -117,13 +117,13 @@ impl Gate {
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, TCP_KEEPALIVE)?;
         sockopt::set_tcp_keepintvl(&socket, TCP_KEEPALIVE)?;
-        let trial = sleep(limits::STRANGER_TIME);
+        let deadline = sleep(limits::UNAUTHORIZED_TIME);
         let stream = timeout(limits::HANDSHAKE_TIME, self.server.tls.acceptor().accept(socket)).await??;
 
         let certificates = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        let peer = &Arc::new(Peer { certificates, admitted: false.into(), _slot: Some(slot) });
+        let peer = &Arc::new(Peer { certificates, is_authorized: false.into(), _slot: Some(slot) });
         let service = service_fn(|request: Request<_>| async move {
-            Ok::<_, Infallible>(self.answer(peer, request.map(Body::new)).await)
+            Ok::<_, Infallible>(self.handle(peer, request.map(Body::new)).await)
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
@@ -131,25 +131,25 @@ impl Gate {
             .max_buf_size(limits::REQUEST_HEAD_BYTES)
             .serve_connection(TokioIo::new(stream), service)
             .with_upgrades();
-        let still_a_stranger = async {
-            trial.await;
-            !peer.admitted.load(Ordering::Relaxed)
+        let still_unauthorized = async {
+            deadline.await;
+            !peer.is_authorized.load(Ordering::Relaxed)
         };
         tokio::select! {
             outcome = connection => Ok(outcome?),
-            true = still_a_stranger => Err("no request was allowed in time".into()),
+            true = still_unauthorized => Err("no request was allowed in time".into()),
         }
     }
 
-    pub(crate) async fn answer(&self, peer: &Arc<Peer>, request: Request) -> Response {
+    pub(crate) async fn handle(&self, peer: &Arc<Peer>, request: Request) -> Response {
         let Server { node, reviewer, tls, .. } = &self.server;
         let (mut head, body) = request.into_parts();
-        let own = callers::pod_in(head.uri.path()).and_then(|(namespace, name)| node.node_of(&namespace, &name));
+        let own = auth::pod_in(head.uri.path()).and_then(|(namespace, name)| node.node_of(&namespace, &name));
         let asked = own.as_deref().unwrap_or(node.name());
-        if let Err(refusal) = callers::admit(&**reviewer, asked, tls.identify(&peer.certificates), &head).await {
-            return refusal.with_header(CONNECTION, "close").into_response();
+        if let Err(error) = auth::authorize_request(&**reviewer, asked, tls.identify(&peer.certificates), &head).await {
+            return error.with_header(CONNECTION, "close").into_response();
         }
-        peer.admitted.store(true, Ordering::Relaxed);
+        peer.is_authorized.store(true, Ordering::Relaxed);
         head.extensions.insert(Arc::clone(peer));
         self.router.clone().oneshot(Request::from_parts(head, body)).await.into_response()
     }
@@ -170,8 +170,8 @@ mod tests {
         let slots = Arc::new(Semaphore::new(1));
         let start = Instant::now();
 
-        let gate = Gate::new(crate::testing::server());
-        assert!(gate.converse(socket, Arc::clone(&slots).try_acquire_owned().unwrap()).await.is_err());
+        let filter = AuthFilter::new(crate::testing::server());
+        assert!(filter.serve_connection(socket, Arc::clone(&slots).try_acquire_owned().unwrap()).await.is_err());
         assert_eq!(start.elapsed(), limits::HANDSHAKE_TIME);
         assert_eq!(caller.read(&mut [0]).await.unwrap(), 0);
         assert_eq!(slots.available_permits(), 1);

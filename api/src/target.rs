@@ -1,11 +1,11 @@
-//! From the names in a request to a pod and an attempt.
+//! Finds the pod and the container attempt that a request names.
 
 use outrigger_contract::k8s::{ContainerStatus, Pod};
 use outrigger_contract::{AttemptId, PodUid};
 use serde::Deserialize;
 
 use crate::Node;
-use crate::refusal::Refusal;
+use crate::error::HttpError;
 
 /// The parameters of a path. Port-forward names no container.
 #[derive(Deserialize)]
@@ -24,16 +24,16 @@ impl Target {
         self.uid.as_ref().is_none_or(|wanted| wanted == uid.as_str()).then_some((uid, pod))
     }
 
-    /// The pod, or the refusal that every route but that of logs gives.
-    pub(crate) fn require(&self, node: &dyn Node) -> Result<(PodUid, Pod), Refusal> {
-        self.find(node).ok_or_else(|| Refusal::not_found("pod does not exist"))
+    /// The pod, or the error that every route but that of logs gives.
+    pub(crate) fn require(&self, node: &dyn Node) -> Result<(PodUid, Pod), HttpError> {
+        self.find(node).ok_or_else(|| HttpError::not_found("pod does not exist"))
     }
 
-    pub(crate) fn running_attempt(&self, pod: &Pod) -> Result<AttemptId, Refusal> {
+    pub(crate) fn running_attempt(&self, pod: &Pod) -> Result<AttemptId, HttpError> {
         let running = status(pod, &self.container).filter(|status| is_running(status));
         running
             .map(latest_attempt)
-            .ok_or_else(|| Refusal::internal(format!("container not found ({:?})", self.container)))
+            .ok_or_else(|| HttpError::internal(format!("container not found ({:?})", self.container)))
     }
 }
 

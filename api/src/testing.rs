@@ -1,4 +1,4 @@
-//! A node with one pod and a log, behind the real gate.
+//! A node with one pod and a log, behind the real check of callers.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -12,7 +12,7 @@ use outrigger_contract::{
 };
 use serde_json::{Value, json};
 
-use crate::server::Gate;
+use crate::server::AuthFilter;
 use crate::{Node, Permission, Reviewer, Server, Tls, User};
 
 /// Tokens, each of which is also its user's name.
@@ -123,13 +123,13 @@ pub(crate) fn tls() -> Tls {
 
 pub(crate) struct Fixture {
     node: Arc<OnePod>,
-    gate: Gate,
+    filter: AuthFilter,
 }
 
 impl Fixture {
     pub(crate) fn new() -> Self {
         let node = Arc::default();
-        Self { gate: Gate::new(server_of(Arc::clone(&node))), node }
+        Self { filter: AuthFilter::new(server_of(Arc::clone(&node))), node }
     }
 
     pub(crate) async fn call(&self, method: &str, path: &str, token: Option<&str>) -> (u16, String) {
@@ -137,7 +137,7 @@ impl Fixture {
         if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        let (head, body) = self.gate.answer(&Arc::default(), request.body(Body::empty()).unwrap()).await.into_parts();
+        let (head, body) = self.filter.handle(&Arc::default(), request.body(Body::empty()).unwrap()).await.into_parts();
         (head.status.as_u16(), String::from_utf8(to_bytes(body, usize::MAX).await.unwrap().into()).unwrap())
     }
 

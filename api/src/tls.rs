@@ -89,7 +89,7 @@ fn server_config(chain: &[u8], key: &[u8]) -> Result<Arc<ServerConfig>, TlsError
     let mut config = ServerConfig::builder_with_provider(crypto())
         .with_safe_default_protocol_versions()
         .and_then(|builder| {
-            builder.with_client_cert_verifier(Arc::new(AnyHolder(crypto()))).with_single_cert(chain, key)
+            builder.with_client_cert_verifier(Arc::new(KeyPossessionVerifier(crypto()))).with_single_cert(chain, key)
         })
         .map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => TlsError("the private key is not the certificate's".into()),
@@ -105,9 +105,9 @@ fn server_config(chain: &[u8], key: &[u8]) -> Result<Arc<ServerConfig>, TlsError
 /// Trust is decided for each request, by [`Tls::identify`]: so expiry and a new CA reach open connections, and a caller
 /// with a foreign certificate can still present a token.
 #[derive(Debug)]
-struct AnyHolder(Arc<CryptoProvider>);
+struct KeyPossessionVerifier(Arc<CryptoProvider>);
 
-impl ClientCertVerifier for AnyHolder {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

@@ -1,6 +1,7 @@
 //! End-to-end tests of the built program on real Kubernetes components. See `docs/testing.md`.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic fails the test that it is in")]
+#![expect(clippy::disallowed_methods, reason = "each test has a thread of its own, which it may block")]
 
 mod bench;
 mod callers;

@@ -17,8 +17,8 @@ use outrigger_contract::{AttemptId, Error, LogRecord, Timestamp};
 use tracing::warn;
 
 use self::options::Options;
+use crate::error::HttpError;
 use crate::node::OpenStream;
-use crate::refusal::Refusal;
 use crate::routes::Shared;
 use crate::target::{self, Parameters, Target};
 
@@ -26,15 +26,15 @@ pub(crate) async fn read(
     State(api): Shared,
     Path(target): Path<Target>,
     Query(parameters): Query<Parameters>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let options = Options::parse(&parameters, Timestamp::now())?;
     let Target { pod: name, container, .. } = &target;
     let (uid, pod) =
-        target.find(&*api.node).ok_or_else(|| Refusal::not_found(format!("pod {name:?} does not exist")))?;
+        target.find(&*api.node).ok_or_else(|| HttpError::not_found(format!("pod {name:?} does not exist")))?;
     if target::has_terminal(&pod, container).is_none() {
-        return Err(Refusal::not_found(format!("container {container:?} not found in pod {name:?}")));
+        return Err(HttpError::not_found(format!("container {container:?} not found in pod {name:?}")));
     }
-    let attempt = choose_attempt(&pod, name, container, options.previous).map_err(Refusal::bad_request)?;
+    let attempt = choose_attempt(&pod, name, container, options.previous).map_err(HttpError::bad_request)?;
     let batches = api.node.access().logs(&uid, &attempt, options.request).await?;
 
     let state = (batches, Printer::new(&options), OpenStream::on(&api.node));

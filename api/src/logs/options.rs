@@ -6,7 +6,7 @@ use http::StatusCode;
 use jiff::SignedDuration;
 use outrigger_contract::{LogRequest, Timestamp};
 
-use crate::refusal::Refusal;
+use crate::error::HttpError;
 use crate::target::Parameters;
 
 pub(super) struct Options {
@@ -18,7 +18,7 @@ pub(super) struct Options {
 }
 
 impl Options {
-    pub(super) fn parse(parameters: &Parameters, now: Timestamp) -> Result<Self, Refusal> {
+    pub(super) fn parse(parameters: &Parameters, now: Timestamp) -> Result<Self, HttpError> {
         let is_set = |name| parameters.first(name).is_some_and(|it| it != "0" && !it.eq_ignore_ascii_case("false"));
         let number = |name, least: i64| match value::<i64>(parameters, name)? {
             Some(number) if number < least => Err(invalid(format!("{name} must be at least {least}"))),
@@ -45,12 +45,13 @@ impl Options {
     }
 }
 
-fn value<T: FromStr>(parameters: &Parameters, name: &str) -> Result<Option<T>, Refusal> {
-    let parse =
-        |text: &str| text.parse().map_err(|_| Refusal::bad_request(format!("unable to decode query: {name}={text:?}")));
+fn value<T: FromStr>(parameters: &Parameters, name: &str) -> Result<Option<T>, HttpError> {
+    let parse = |text: &str| {
+        text.parse().map_err(|_| HttpError::bad_request(format!("unable to decode query: {name}={text:?}")))
+    };
     parameters.first(name).filter(|text| !text.is_empty()).map(parse).transpose()
 }
 
-fn invalid(text: String) -> Refusal {
-    Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, text)
+fn invalid(text: String) -> HttpError {
+    HttpError::new(StatusCode::UNPROCESSABLE_ENTITY, text)
 }

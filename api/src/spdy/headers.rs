@@ -7,7 +7,7 @@ use super::{Error, MAX_HEADER_BYTES, dictionary};
 
 /// The names and values that a stream is opened with.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Headers(pub(super) Vec<(String, String)>);
+pub struct Headers(pub(super) Vec<(String, String)>);
 
 impl Headers {
     pub(super) fn parse(mut block: &[u8]) -> Result<Self, Error> {

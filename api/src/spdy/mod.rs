@@ -13,7 +13,7 @@ pub(crate) use self::headers::Headers;
 use self::headers::Inflater;
 
 /// The largest payload of a control frame. Those of kubectl are under 100 bytes.
-pub(crate) const MAX_CONTROL_BYTES: usize = 16 << 10;
+pub const MAX_CONTROL_BYTES: usize = 16 << 10;
 /// The largest header block once inflated.
 pub(crate) const MAX_HEADER_BYTES: usize = 16 << 10;
 /// The most that a frame's length field can say.
@@ -34,7 +34,7 @@ const HEADERS: u16 = 8;
 
 /// What a client's bytes mean.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Event {
+pub enum Event {
     /// The client opens a stream.
     Open(u32, Headers),
     /// A piece of a stream's data, never empty. A frame is passed on as it arrives, so its size costs no memory.
@@ -49,7 +49,7 @@ pub(crate) enum Event {
 
 /// A breach of the protocol, after which the connection is of no use.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Error {
+pub enum Error {
     #[error("SPDY version {0} is not supported")]
     Version(u32),
     #[error("a control frame of {0} bytes is over the limit of {MAX_CONTROL_BYTES}")]
@@ -64,7 +64,7 @@ pub(crate) enum Error {
 
 /// Turns a client's bytes into [`Event`]s, however they are cut up.
 #[derive(Default)]
-pub(crate) struct Decoder {
+pub struct Decoder {
     inflater: Inflater,
     within: Option<Remainder>,
 }
@@ -78,7 +78,7 @@ struct Remainder {
 
 impl Decoder {
     /// Takes the next event from the front of `input`. `None` asks for more bytes.
-    pub(crate) fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Event>, Error> {
+    pub fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Event>, Error> {
         loop {
             if let Some(rest) = self.within.as_mut().filter(|rest| rest.bytes > 0) {
                 let piece = input.split_to(rest.bytes.min(input.len())).freeze();

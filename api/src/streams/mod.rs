@@ -1,14 +1,14 @@
 //! exec, attach and port-forward.
 //!
-//! `upgrade` agrees on a transport, which `over_spdy` or `over_websocket` then pumps into and out of a `link`.
-//! `command` and `forward` see only the link's channels. Every queue between socket and pod is bounded, so the slower
+//! `upgrade` agrees on a transport. `over_spdy` or `over_websocket` then connects the socket to a `multiplexer`, and
+//! `exec` and `port_forward` see only its channels. Every queue between socket and pod is bounded, so the slower
 //! end holds the faster one back.
 
-mod command;
-mod forward;
-mod link;
+mod exec;
+mod multiplexer;
 mod over_spdy;
 mod over_websocket;
+mod port_forward;
 mod run;
 #[cfg(test)]
 mod tests;
@@ -16,8 +16,8 @@ mod upgrade;
 
 use std::time::Duration;
 
-pub(crate) use self::command::{attach, exec};
-pub(crate) use self::forward::forward;
+pub(crate) use self::exec::{attach, exec};
+pub(crate) use self::port_forward::port_forward;
 pub(crate) use self::run::run;
 
 #[derive(Clone, Copy)]

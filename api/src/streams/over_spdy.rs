@@ -1,4 +1,4 @@
-//! A link carried by SPDY/3.1.
+//! Connects a SPDY/3.1 socket to a multiplexer.
 
 use std::io;
 use std::sync::Arc;
@@ -7,49 +7,53 @@ use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 
-use super::link::{Channel, Link, OUTGOING_MESSAGES, Outgoing, PIECE_BYTES};
+use super::multiplexer::{CHUNK_BYTES, Channel, Multiplexer, OUTGOING_MESSAGES, Outgoing};
 use crate::spdy::{Decoder, Encoder, Event, Headers};
 
 /// A stream that the client has opened.
-pub(super) type Offer = (Headers, Channel);
+pub(super) type OpenedStream = (Headers, Channel);
 
-/// Pumps both ways until the client closes.
-pub(super) async fn carry(
+/// Copies in both directions until the client closes.
+pub(super) async fn run(
     socket: impl AsyncRead + AsyncWrite,
-    link: &Arc<Link>,
+    multiplexer: &Arc<Multiplexer>,
     outgoing: mpsc::Receiver<Outgoing>,
-    offers: mpsc::Sender<Offer>,
+    opened: mpsc::Sender<OpenedStream>,
 ) -> io::Result<()> {
     let (reader, writer) = tokio::io::split(socket);
     tokio::select! {
-        outcome = read(reader, link, offers) => outcome,
+        outcome = read(reader, multiplexer, opened) => outcome,
         outcome = write(writer, outgoing) => outcome,
     }
 }
 
-async fn read(mut socket: impl AsyncRead + Unpin, link: &Arc<Link>, offers: mpsc::Sender<Offer>) -> io::Result<()> {
+async fn read(
+    mut socket: impl AsyncRead + Unpin,
+    multiplexer: &Arc<Multiplexer>,
+    opened: mpsc::Sender<OpenedStream>,
+) -> io::Result<()> {
     let (mut decoder, mut buffer) = (Decoder::default(), BytesMut::new());
     loop {
-        buffer.reserve(PIECE_BYTES);
+        buffer.reserve(CHUNK_BYTES);
         if socket.read_buf(&mut buffer).await? == 0 {
             return Ok(());
         }
-        link.note_activity();
+        multiplexer.note_activity();
         while let Some(event) = decoder.decode(&mut buffer).map_err(io::Error::other)? {
             match event {
-                Event::Open(id, headers) => match (offers.reserve().await, link.open(id)) {
+                Event::Open(id, headers) => match (opened.reserve().await, multiplexer.open(id)) {
                     (Ok(room), Some(channel)) => {
-                        link.send(Outgoing::Accept(id)).await;
+                        multiplexer.send(Outgoing::Accept(id)).await;
                         room.send((headers, channel));
                     }
-                    _ => _ = link.send(Outgoing::Refuse(id)).await,
+                    _ => _ = multiplexer.send(Outgoing::Refuse(id)).await,
                 },
                 // A copy, so that a few queued bytes do not keep a whole read buffer alive.
-                Event::Data(id, data) => link.deliver(id, Bytes::copy_from_slice(&data)).await,
-                Event::End(id) => link.end_input(id),
-                Event::Reset(id) => link.abandon(id),
+                Event::Data(id, data) => multiplexer.deliver(id, Bytes::copy_from_slice(&data)).await,
+                Event::End(id) => multiplexer.end_input(id),
+                Event::Reset(id) => multiplexer.reset(id),
                 // Never dropped: a Go client sends no other ping until it has this echo.
-                Event::Ping(id) if id % 2 == 1 => _ = link.send(Outgoing::Ping(id)).await,
+                Event::Ping(id) if id % 2 == 1 => _ = multiplexer.send(Outgoing::Ping(id)).await,
                 // An even id is the echo of our own ping.
                 Event::Ping(_) => {}
                 Event::GoAway => return Ok(()),

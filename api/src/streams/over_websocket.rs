@@ -1,4 +1,4 @@
-//! A link carried by a WebSocket, each of whose messages begins with its channel's number.
+//! Connects a WebSocket to a multiplexer. Each message begins with its channel's number.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
-use super::link::{Link, Outgoing};
+use super::multiplexer::{Multiplexer, Outgoing};
 
 /// The channel on which a client of version 5 names the channel whose input it ends.
 const END_OF_INPUT: u8 = 255;
@@ -43,28 +43,30 @@ impl Encoding {
     }
 }
 
-/// Pumps both ways until the client closes.
-pub(super) async fn carry(
+/// Copies in both directions until the client closes.
+pub(super) async fn run(
     socket: WebSocket,
     encoding: Encoding,
-    link: &Link,
+    multiplexer: &Multiplexer,
     outgoing: mpsc::Receiver<Outgoing>,
 ) -> io::Result<()> {
     let (writer, reader) = socket.split();
     tokio::select! {
-        outcome = read(reader, encoding, link) => outcome,
+        outcome = read(reader, encoding, multiplexer) => outcome,
         outcome = write(writer, encoding, outgoing) => outcome.map_err(io::Error::other),
     }
 }
 
-async fn read(mut socket: SplitStream<WebSocket>, encoding: Encoding, link: &Link) -> io::Result<()> {
+async fn read(mut socket: SplitStream<WebSocket>, encoding: Encoding, multiplexer: &Multiplexer) -> io::Result<()> {
     while let Some(message) = socket.try_next().await.map_err(io::Error::other)? {
-        link.note_activity();
+        multiplexer.note_activity();
         // Python's client sends text messages in the binary protocol too.
         if let Message::Binary(_) | Message::Text(_) = message {
             match encoding.decode(message.into_data())? {
-                Some((END_OF_INPUT, channel)) => channel.iter().take(1).for_each(|id| link.end_input((*id).into())),
-                Some((channel, data)) => link.deliver(channel.into(), data).await,
+                Some((END_OF_INPUT, channel)) => {
+                    channel.iter().take(1).for_each(|id| multiplexer.end_input((*id).into()))
+                }
+                Some((channel, data)) => multiplexer.deliver(channel.into(), data).await,
                 None => {}
             }
         }

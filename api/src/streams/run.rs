@@ -4,9 +4,9 @@ use axum::extract::{Path, Query, State};
 use outrigger_contract::{Error, Reader, Result, Streams};
 use tokio::io::AsyncReadExt;
 
+use crate::error::HttpError;
 use crate::limits::RUN_OUTPUT_BYTES;
 use crate::node::OpenStream;
-use crate::refusal::Refusal;
 use crate::routes::Shared;
 use crate::target::{Parameters, Target};
 
@@ -14,9 +14,9 @@ pub(crate) async fn run(
     State(api): Shared,
     Path(target): Path<Target>,
     Query(parameters): Query<Parameters>,
-) -> Result<Vec<u8>, Refusal> {
+) -> Result<Vec<u8>, HttpError> {
     let line = parameters.first("cmd").filter(|line| !line.is_empty());
-    let line = line.ok_or_else(|| Refusal::bad_request("you must specify cmd in the query"))?;
+    let line = line.ok_or_else(|| HttpError::bad_request("you must specify cmd in the query"))?;
     let command: Vec<_> = line.split(' ').map(String::from).collect();
     let (uid, pod) = target.require(&*api.node)?;
     let attempt = target.running_attempt(&pod)?;
@@ -26,9 +26,10 @@ pub(crate) async fn run(
     let process = api.node.access().exec(&uid, &attempt, &command, streams).await?;
     match tokio::try_join!(process.exit, collect(process.stdout), collect(process.stderr))? {
         (0, stdout, stderr) => Ok([stdout, stderr].concat()),
-        (code, _, stderr) => {
-            Err(Refusal::internal(format!("command '{line}' exited with {code}: {}", String::from_utf8_lossy(&stderr))))
-        }
+        (code, _, stderr) => Err(HttpError::internal(format!(
+            "command '{line}' exited with {code}: {}",
+            String::from_utf8_lossy(&stderr)
+        ))),
     }
 }
 

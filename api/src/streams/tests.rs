@@ -6,7 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::link::{Link, OUTGOING_MESSAGES, Outgoing, PIECE_BYTES};
+use super::multiplexer::{CHUNK_BYTES, Multiplexer, OUTGOING_MESSAGES, Outgoing};
 use super::*;
 use crate::limits;
 use crate::spdy::Encoder;
@@ -16,65 +16,65 @@ const HOUR: Duration = Duration::from_hours(1);
 
 #[tokio::test(start_paused = true)]
 async fn activity_postpones_the_idle_time_out() {
-    let (link, _outgoing) = Link::new();
+    let (multiplexer, _outgoing) = Multiplexer::new();
     let start = Instant::now();
     let transport = async {
         sleep(3 * HOUR).await;
-        link.note_activity();
+        multiplexer.note_activity();
         pending().await
     };
-    link.run(transport, async {}, 4 * HOUR).await;
+    multiplexer.run(transport, async {}, 4 * HOUR).await;
     assert_eq!(start.elapsed(), 7 * HOUR);
 }
 
 #[tokio::test(start_paused = true)]
 async fn work_is_dropped_soon_after_the_client_leaves() {
-    let (link, _outgoing) = Link::new();
+    let (multiplexer, _outgoing) = Multiplexer::new();
     let start = Instant::now();
-    link.run(async { Ok(()) }, pending(), HOUR).await;
+    multiplexer.run(async { Ok(()) }, pending(), HOUR).await;
     assert_eq!(start.elapsed(), Duration::from_secs(1));
 }
 
 #[tokio::test(start_paused = true)]
 async fn input_that_came_before_the_client_left_is_delivered() {
-    let (link, _outgoing) = Link::new();
-    let channel = link.open(0).unwrap();
+    let (multiplexer, _outgoing) = Multiplexer::new();
+    let channel = multiplexer.open(0).unwrap();
     let mut received = Vec::new();
-    let transport = link.deliver(0, "last words".into()).map(Ok);
-    link.run(transport, channel.input.copy_to(&mut received).map(Result::unwrap), HOUR).await;
+    let transport = multiplexer.deliver(0, "last words".into()).map(Ok);
+    multiplexer.run(transport, channel.input.copy_to(&mut received).map(Result::unwrap), HOUR).await;
     assert_eq!(received, b"last words");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_client_that_does_not_read_holds_the_process_back() {
-    let (link, _outgoing) = Link::new();
-    let channel = link.open(1).unwrap();
+    let (multiplexer, _outgoing) = Multiplexer::new();
+    let channel = multiplexer.open(1).unwrap();
     let mut output = tokio::io::repeat(0).take(u64::MAX);
     assert!(timeout(HOUR, channel.output.copy_from(&mut output)).await.is_err());
-    assert_eq!(u64::MAX - output.limit(), ((OUTGOING_MESSAGES + 1) * PIECE_BYTES) as u64);
+    assert_eq!(u64::MAX - output.limit(), ((OUTGOING_MESSAGES + 1) * CHUNK_BYTES) as u64);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_process_that_does_not_read_holds_the_client_back_and_has_it_probed() {
-    let (link, mut outgoing) = Link::new();
-    let _channel = link.open(0).unwrap();
-    assert!(timeout(HOUR, link.deliver(0, Bytes::from(vec![0; 1 << 20]))).await.is_err());
+    let (multiplexer, mut outgoing) = Multiplexer::new();
+    let _channel = multiplexer.open(0).unwrap();
+    assert!(timeout(HOUR, multiplexer.deliver(0, Bytes::from(vec![0; 1 << 20]))).await.is_err());
     assert!(matches!(outgoing.try_recv(), Ok(Outgoing::Ping(_))));
 }
 
 #[tokio::test]
 async fn channels_are_limited_and_a_closed_one_makes_room() {
-    let (link, _outgoing) = Link::new();
-    let mut open: Vec<_> = (0..).map_while(|id| link.open(id)).collect();
+    let (multiplexer, _outgoing) = Multiplexer::new();
+    let mut open: Vec<_> = (0..).map_while(|id| multiplexer.open(id)).collect();
     assert_eq!(open.len(), limits::STREAMS);
     open.pop();
-    assert!(link.open(0).is_none(), "the id is taken");
-    assert!(link.open(u32::MAX).is_some());
+    assert!(multiplexer.open(0).is_none(), "the id is taken");
+    assert!(multiplexer.open(u32::MAX).is_some());
 }
 
 #[tokio::test]
 async fn spdy_echoes_the_clients_pings_alone_and_ends_at_nonsense() {
-    let (link, outgoing) = Link::new();
+    let (multiplexer, outgoing) = Multiplexer::new();
     let (mut client, server) = tokio::io::duplex(64);
     let talk = async {
         let (mut pings, mut echo) = (BytesMut::new(), [0; 12]);
@@ -84,7 +84,7 @@ async fn spdy_echoes_the_clients_pings_alone_and_ends_at_nonsense() {
         assert_eq!(echo, pings[12..]);
         client.write_all(&[0xff; 8]).await.unwrap();
     };
-    let (outcome, ()) = tokio::join!(over_spdy::carry(server, &link, outgoing, mpsc::channel(1).0), talk);
+    let (outcome, ()) = tokio::join!(over_spdy::run(server, &multiplexer, outgoing, mpsc::channel(1).0), talk);
     assert_eq!(outcome.unwrap_err().to_string(), "SPDY version 32767 is not supported");
 }
 

@@ -12,12 +12,12 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
 
-use super::link::{Channel, Link, PIECE_BYTES};
-use super::over_spdy::{self, Offer};
+use super::multiplexer::{CHUNK_BYTES, Channel, Multiplexer};
+use super::over_spdy::{self, OpenedStream};
 use super::over_websocket::{self, Encoding};
+use crate::error::HttpError;
 use crate::limits;
 use crate::node::OpenStream;
-use crate::refusal::Refusal;
 use crate::routes::Api;
 use crate::server::Peer;
 
@@ -34,7 +34,7 @@ pub(super) struct Protocols {
 /// How a session gets its channels.
 pub(super) enum Channels {
     /// SPDY: the client opens each one, and says in headers what it is for.
-    Offered(mpsc::Receiver<Offer>),
+    Opened(mpsc::Receiver<OpenedStream>),
     /// WebSocket: all exist from the start, and a channel's number says what it is for.
     Numbered(Vec<Channel>),
 }
@@ -53,11 +53,11 @@ enum Transport {
 }
 
 impl Upgrade {
-    pub(super) async fn negotiate(mut request: Parts, protocols: &Protocols) -> Result<Self, Refusal> {
+    pub(super) async fn negotiate(mut request: Parts, protocols: &Protocols) -> Result<Self, HttpError> {
         let peer = request.extensions.remove();
         if lists(&request, &UPGRADE, "websocket") {
             let upgrade = WebSocketUpgrade::from_request_parts(&mut request, &()).await;
-            let mut upgrade = upgrade.map_err(|rejection| Refusal::new(rejection.status(), rejection.body_text()))?;
+            let mut upgrade = upgrade.map_err(|rejection| HttpError::new(rejection.status(), rejection.body_text()))?;
             let mut protocol = "";
             if items(&request, &SEC_WEBSOCKET_PROTOCOL).next().is_some() {
                 protocol = choose(&request, &SEC_WEBSOCKET_PROTOCOL, protocols.websocket)?;
@@ -67,7 +67,7 @@ impl Upgrade {
         }
         let asks_for_spdy = lists(&request, &UPGRADE, SPDY) && lists(&request, &CONNECTION, "upgrade");
         let Some(upgrade) = request.extensions.remove().filter(|_| asks_for_spdy) else {
-            return Err(Refusal::bad_request("Upgrade request required: use SPDY/3.1 or a WebSocket"));
+            return Err(HttpError::bad_request("Upgrade request required: use SPDY/3.1 or a WebSocket"));
         };
         let protocol = choose(&request, &STREAM_PROTOCOL, protocols.spdy)?;
         Ok(Self { protocol, transport: Transport::Spdy(upgrade), peer })
@@ -82,9 +82,9 @@ impl Upgrade {
         self,
         api: &Api,
         numbered: usize,
-        work: impl FnOnce(Arc<Link>, Channels) -> W + Send + 'static,
+        work: impl FnOnce(Arc<Multiplexer>, Channels) -> W + Send + 'static,
     ) -> Response {
-        let (link, outgoing) = Link::new();
+        let (multiplexer, outgoing) = Multiplexer::new();
         let idle = api.timeouts.idle;
         let held = (self.peer, OpenStream::on(&api.node));
         match self.transport {
@@ -92,9 +92,9 @@ impl Upgrade {
                 tokio::spawn(async move {
                     let _held = held;
                     let Ok(socket) = upgrade.await else { return };
-                    let (offer, offers) = mpsc::channel(1);
-                    let transport = over_spdy::carry(TokioIo::new(socket), &link, outgoing, offer);
-                    link.run(transport, work(Arc::clone(&link), Channels::Offered(offers)), idle).await;
+                    let (sender, opened) = mpsc::channel(1);
+                    let transport = over_spdy::run(TokioIo::new(socket), &multiplexer, outgoing, sender);
+                    multiplexer.run(transport, work(Arc::clone(&multiplexer), Channels::Opened(opened)), idle).await;
                 });
                 let headers = [(CONNECTION, "Upgrade"), (UPGRADE, SPDY), (STREAM_PROTOCOL, self.protocol)];
                 (StatusCode::SWITCHING_PROTOCOLS, headers).into_response()
@@ -102,14 +102,16 @@ impl Upgrade {
             Transport::WebSocket(upgrade) => {
                 let encoding = if self.protocol.contains("base64") { Encoding::Base64 } else { Encoding::Binary };
                 let upgrade = upgrade
-                    .read_buffer_size(PIECE_BYTES)
+                    .read_buffer_size(CHUNK_BYTES)
                     .max_frame_size(limits::WEBSOCKET_MESSAGE_BYTES)
                     .max_message_size(limits::WEBSOCKET_MESSAGE_BYTES);
                 upgrade.on_upgrade(async move |socket| {
                     let _held = held;
-                    let channels = (0..).take(numbered).filter_map(|id| link.open(id)).collect();
-                    let transport = over_websocket::carry(socket, encoding, &link, outgoing);
-                    link.run(transport, work(Arc::clone(&link), Channels::Numbered(channels)), idle).await;
+                    let channels = (0..).take(numbered).filter_map(|id| multiplexer.open(id)).collect();
+                    let transport = over_websocket::run(socket, encoding, &multiplexer, outgoing);
+                    multiplexer
+                        .run(transport, work(Arc::clone(&multiplexer), Channels::Numbered(channels)), idle)
+                        .await;
                 })
             }
         }
@@ -127,12 +129,12 @@ fn lists(request: &Parts, name: &HeaderName, item: &str) -> bool {
 }
 
 /// The first of the client's offers that is `supported`.
-fn choose(request: &Parts, name: &HeaderName, supported: &[&'static str]) -> Result<&'static str, Refusal> {
+fn choose(request: &Parts, name: &HeaderName, supported: &[&'static str]) -> Result<&'static str, HttpError> {
     let chosen = items(request, name).find_map(|offer| supported.iter().find(|protocol| **protocol == offer));
     chosen.copied().ok_or_else(|| {
         let offers: Vec<_> = items(request, name).collect();
         let text = format!("unable to negotiate protocol: client supports {offers:?}, server accepts {supported:?}");
-        let refusal = Refusal::new(StatusCode::FORBIDDEN, text);
-        supported.iter().fold(refusal, |refusal, protocol| refusal.with_header(ACCEPTED_PROTOCOLS, protocol))
+        let error = HttpError::new(StatusCode::FORBIDDEN, text);
+        supported.iter().fold(error, |error, protocol| error.with_header(ACCEPTED_PROTOCOLS, protocol))
     })
 }

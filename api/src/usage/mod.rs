@@ -1,6 +1,6 @@
 //! CPU and memory, in the forms that monitoring reads.
 
-mod series;
+mod prometheus;
 mod summary;
 
 use std::collections::HashMap;
@@ -13,24 +13,24 @@ use http::header::CONTENT_TYPE;
 use outrigger_contract::k8s::Pod;
 use outrigger_contract::{AttemptId, PodUid, Timestamp, Usage, UsageReport};
 
-pub(crate) use self::summary::Meter;
-use crate::refusal::Refusal;
+pub(crate) use self::summary::CpuRates;
+use crate::error::HttpError;
 use crate::routes::{Api, PROMETHEUS_TEXT, Shared};
 use crate::target;
 
-pub(crate) async fn summary(State(api): Shared) -> Result<Response, Refusal> {
-    render(api, |api, reading| Json(api.meter.summarize(api.node.name(), reading)).into_response()).await
+pub(crate) async fn summary(State(api): Shared) -> Result<Response, HttpError> {
+    render(api, |api, reading| Json(api.cpu_rates.summarize(api.node.name(), reading)).into_response()).await
 }
 
-pub(crate) async fn resource_series(State(api): Shared) -> Result<Response, Refusal> {
-    render(api, |_, reading| ([(CONTENT_TYPE, PROMETHEUS_TEXT)], series::resource(reading)).into_response()).await
+pub(crate) async fn resource_metrics(State(api): Shared) -> Result<Response, HttpError> {
+    render(api, |_, reading| ([(CONTENT_TYPE, PROMETHEUS_TEXT)], prometheus::resource(reading)).into_response()).await
 }
 
-pub(crate) async fn cadvisor_series(State(api): Shared) -> Result<Response, Refusal> {
-    render(api, |_, reading| ([(CONTENT_TYPE, PROMETHEUS_TEXT)], series::cadvisor(reading)).into_response()).await
+pub(crate) async fn cadvisor_metrics(State(api): Shared) -> Result<Response, HttpError> {
+    render(api, |_, reading| ([(CONTENT_TYPE, PROMETHEUS_TEXT)], prometheus::cadvisor(reading)).into_response()).await
 }
 
-async fn render(api: Arc<Api>, form: fn(&Api, &Reading) -> Response) -> Result<Response, Refusal> {
+async fn render(api: Arc<Api>, form: fn(&Api, &Reading) -> Response) -> Result<Response, HttpError> {
     let report = api.node.access().usage().await?;
     let time = Timestamp::now();
     Ok(api.render_pods(move |api, pods| form(api, &Reading::new(time, report, &pods))).await)
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn series_are_what_metrics_server_reads() {
-        let text = series::resource(&reading(&[pod()], 20, 0, 3));
+        let text = prometheus::resource(&reading(&[pod()], 20, 0, 3));
         for line in [
             "node_cpu_usage_seconds_total 3 20000",
             "node_memory_working_set_bytes 4096 20000",
@@ -136,9 +136,9 @@ mod tests {
 
     #[test]
     fn the_rate_is_since_the_last_reading_or_else_the_start() {
-        let (meter, pods) = (Meter::new(), [pod()]);
+        let (cpu_rates, pods) = (CpuRates::new(), [pod()]);
         let cores = |second, cpu_seconds| {
-            let summary = json!(meter.summarize("node", &reading(&pods, second, 0, cpu_seconds)));
+            let summary = json!(cpu_rates.summarize("node", &reading(&pods, second, 0, cpu_seconds)));
             summary["pods"][0]["containers"][0]["cpu"]["usageNanoCores"].clone()
         };
         assert_eq!(cores(20, 1), 100_000_000);

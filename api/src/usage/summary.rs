@@ -14,7 +14,7 @@ use super::Reading;
 const SHORTEST_WINDOW: SignedDuration = SignedDuration::from_secs(1);
 
 /// Remembers the last reading, since a summary holds rates and backends give totals.
-pub(crate) struct Meter {
+pub(crate) struct CpuRates {
     start_time: Timestamp,
     /// By container, and `None` for the node.
     samples: Mutex<HashMap<Option<(PodUid, AttemptId)>, Sample>>,
@@ -41,7 +41,7 @@ impl Sample {
     }
 }
 
-impl Meter {
+impl CpuRates {
     pub(crate) fn new() -> Self {
         Self { start_time: Timestamp::now(), samples: Mutex::default() }
     }

@@ -1,7 +1,11 @@
 //! Measures nodes from outside, through the API server and `/proc`. See `docs/benchmark.md`.
 
+#![expect(clippy::disallowed_methods, reason = "it reads `/proc` and its own small files, between measurements")]
+
 mod api;
+mod api_server_limit;
 mod chart;
+mod cluster;
 mod figures;
 mod heartbeats;
 mod machine;
@@ -9,11 +13,9 @@ mod measure;
 mod options;
 mod pods;
 mod processes;
-mod rig;
-mod sink;
+mod span_counter;
 mod suites;
 mod table;
-mod yardstick;
 
 use std::io::Write;
 
@@ -49,9 +51,9 @@ async fn unless_stopped<T>(stop: &CancellationToken, work: impl Future<Output = 
 }
 
 /// The outcome of some work, given that of clearing up after it. Neither failure hides the other.
-fn after_clearing<T>(work: Result<T>, clearing: Result<()>) -> Result<T> {
-    match (work, clearing) {
+fn after_cleanup<T>(work: Result<T>, cleanup: Result<()>) -> Result<T> {
+    match (work, cleanup) {
         (Err(failure), Err(left)) => Err(anyhow::anyhow!("{failure:#}; and then {left:#}")),
-        (work, clearing) => clearing.and(work),
+        (work, cleanup) => cleanup.and(work),
     }
 }

@@ -16,7 +16,7 @@ const LOG_READS: usize = 5;
 const KUBELET_PERIOD: Duration = Duration::from_secs(1);
 
 /// A node, or the nodes of a fleet.
-pub(crate) struct Subject<'a> {
+pub(crate) struct Target<'a> {
     pub(crate) options: &'a Options,
     pub(crate) namespace: &'a Namespace,
     pub(crate) nodes: Vec<String>,
@@ -32,7 +32,7 @@ pub(crate) struct Burst {
     requests_before: Option<f64>,
 }
 
-impl Subject<'_> {
+impl Target<'_> {
     /// One run of everything, on a node that runs real containers.
     pub(crate) async fn everything(&self) -> Result<Run> {
         // This pod pulls the image.

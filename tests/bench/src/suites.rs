@@ -4,14 +4,14 @@ use anyhow::{Context, Result, ensure};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::Api;
+use crate::cluster::{self, Cluster, NodeKind};
 use crate::figures::{Figure, Run};
-use crate::measure::{LOG_LINE_BYTES, Subject};
+use crate::measure::{LOG_LINE_BYTES, Target};
 use crate::options::Suite;
 use crate::pods::Namespace;
-use crate::rig::{self, Kind, Rig};
-use crate::sink::Sink;
+use crate::span_counter::SpanCounter;
 use crate::table::{Column, Table};
-use crate::{Options, after_clearing, heartbeats, unless_stopped, yardstick};
+use crate::{Options, after_cleanup, api_server_limit, heartbeats, unless_stopped};
 
 /// Compares nodes of the user's cluster. They take turns, so that a busy spell does not fall on one alone.
 pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> Result<Table> {
@@ -23,15 +23,15 @@ pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> 
         for _ in 0..options.runs {
             for column in &mut columns {
                 let (nodes, processes) = (vec![column.name.clone()], options.processes_of(&column.name)?);
-                let subject = Subject { options, namespace: &namespace, nodes, image: &options.image, processes };
-                column.add(subject.everything().await.with_context(|| format!("node {}", column.name))?);
+                let target = Target { options, namespace: &namespace, nodes, image: &options.image, processes };
+                column.add(target.everything().await.with_context(|| format!("node {}", column.name))?);
             }
         }
         Ok(columns)
     };
     let columns = unless_stopped(stop, compare).await;
     eprintln!("Removing the benchmark's namespace...");
-    let columns = after_clearing(columns, namespace.remove().await)?;
+    let columns = after_cleanup(columns, namespace.remove().await)?;
     Ok(Table { title: options.nodes().join(" and "), sizes: sizes_of_everything(options), versions, columns })
 }
 
@@ -71,13 +71,13 @@ pub(crate) async fn own_nodes(
 }
 
 async fn local(options: &Options, stop: &CancellationToken) -> Result<Table> {
-    rig::with(options, stop, async |rig| {
+    cluster::with(options, stop, async |cluster| {
         let mut column = Column::new("local");
         for _ in 0..options.runs {
-            rig.start_node(Kind::Local).await?;
-            column.add(rig.subject()?.everything().await?);
+            cluster.start_node(NodeKind::Local).await?;
+            column.add(cluster.target()?.everything().await?);
         }
-        let (sizes, versions) = (sizes_of_everything(options), rig.versions().await?);
+        let (sizes, versions) = (sizes_of_everything(options), cluster.versions().await?);
         Ok(Table { title: "local".into(), sizes, versions, columns: vec![column] })
     })
     .await
@@ -103,22 +103,21 @@ async fn mock_and_tracing(
     variants.extend(tracing.then_some(Variant::Traced));
     let mut versions = String::new();
     for _ in 0..options.runs {
-        let run = async |rig: &mut Rig<'_>| {
+        let run = async |cluster: &mut Cluster<'_>| {
             for variant in &variants {
                 match variant {
-                    Variant::Plain => plain.add(mock_burst(rig, options, Kind::Mock).await?),
-                    Variant::Traced => traced.add(traced_burst(rig, options).await?),
-                    Variant::NoNode => {
-                        no_node.add(yardstick::burst(&rig.namespace, options.mock_pods, rig::IMAGE).await?)
-                    }
+                    Variant::Plain => plain.add(mock_burst(cluster, options, NodeKind::Mock).await?),
+                    Variant::Traced => traced.add(traced_burst(cluster, options).await?),
+                    Variant::NoNode => no_node
+                        .add(api_server_limit::burst(&cluster.namespace, options.mock_pods, cluster::IMAGE).await?),
                 }
             }
             if mock {
-                plain.add(relist(rig, options).await?);
+                plain.add(relist(cluster, options).await?);
             }
-            rig.versions().await
+            cluster.versions().await
         };
-        versions = rig::with(options, stop, run).await?;
+        versions = cluster::with(options, stop, run).await?;
         // Whichever goes first meets a cold API server.
         variants.rotate_left(1);
     }
@@ -131,36 +130,36 @@ async fn mock_and_tracing(
     Ok(tables.into_iter().flatten().collect())
 }
 
-async fn mock_burst(rig: &mut Rig<'_>, options: &Options, kind: Kind<'_>) -> Result<Run> {
-    rig.start_node(kind).await?;
-    let subject = rig.subject()?;
-    let mut burst = subject.burst(options.mock_pods).await?;
-    if matches!(kind, Kind::Mock) {
-        subject.hold(&mut burst).await?;
+async fn mock_burst(cluster: &mut Cluster<'_>, options: &Options, kind: NodeKind<'_>) -> Result<Run> {
+    cluster.start_node(kind).await?;
+    let target = cluster.target()?;
+    let mut burst = target.burst(options.mock_pods).await?;
+    if matches!(kind, NodeKind::Mock) {
+        target.hold(&mut burst).await?;
     }
-    let run = subject.end(burst).await?;
-    if let Kind::TracedMock(sink) = kind {
+    let run = target.end(burst).await?;
+    if let NodeKind::TracedMock(counter) = kind {
         let complaint = "the node has exported no span (unset OTEL_SDK_DISABLED and OTEL_TRACES_SAMPLER)";
-        rig.namespace.api.poll(complaint, async || Ok(sink.spans() > 0)).await?;
+        cluster.namespace.api.poll(complaint, async || Ok(counter.spans() > 0)).await?;
     }
-    rig.stop_node().await?;
+    cluster.stop_node().await?;
     Ok(run)
 }
 
-async fn traced_burst(rig: &mut Rig<'_>, options: &Options) -> Result<Run> {
-    let sink = Sink::start().await?;
-    let mut run = mock_burst(rig, options, Kind::TracedMock(&sink)).await?;
+async fn traced_burst(cluster: &mut Cluster<'_>, options: &Options) -> Result<Run> {
+    let counter = SpanCounter::start().await?;
+    let mut run = mock_burst(cluster, options, NodeKind::TracedMock(&counter)).await?;
 
-    run.insert(Figure::Spans, sink.spans() as f64 / f64::from(options.mock_pods));
+    run.insert(Figure::Spans, counter.spans() as f64 / f64::from(options.mock_pods));
     Ok(run)
 }
 
-async fn relist(rig: &mut Rig<'_>, options: &Options) -> Result<Run> {
-    rig.start_node(Kind::Mock).await?;
-    let subject = rig.subject()?;
-    let burst = subject.burst(options.mock_pods).await?;
-    rig.force_relist().await?;
-    Ok(subject.memory_after_outage(&burst).await?.map(|kib| (Figure::MemoryAfterRelist, kib)).into_iter().collect())
+async fn relist(cluster: &mut Cluster<'_>, options: &Options) -> Result<Run> {
+    cluster.start_node(NodeKind::Mock).await?;
+    let target = cluster.target()?;
+    let burst = target.burst(options.mock_pods).await?;
+    cluster.force_relist().await?;
+    Ok(target.memory_after_outage(&burst).await?.map(|kib| (Figure::MemoryAfterRelist, kib)).into_iter().collect())
 }
 
 /// Each size has a cluster of its own, which is thrown away with the pods in it.
@@ -168,23 +167,24 @@ async fn fleet(options: &Options, stop: &CancellationToken) -> Result<Table> {
     let (mut columns, mut versions) = (Vec::new(), String::new());
     for pods in [options.mock_pods, options.fleet_pods] {
         let mut column = Column::new(format!("{pods} pods"));
-        let run = async |rig: &mut Rig<'_>| {
-            rig.start_node(Kind::Fleet).await?;
-            let subject = rig.subject()?;
-            column.add(heartbeats::during(&rig.namespace.api, subject.nodes.len(), fleet_burst(&subject, pods)).await?);
-            rig.versions().await
+        let run = async |cluster: &mut Cluster<'_>| {
+            cluster.start_node(NodeKind::Fleet).await?;
+            let target = cluster.target()?;
+            column
+                .add(heartbeats::during(&cluster.namespace.api, target.nodes.len(), fleet_burst(&target, pods)).await?);
+            cluster.versions().await
         };
-        versions = rig::with(options, stop, run).await?;
+        versions = cluster::with(options, stop, run).await?;
         columns.insert(0, column);
     }
     let sizes = format!("{} mock nodes in one process. One run.", options.fleet_nodes);
     Ok(Table { title: "fleet".into(), sizes, versions, columns })
 }
 
-async fn fleet_burst(subject: &Subject<'_>, pods: u32) -> Result<Run> {
-    let mut burst = subject.burst(pods).await?;
-    subject.hold(&mut burst).await?;
-    if let Some(processes) = &subject.processes {
+async fn fleet_burst(target: &Target<'_>, pods: u32) -> Result<Run> {
+    let mut burst = target.burst(pods).await?;
+    target.hold(&mut burst).await?;
+    if let Some(processes) = &target.processes {
         let usage = processes.usage()?;
         burst.run.extend([(Figure::Memory, usage.memory_kib / 1024.0), (Figure::PeakMemory, usage.peak_kib / 1024.0)]);
     }

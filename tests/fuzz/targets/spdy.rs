@@ -2,12 +2,8 @@
 
 #![no_main]
 
-#[expect(dead_code, reason = "only the decoder is fuzzed")]
-#[path = "../../../api/src/spdy/mod.rs"]
-mod spdy;
-
 use bytes::BytesMut;
-use spdy::{Decoder, Error, Event, MAX_CONTROL_BYTES};
+use outrigger_api::fuzzing::{Decoder, Error, Event, MAX_CONTROL_BYTES};
 
 /// A SYN_STREAM whose header block names the dictionary, so that what follows it reaches the inflater.
 const OPENING: &[u8] = b"\x80\x03\0\x01\0\0\0\x1e\0\0\0\x01\0\0\0\0\0\0\

@@ -154,9 +154,11 @@ async fn a_kill_names_its_probe(c: &Case) -> Result<Value> {
 }
 
 async fn a_slow_probe_fails(c: &Case) -> Result<Value> {
-    let probe = quick(json!({"exec": {"command": ["sleep", "10"]}})).with(json!({"timeoutSeconds": 1}));
-    c.start("p", c.spec([probed(c.sh(IDLE), "readiness", probe)])).await?;
-    c.wait("p", |pod| pod.is_running("main")).await?;
+    let probe = quick(running("echo probed >> /tmp/probes; exec sleep 10")).with(json!({"timeoutSeconds": 1}));
+    c.start("p", c.spec([probed(c.sh("touch /tmp/probes; exec tail -f /tmp/probes"), "readiness", probe)])).await?;
+    // A pod that is never probed is not Ready either, so the probes must be seen to run, and to time out.
+    c.logged("p", "main", "probed\nprobed\n").await?;
+    event_message(c, "Unhealthy", "timed out").await?;
     Ok(json!(c.stays("p", seconds(13), |pod| !pod.is_ready()).await?.condition("Ready")))
 }
 

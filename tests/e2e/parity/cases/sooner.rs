@@ -75,6 +75,8 @@ async fn init_containers_follow_each_other_closely(c: &Case) -> Result<Value> {
     let starts = c.output("p", c.spec([c.sh("cat /v/t").mounting()]).after(steps).scratch()).await?;
     let starts = starts.iter().map(|line| line.parse()).collect::<Result<Vec<f64>, _>>()?;
     ensure!(starts.len() == STEPS, "not {STEPS} starts: {starts:?}");
-    ensure!(starts.windows(2).any(|pair| pair[1] - pair[0] < 0.6), "every step waited for a tick: {starts:?}");
+    // The median, since a busy machine may stall any few of them.
+    let short_gaps = starts.windows(2).filter(|pair| pair[1] - pair[0] < 0.6).count();
+    ensure!(short_gaps >= STEPS / 2, "only {short_gaps} of {} gaps were short: {starts:?}", STEPS - 1);
     Ok(Value::Null)
 }

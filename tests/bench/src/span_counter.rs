@@ -12,13 +12,13 @@ use prost::Message;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) struct Sink {
+pub(crate) struct SpanCounter {
     pub(crate) endpoint: String,
     spans: Arc<AtomicUsize>,
     _server: AbortOnDropHandle<std::io::Result<()>>,
 }
 
-impl Sink {
+impl SpanCounter {
     pub(crate) async fn start() -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let (endpoint, spans) = (format!("http://{}/v1/traces", listener.local_addr()?), Arc::<AtomicUsize>::default());

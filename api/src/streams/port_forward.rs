@@ -14,30 +14,30 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::command::{V4, V4_BASE64};
-use super::link::{Channel, Output};
-use super::over_spdy::Offer;
+use super::exec::{V4, V4_BASE64};
+use super::multiplexer::{Channel, Output};
+use super::over_spdy::OpenedStream;
 use super::upgrade::{Channels, Protocols, Upgrade};
+use crate::error::HttpError;
 use crate::limits;
-use crate::refusal::Refusal;
 use crate::routes::{Api, Shared};
 use crate::spdy::Headers;
 use crate::target::{Parameters, Target};
 
 const PROTOCOLS: Protocols = Protocols { spdy: &["portforward.k8s.io"], websocket: &[V4, V4_BASE64] };
 
-pub(crate) async fn forward(
+pub(crate) async fn port_forward(
     State(api): Shared,
     Path(target): Path<Target>,
     Query(parameters): Query<Parameters>,
     request: Parts,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let (uid, _) = target.require(&*api.node)?;
     let upgrade = Upgrade::negotiate(request, &PROTOCOLS).await?;
-    let ports = if upgrade.is_websocket() { ports(&parameters).map_err(Refusal::bad_request)? } else { Vec::new() };
+    let ports = if upgrade.is_websocket() { ports(&parameters).map_err(HttpError::bad_request)? } else { Vec::new() };
     let pod = Forwarder { api: Arc::clone(&api), uid };
     Ok(upgrade.start(&api, ports.len() * 2, async move |_, channels| match channels {
-        Channels::Offered(offers) => pod.serve_offers(offers).await,
+        Channels::Opened(opened) => pod.serve_stream_pairs(opened).await,
         Channels::Numbered(channels) => pod.serve_ports(ports, channels).await,
     }))
 }
@@ -55,15 +55,15 @@ fn port(text: &str) -> Result<u16, String> {
 }
 
 /// One stream of a pair, waiting for the other.
-struct Half {
+struct UnpairedStream {
     headers: Headers,
     channel: Channel,
     deadline: Instant,
 }
 
-impl Half {
-    fn is(&self, role: &str) -> bool {
-        self.headers.get("streamtype") == Some(role)
+impl UnpairedStream {
+    fn is(&self, stream_type: &str) -> bool {
+        self.headers.get("streamtype") == Some(stream_type)
     }
 
     fn belongs_with(&self, other: &Self) -> bool {
@@ -94,14 +94,14 @@ impl Forwarder {
     }
 
     /// SPDY: the client opens a pair of streams for each connection that it accepts.
-    async fn serve_offers(self, mut offers: mpsc::Receiver<Offer>) {
+    async fn serve_stream_pairs(self, mut opened: mpsc::Receiver<OpenedStream>) {
         // Oldest first. It rarely holds more than a few, and never more than the limit on streams.
-        let mut waiting: Vec<Half> = Vec::new();
+        let mut waiting: Vec<UnpairedStream> = Vec::new();
         let mut connections = JoinSet::new();
         loop {
             let oldest = waiting.first().map(|half| half.deadline);
             let (headers, channel) = tokio::select! {
-                offer = offers.recv() => match offer {
+                offer = opened.recv() => match offer {
                     Some(offer) => offer,
                     None => break,
                 },
@@ -115,7 +115,7 @@ impl Forwarder {
                     continue;
                 }
             };
-            let half = Half { headers, channel, deadline: Instant::now() + self.api.timeouts.creation };
+            let half = UnpairedStream { headers, channel, deadline: Instant::now() + self.api.timeouts.creation };
             let Some(place) = waiting.iter().position(|other| other.belongs_with(&half)) else {
                 waiting.push(half);
                 continue;
@@ -157,7 +157,7 @@ impl Forwarder {
         let to_pod = async {
             tokio::select! {
                 () = to_pod => {}
-                () = output.abandoned() => {}
+                () = output.was_reset() => {}
             }
         };
         match closing {

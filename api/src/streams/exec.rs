@@ -13,10 +13,10 @@ use serde_json::json;
 use tokio::time::timeout;
 use tracing::{Instrument, debug, info_span};
 
-use super::link::{Channel, Input, Link, Output};
+use super::multiplexer::{Channel, Input, Multiplexer, Output};
 use super::upgrade::{Channels, Protocols, Upgrade};
+use crate::error::HttpError;
 use crate::limits;
-use crate::refusal::Refusal;
 use crate::routes::{Api, Shared};
 use crate::target::{self, Parameters, Target};
 
@@ -30,7 +30,7 @@ const PROTOCOLS: Protocols =
     Protocols { spdy: &[V5, V4, V3, V2, V1], websocket: &[V5, V4, V4_BASE64, V1, "base64.channel.k8s.io"] };
 
 /// SPDY's names for the channels, in the order of their WebSocket numbers.
-const ROLES: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
+const STREAM_TYPES: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
 /// How long a start waits for the terminal's size, so that the process can have it from its first moments.
 const FIRST_SIZE_TIME: Duration = Duration::from_millis(100);
 
@@ -39,12 +39,12 @@ pub(crate) async fn exec(
     Path(target): Path<Target>,
     Query(parameters): Query<Parameters>,
     request: Parts,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let command: Vec<_> = parameters.all("command").map(String::from).collect();
     if command.is_empty() {
-        return Err(Refusal::bad_request("you must specify a command"));
+        return Err(HttpError::bad_request("you must specify a command"));
     }
-    begin(api, target, &parameters, request, Some(command)).await
+    start_session(api, target, &parameters, request, Some(command)).await
 }
 
 pub(crate) async fn attach(
@@ -52,21 +52,21 @@ pub(crate) async fn attach(
     Path(target): Path<Target>,
     Query(parameters): Query<Parameters>,
     request: Parts,
-) -> Result<Response, Refusal> {
-    begin(api, target, &parameters, request, None).await
+) -> Result<Response, HttpError> {
+    start_session(api, target, &parameters, request, None).await
 }
 
-async fn begin(
+async fn start_session(
     api: Arc<Api>,
     target: Target,
     parameters: &Parameters,
     request: Parts,
     command: Option<Vec<String>>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let [stdin, stdout, stderr, tty] = ["input", "output", "error", "tty"].map(|it| parameters.first(it) == Some("1"));
     let asked = Streams { stdin, stdout, stderr: stderr && !tty, tty };
     if !(asked.stdin || asked.stdout || asked.stderr) {
-        return Err(Refusal::bad_request("you must specify at least 1 of stdin, stdout, stderr"));
+        return Err(HttpError::bad_request("you must specify at least 1 of stdin, stdout, stderr"));
     }
     let (uid, pod) = target.require(&*api.node)?;
     let attempt = target.running_attempt(&pod)?;
@@ -92,7 +92,8 @@ async fn begin(
         ends_with_input,
         protocol: upgrade.protocol,
     };
-    Ok(upgrade.start(&api, ROLES.len(), |link, channels| session.run(link, channels).instrument(span)))
+    Ok(upgrade
+        .start(&api, STREAM_TYPES.len(), |multiplexer, channels| session.run(multiplexer, channels).instrument(span)))
 }
 
 struct Session {
@@ -111,11 +112,11 @@ struct Session {
 }
 
 impl Session {
-    async fn run(self, link: Arc<Link>, channels: Channels) {
-        let channels = timeout(self.api.timeouts.creation, self.gather(channels)).await;
+    async fn run(self, multiplexer: Arc<Multiplexer>, channels: Channels) {
+        let channels = timeout(self.api.timeouts.creation, self.accept_channels(channels)).await;
         let Ok(Some([stdin, stdout, stderr, Some(status), resize])) = channels else {
             debug!("a client has not opened the streams that it asked for");
-            return link.hang_up();
+            return multiplexer.close();
         };
         let [(stdin, stdin_out), (resize, resize_out)] =
             [stdin, resize].map(|channel| channel.map(|Channel { input, output }| (input, output)).unzip());
@@ -125,38 +126,39 @@ impl Session {
 
         let outcome = tokio::select! {
             outcome = self.relay(stdin, stdout.as_ref(), stderr.as_ref(), resize) => outcome,
-            () = status.abandoned() => return,
+            () = status.was_reset() => return,
         };
         // kubectl takes any other outcome of an attach for a failure to attach, and prints the log again.
         let outcome = outcome.map(|code| if self.command.is_some() { code } else { 0 });
-        if let Some(verdict) = verdict(self.protocol, outcome) {
-            status.send(verdict).await;
+        if let Some(exit_status) = exit_status(self.protocol, outcome) {
+            status.send(exit_status).await;
         }
         for output in [stdout, stderr, stdin_out, resize_out, Some(status)].into_iter().flatten() {
             output.end().await;
         }
     }
 
-    /// The channels that were asked for, in the order of [`ROLES`].
-    async fn gather(&self, channels: Channels) -> Option<[Option<Channel>; 5]> {
+    /// The channels that were asked for, in the order of [`STREAM_TYPES`].
+    async fn accept_channels(&self, channels: Channels) -> Option<[Option<Channel>; 5]> {
         let Streams { stdin, stdout, stderr, tty } = self.asked;
         let mut wanted = [stdin, stdout, stderr, true, tty];
-        let mut found = [const { None }; ROLES.len()];
+        let mut found = [const { None }; STREAM_TYPES.len()];
         match channels {
             Channels::Numbered(channels) => {
                 for ((place, wanted), channel) in found.iter_mut().zip(wanted).zip(channels) {
                     *place = wanted.then_some(channel);
                 }
-                // An empty first message tells the client that the connection stands.
+                // An empty first message tells the client that the connection is ready.
                 found[1..].iter().flatten().next()?.output.send("").await;
             }
-            Channels::Offered(mut offers) => {
+            Channels::Opened(mut opened) => {
                 wanted[4] &= !matches!(self.protocol, V1 | V2);
                 while wanted.contains(&true) {
-                    let (headers, channel) = offers.recv().await?;
-                    let role = ROLES.iter().position(|role| headers.get("streamtype") == Some(role));
-                    if let Some(role) = role.filter(|role| wanted[*role]) {
-                        (wanted[role], found[role]) = (false, Some(channel));
+                    let (headers, channel) = opened.recv().await?;
+                    let stream_type =
+                        STREAM_TYPES.iter().position(|stream_type| headers.get("streamtype") == Some(stream_type));
+                    if let Some(stream_type) = stream_type.filter(|stream_type| wanted[*stream_type]) {
+                        (wanted[stream_type], found[stream_type]) = (false, Some(channel));
                     }
                 }
             }
@@ -172,7 +174,7 @@ impl Session {
         stderr: Option<&Output>,
         resize: Option<Input>,
     ) -> Result<i32> {
-        let mut sizes = Sizes { input: resize, text: Vec::new() };
+        let mut sizes = TerminalSizes { input: resize, text: Vec::new() };
         let first_size = timeout(FIRST_SIZE_TIME, sizes.next()).await.ok().flatten();
         let access = self.api.node.access();
         let Process { stdin: writer, stdout: out, stderr: err, resize, exit, .. } = match &self.command {
@@ -214,7 +216,7 @@ async fn send_output(reader: Option<Reader>, output: Option<&Output>) {
 }
 
 /// What the status channel says: a `Status` from version 4 on, and before that the text of a failure.
-fn verdict(protocol: &str, outcome: Result<i32>) -> Option<String> {
+fn exit_status(protocol: &str, outcome: Result<i32>) -> Option<String> {
     let status = match outcome {
         Ok(0) => json!({"metadata": {}, "status": "Success"}),
         Ok(code) => {
@@ -244,12 +246,12 @@ fn verdict(protocol: &str, outcome: Result<i32>) -> Option<String> {
 }
 
 /// The terminal sizes on a resize channel: JSON objects one after another, cut anywhere.
-struct Sizes {
+struct TerminalSizes {
     input: Option<Input>,
     text: Vec<u8>,
 }
 
-impl Sizes {
+impl TerminalSizes {
     /// Safe to cancel. Nonsense ends the sizes, and nothing else.
     async fn next(&mut self) -> Option<TerminalSize> {
         #[derive(Deserialize)]
@@ -282,12 +284,12 @@ mod tests {
 
     #[tokio::test]
     async fn sizes_may_be_cut_anywhere_and_spelt_either_way() {
-        let (link, _outgoing) = Link::new();
-        let Channel { input, output: _output } = link.open(4).unwrap();
+        let (multiplexer, _outgoing) = Multiplexer::new();
+        let Channel { input, output: _output } = multiplexer.open(4).unwrap();
         for piece in [r#"{"Width":80,"Hei"#, "ght\":24}\n{\"width\":1,\"height\":2}", "nonsense"] {
-            link.deliver(4, piece.into()).await;
+            multiplexer.deliver(4, piece.into()).await;
         }
-        let mut sizes = Sizes { input: Some(input), text: Vec::new() };
+        let mut sizes = TerminalSizes { input: Some(input), text: Vec::new() };
         assert_eq!(sizes.next().await, Some(TerminalSize { width: 80, height: 24 }));
         assert_eq!(sizes.next().await, Some(TerminalSize { width: 1, height: 2 }));
         assert_eq!(sizes.next().await, None);
@@ -295,7 +297,7 @@ mod tests {
 
     #[test]
     fn old_protocols_hear_only_of_failure() {
-        assert_eq!(verdict(V3, Ok(0)), None);
-        assert_eq!(verdict(V3, Ok(3)).unwrap(), "command terminated with non-zero exit code: 3");
+        assert_eq!(exit_status(V3, Ok(0)), None);
+        assert_eq!(exit_status(V3, Ok(3)).unwrap(), "command terminated with non-zero exit code: 3");
     }
 }

@@ -8,7 +8,7 @@ use super::{ContainerReading, PodReading, Reading};
 
 /// `/metrics/resource`.
 pub(super) fn resource(reading: &Reading) -> String {
-    let mut page = Page::new(reading);
+    let mut page = Exposition::new(reading);
     page.containers(reading, |pod, container| {
         labels(&[("container", &container.attempt.container), ("namespace", pod.namespace), ("pod", pod.name)])
     });
@@ -20,7 +20,7 @@ pub(super) fn resource(reading: &Reading) -> String {
 
 /// `/metrics/cadvisor`: the same figures, with the image label that the usual dashboards filter on.
 pub(super) fn cadvisor(reading: &Reading) -> String {
-    let mut page = Page::new(reading);
+    let mut page = Exposition::new(reading);
     page.containers(reading, |pod, container| {
         let name = &*container.attempt.container;
         labels(&[("container", name), ("image", container.image), ("namespace", pod.namespace), ("pod", pod.name)])
@@ -34,12 +34,12 @@ fn labels(pairs: &[(&str, &str)]) -> String {
     format!("{{{}}}", pairs.join(","))
 }
 
-struct Page {
+struct Exposition {
     text: String,
     millisecond: i64,
 }
 
-impl Page {
+impl Exposition {
     fn new(reading: &Reading) -> Self {
         Self { text: String::new(), millisecond: reading.time.as_millisecond() }
     }

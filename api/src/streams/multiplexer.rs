@@ -17,10 +17,10 @@ use tracing::debug;
 
 use crate::limits;
 
-/// The most that one piece of data holds, in either direction.
-pub(super) const PIECE_BYTES: usize = 32 << 10;
-/// Pieces that wait for one channel's reader.
-const INPUT_PIECES: usize = 4;
+/// The most that one chunk of data holds, in either direction.
+pub(super) const CHUNK_BYTES: usize = 32 << 10;
+/// Chunks that wait for one channel's reader.
+const INPUT_CHUNKS: usize = 4;
 /// Messages that wait for the socket.
 pub(super) const OUTGOING_MESSAGES: usize = 8;
 /// How long input that arrived before the client left may take to reach the pod.
@@ -29,7 +29,7 @@ const LAST_INPUT_TIME: Duration = Duration::from_secs(1);
 /// learn that the client is gone.
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
 
-/// What a transport is to send. One that has no word for a message skips it.
+/// What a transport is to send. A transport skips the messages that its protocol lacks.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Outgoing {
     Accept(u32),
@@ -37,28 +37,28 @@ pub(super) enum Outgoing {
     Data(u32, Bytes),
     End(u32),
     Ping(u32),
-    /// All has been said.
+    /// The server has nothing more to send.
     Close,
 }
 
-pub(super) struct Link {
+pub(super) struct Multiplexer {
     outgoing: mpsc::Sender<Outgoing>,
     channels: Mutex<HashMap<u32, Entry>>,
     last_active: Mutex<Instant>,
-    over: CancellationToken,
+    closed: CancellationToken,
 }
 
 struct Entry {
     /// Gone once the client has ended its half.
     input: Option<mpsc::Sender<Bytes>>,
-    abandoned: CancellationToken,
+    was_reset: CancellationToken,
 }
 
-impl Link {
+impl Multiplexer {
     pub(super) fn new() -> (Arc<Self>, mpsc::Receiver<Outgoing>) {
         let (outgoing, queue) = mpsc::channel(OUTGOING_MESSAGES);
         let last_active = Mutex::new(Instant::now());
-        (Arc::new(Self { outgoing, channels: Mutex::default(), last_active, over: CancellationToken::new() }), queue)
+        (Arc::new(Self { outgoing, channels: Mutex::default(), last_active, closed: CancellationToken::new() }), queue)
     }
 
     /// Runs `work` until the client leaves or falls silent.
@@ -72,27 +72,27 @@ impl Link {
         idle: Duration,
     ) {
         let mut work = pin!(maybe_done(work));
-        let say_goodbye = async {
+        let close_after_work = async {
             work.as_mut().await;
             self.send(Outgoing::Close).await;
-            self.over.cancelled().await;
+            self.closed.cancelled().await;
         };
         tokio::select! {
             outcome = transport => outcome.unwrap_or_else(|error| debug!(%error, "a stream has broken")),
-            () = self.silent_for(idle) => debug!("a stream is closed for being idle"),
-            () = say_goodbye => {}
+            () = self.idle_for(idle) => debug!("a stream is closed for being idle"),
+            () = close_after_work => {}
         }
-        self.hang_up();
+        self.close();
         let _ = timeout(LAST_INPUT_TIME, work).await;
     }
 
     /// Ends the connection without waiting for the client.
-    pub(super) fn hang_up(&self) {
-        self.over.cancel();
+    pub(super) fn close(&self) {
+        self.closed.cancel();
         self.channels.lock().clear();
     }
 
-    async fn silent_for(&self, idle: Duration) {
+    async fn idle_for(&self, idle: Duration) {
         loop {
             let deadline = *self.last_active.lock() + idle;
             if deadline <= Instant::now() {
@@ -112,10 +112,10 @@ impl Link {
         if channels.len() >= limits::STREAMS || channels.contains_key(&id) {
             return None;
         }
-        let (sender, receiver) = mpsc::channel(INPUT_PIECES);
-        let abandoned = self.over.child_token();
-        channels.insert(id, Entry { input: Some(sender), abandoned: abandoned.clone() });
-        Some(Channel { input: Input(receiver), output: Output { id, link: Arc::clone(self), abandoned } })
+        let (sender, receiver) = mpsc::channel(INPUT_CHUNKS);
+        let was_reset = self.closed.child_token();
+        channels.insert(id, Entry { input: Some(sender), was_reset: was_reset.clone() });
+        Some(Channel { input: Input(receiver), output: Output { id, multiplexer: Arc::clone(self), was_reset } })
     }
 
     /// Waits until the channel's reader has room for `data`. Data that nobody will read is dropped.
@@ -123,7 +123,7 @@ impl Link {
         let Some(input) = self.channels.lock().get(&id).and_then(|entry| entry.input.clone()) else { return };
         while !data.is_empty() {
             match timeout(PROBE_PERIOD, input.reserve()).await {
-                Ok(Ok(room)) => room.send(data.split_to(data.len().min(PIECE_BYTES))),
+                Ok(Ok(room)) => room.send(data.split_to(data.len().min(CHUNK_BYTES))),
                 Ok(Err(_)) => return,
                 // The client's leaving is queued behind its data, so only a failed write can reveal it.
                 Err(_) => self.ping(2),
@@ -137,10 +137,10 @@ impl Link {
         }
     }
 
-    pub(super) fn abandon(&self, id: u32) {
+    pub(super) fn reset(&self, id: u32) {
         if let Some(entry) = self.channels.lock().get_mut(&id) {
             entry.input = None;
-            entry.abandoned.cancel();
+            entry.was_reset.cancel();
         }
     }
 
@@ -179,43 +179,43 @@ impl Input {
     }
 }
 
-/// The way to the client on a channel. The channel counts as open while this lives.
+/// What the server sends on a channel. The channel counts as open while this lives.
 pub(super) struct Output {
     id: u32,
-    link: Arc<Link>,
-    abandoned: CancellationToken,
+    multiplexer: Arc<Multiplexer>,
+    was_reset: CancellationToken,
 }
 
 impl Output {
     /// Whether the client still listens.
     pub(super) async fn send(&self, data: impl Into<Bytes>) -> bool {
-        self.link.note_activity();
-        !self.abandoned.is_cancelled() && self.link.send(Outgoing::Data(self.id, data.into())).await
+        self.multiplexer.note_activity();
+        !self.was_reset.is_cancelled() && self.multiplexer.send(Outgoing::Data(self.id, data.into())).await
     }
 
     /// Copies until `reader` ends or fails, or the client stops listening.
     pub(super) async fn copy_from(&self, mut reader: impl AsyncRead + Unpin) {
-        let mut buffer = vec![0; PIECE_BYTES];
-        while let Some(Ok(length @ 1..)) = self.abandoned.run_until_cancelled(reader.read(&mut buffer)).await
+        let mut buffer = vec![0; CHUNK_BYTES];
+        while let Some(Ok(length @ 1..)) = self.was_reset.run_until_cancelled(reader.read(&mut buffer)).await
             && self.send(Bytes::copy_from_slice(&buffer[..length])).await
         {}
     }
 
     pub(super) async fn end(&self) {
-        if !self.abandoned.is_cancelled() {
-            self.link.send(Outgoing::End(self.id)).await;
+        if !self.was_reset.is_cancelled() {
+            self.multiplexer.send(Outgoing::End(self.id)).await;
         }
     }
 
-    /// Resolves when the client has given the channel up, and its last input has had time to reach the pod.
-    pub(super) async fn abandoned(&self) {
-        self.abandoned.cancelled().await;
+    /// Resolves when the client has reset the channel, and its last input has had time to reach the pod.
+    pub(super) async fn was_reset(&self) {
+        self.was_reset.cancelled().await;
         sleep(LAST_INPUT_TIME).await;
     }
 }
 
 impl Drop for Output {
     fn drop(&mut self) {
-        self.link.channels.lock().remove(&self.id);
+        self.multiplexer.channels.lock().remove(&self.id);
     }
 }

@@ -14,25 +14,25 @@ use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
 use crate::api::Api;
-use crate::measure::Subject;
+use crate::measure::Target;
 use crate::pods::Namespace;
 use crate::processes::Processes;
-use crate::sink::Sink;
-use crate::{Options, after_clearing, unless_stopped};
+use crate::span_counter::SpanCounter;
+use crate::{Options, after_cleanup, unless_stopped};
 
 /// The machine's own programs, so that no registry is needed.
 pub(crate) const IMAGE: &str = "host";
 const AUDIT_LOG: &str = "lists.log";
 
 #[derive(Clone, Copy)]
-pub(crate) enum Kind<'a> {
+pub(crate) enum NodeKind<'a> {
     Local,
     Mock,
-    TracedMock(&'a Sink),
+    TracedMock(&'a SpanCounter),
     Fleet,
 }
 
-pub(crate) struct Rig<'a> {
+pub(crate) struct Cluster<'a> {
     options: &'a Options,
     folder: &'a Path,
     /// A copy of the program, so that its path tells this node's processes from any other's, and they share no pages.
@@ -55,18 +55,18 @@ struct Node {
 pub(crate) async fn with<T>(
     options: &Options,
     stop: &CancellationToken,
-    work: impl AsyncFnOnce(&mut Rig<'_>) -> Result<T>,
+    work: impl AsyncFnOnce(&mut Cluster<'_>) -> Result<T>,
 ) -> Result<T> {
     let folder =
         tempfile::Builder::new().prefix("outrigger-bench-").permissions(Permissions::from_mode(0o700)).tempdir();
     let folder = folder.context("cannot create a temporary folder; set TMPDIR")?;
-    let mut rig = unless_stopped(stop, Rig::start(options, folder.path())).await?;
-    let outcome = unless_stopped(stop, work(&mut rig)).await.map_err(|error| rig.blame(error));
-    let cleared = rig.clear(outcome.is_err()).await;
-    after_clearing(outcome, cleared.and(folder.close().context("cannot remove the cluster's folder")))
+    let mut cluster = unless_stopped(stop, Cluster::start(options, folder.path())).await?;
+    let outcome = unless_stopped(stop, work(&mut cluster)).await.map_err(|error| cluster.with_program_failure(error));
+    let cleared = cluster.clear(outcome.is_err()).await;
+    after_cleanup(outcome, cleared.and(folder.close().context("cannot remove the cluster's folder")))
 }
 
-impl<'a> Rig<'a> {
+impl<'a> Cluster<'a> {
     async fn start(options: &'a Options, folder: &'a Path) -> Result<Self> {
         let (original, binary) = (options.binary()?, folder.canonicalize()?.join("outrigger"));
         // By another process: a file that this one has had open for writing may be busy in a child that is starting.
@@ -102,13 +102,13 @@ impl<'a> Rig<'a> {
     }
 
     /// Starts a fresh process in place of the last one, and waits until its first node is Ready.
-    pub(crate) async fn start_node(&mut self, kind: Kind<'_>) -> Result<()> {
+    pub(crate) async fn start_node(&mut self, kind: NodeKind<'_>) -> Result<()> {
         self.stop_node().await?;
         self.started += 1;
         let (options, name) = (self.options, format!("node{}", self.started));
         let (provider, settings) = match kind {
             // A network of the pod's own that needs no root and changes nothing on the machine.
-            Kind::Local => {
+            NodeKind::Local => {
                 let pods = options.pods + 1;
                 ("local", json!({"network": "none", "allowHostNetwork": true, "allowHostImage": true, "maxPods": pods}))
             }
@@ -118,7 +118,7 @@ impl<'a> Rig<'a> {
         fs::write(&settings_file, settings.to_string())?;
         let issuer = &self.plane.issuer;
         let (user, group, names) = match kind {
-            Kind::Fleet => (
+            NodeKind::Fleet => (
                 name.clone(),
                 "system:masters",
                 (0..options.fleet_nodes).map(|index| format!("{name}-{index}")).collect(),
@@ -135,12 +135,12 @@ impl<'a> Rig<'a> {
             .flag("client-ca-file", &issuer.authority.pair.certificate)
             .flag("port", port.to_string())
             .args(["--node-ip=127.0.0.1", "--address=127.0.0.1"])
-            .args(matches!(kind, Kind::Fleet).then(|| format!("--nodes={}", options.fleet_nodes)));
+            .args(matches!(kind, NodeKind::Fleet).then(|| format!("--nodes={}", options.fleet_nodes)));
         let variables = match kind {
-            Kind::TracedMock(sink) => vec![
+            NodeKind::TracedMock(counter) => vec![
                 ("OTEL_TRACES_EXPORTER", "otlp"),
                 ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/protobuf"),
-                ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &sink.endpoint),
+                ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &counter.endpoint),
             ],
             _ => vec![("OTEL_TRACES_EXPORTER", "none")],
         };
@@ -148,7 +148,7 @@ impl<'a> Rig<'a> {
         let direct =
             ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"].map(|name| (name, ""));
         launch.env = variables.into_iter().chain(direct).map(|(name, value)| (name.into(), value.into())).collect();
-        let (program, has_real_pods) = (launch.start().await?, matches!(kind, Kind::Local));
+        let (program, has_real_pods) = (launch.start().await?, matches!(kind, NodeKind::Local));
         let node = self.node.insert(Node { program, names, has_real_pods });
         ControlPlane::node_ready(&self.plane.client, &node.names[0], &node.program).await
     }
@@ -165,10 +165,10 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
-    pub(crate) fn subject(&self) -> Result<Subject<'_>> {
+    pub(crate) fn target(&self) -> Result<Target<'_>> {
         let processes = Some(Processes::of(vec![self.binary.to_string_lossy().into_owned()]));
         let nodes = self.node()?.names.clone();
-        Ok(Subject { options: self.options, namespace: &self.namespace, nodes, image: IMAGE, processes })
+        Ok(Target { options: self.options, namespace: &self.namespace, nodes, image: IMAGE, processes })
     }
 
     /// Makes the node list its pods again, as it must when it has missed a write and the API server has restarted.
@@ -194,7 +194,7 @@ impl<'a> Rig<'a> {
     }
 
     /// Adds the last words of a program that has ended.
-    fn blame(&self, error: anyhow::Error) -> anyhow::Error {
+    fn with_program_failure(&self, error: anyhow::Error) -> anyhow::Error {
         match self.programs().try_for_each(Program::ensure_running) {
             Ok(()) => error,
             Err(death) => death.context(format!("{error:#}")),

@@ -1,4 +1,4 @@
-//! Who is calling, and whether they may.
+//! Authenticates callers, and authorizes their requests.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -10,8 +10,8 @@ use outrigger_contract::{Result, async_trait};
 use percent_encoding::percent_decode_str;
 use tracing::{debug, warn};
 
+use crate::error::HttpError;
 use crate::limits;
-use crate::refusal::Refusal;
 
 const AUTHENTICATED_GROUP: &str = "system:authenticated";
 
@@ -41,7 +41,7 @@ pub struct Permission {
     pub subresource: &'static str,
 }
 
-/// The authority on callers. It is asked on every request, so it should cache. An error refuses the request.
+/// Reviews tokens and rights, as the API server does. It is asked on every request, so it should cache. An error refuses the request.
 #[async_trait]
 pub trait Reviewer: Send + Sync + 'static {
     /// Whose bearer token this is, if it is valid.
@@ -51,40 +51,40 @@ pub trait Reviewer: Send + Sync + 'static {
     async fn authorize(&self, user: &User, permission: &Permission) -> Result<bool>;
 }
 
-/// Lets a request through or not. `certified` is who its client certificate proves it to be from.
-pub(crate) async fn admit(
+/// Fails unless the caller may make the request. `certified` is the user of its client certificate, if it has one.
+pub(crate) async fn authorize_request(
     reviewer: &dyn Reviewer,
     node: &str,
     certified: Option<User>,
     request: &Parts,
-) -> Result<(), Refusal> {
+) -> Result<(), HttpError> {
     let user = match (certified, bearer_token(request)) {
         (None, Some(token)) => reviewer.authenticate(token).await.map_err(|error| {
             warn!(%error, "a caller of the kubelet API is refused, because its token could not be reviewed");
-            Refusal::internal("Authentication error: the token could not be reviewed")
+            HttpError::internal("Authentication error: the token could not be reviewed")
         })?,
         (certified, _) => certified,
     };
-    let mut user = user.ok_or_else(|| Refusal::new(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
+    let mut user = user.ok_or_else(|| HttpError::new(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
     if !user.groups.iter().any(|group| group == AUTHENTICATED_GROUP) {
         user.groups.push(AUTHENTICATED_GROUP.into());
     }
 
     let (verb, subresources) = rights_needed(&request.method, request.uri.path());
-    let attempt =
+    let described =
         || format!("(user={}, verb={verb}, resource=nodes, subresource(s)=[{}])", user.name, subresources.join(" "));
     for subresource in subresources {
         let permission = Permission { node: node.into(), verb, subresource };
         let allowed = reviewer.authorize(&user, &permission).await.map_err(|error| {
             warn!(%error, user = user.name, "a caller of the kubelet API is refused, because its rights could not be reviewed");
-            Refusal::internal(format!("Authorization error {}", attempt()))
+            HttpError::internal(format!("Authorization error {}", described()))
         })?;
         if allowed {
             return Ok(());
         }
     }
     debug!(user = user.name, verb, ?subresources, "a caller of the kubelet API lacks the right");
-    Err(Refusal::new(StatusCode::FORBIDDEN, format!("Forbidden {}", attempt())))
+    Err(HttpError::new(StatusCode::FORBIDDEN, format!("Forbidden {}", described())))
 }
 
 /// The namespace and name of the pod that a path leads into.

@@ -1,17 +1,17 @@
-//! Answers other than success.
+//! Error responses.
 
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use http::{HeaderName, StatusCode};
 use outrigger_contract::{Error, ErrorKind};
 
 /// A status and a plain-text body, which the API server passes on to kubectl.
-pub(crate) struct Refusal {
+pub(crate) struct HttpError {
     status: StatusCode,
     headers: Vec<(HeaderName, &'static str)>,
     text: String,
 }
 
-impl Refusal {
+impl HttpError {
     pub(crate) fn new(status: StatusCode, text: impl Into<String>) -> Self {
         Self { status, headers: Vec::new(), text: text.into() }
     }
@@ -34,7 +34,7 @@ impl Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
         let status = match error.kind() {
             // Not 404, whose text the API server replaces with its own.
@@ -46,7 +46,7 @@ impl From<Error> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         (self.status, AppendHeaders(self.headers), self.text).into_response()
     }
