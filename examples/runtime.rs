@@ -5,12 +5,12 @@
 //!
 //!     cargo run --example runtime -- --nodename example --root-dir /tmp/example
 
-use std::os::unix::{fs::DirBuilderExt, process::ExitStatusExt};
-use std::{collections::HashMap, fs, path::PathBuf, process::ExitCode, process::Stdio, sync::Arc};
+use std::os::unix::process::ExitStatusExt;
+use std::{collections::HashMap, path::PathBuf, process::ExitCode, process::Stdio, sync::Arc};
 
 use outrigger::contract::*;
 use outrigger::futures::future::{BoxFuture, FutureExt, Shared};
-use outrigger::tokio::{process::Command, sync::Mutex};
+use outrigger::tokio::{fs, process::Command, sync::Mutex, task::spawn_blocking};
 
 pub(crate) fn main() -> ExitCode {
     outrigger::main_with(|setup| Ok(outrigger::Engine::new(processes(setup.root_dir().join("pods")))))
@@ -50,7 +50,8 @@ impl Backend for Processes {
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {
         let Some(pod) = self.pods.lock().await.remove(uid) else { return Ok(()) };
-        pod.destroy().await.and_then(|()| Ok(fs::remove_dir_all(&pod.folder)?))
+        pod.destroy().await?;
+        Ok(fs::remove_dir_all(&pod.folder).await?)
     }
 }
 
@@ -59,7 +60,7 @@ impl Runtime for Processes {
     async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
         let id = spec.manifest.id().clone();
         let pod = Pod { folder: self.root.join(id.uid.as_str()), id, runs: Mutex::default() };
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&pod.folder)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&pod.folder).await?;
         Ok(self.pods.lock().await.entry(pod.id.uid.clone()).or_insert(pod.into()).clone())
     }
 }
@@ -67,9 +68,12 @@ impl Runtime for Processes {
 #[async_trait]
 impl Sandbox for Pod {
     async fn provide(&self, volume: &Volume) -> Result<()> {
-        fs::create_dir_all(self.folder.join(&volume.name))?;
-        let VolumeSource::Files(files) = &volume.source else { return Ok(()) };
-        Ok(outrigger::write_files(&self.folder.join(&volume.name), files, None)?)
+        let folder = self.folder.join(&volume.name);
+        fs::create_dir_all(&folder).await?;
+        let VolumeSource::Files(files) = volume.source.clone() else { return Ok(()) };
+        #[expect(clippy::disallowed_methods, reason = "runs on a blocking thread")]
+        let written = spawn_blocking(move || outrigger::write_files(&folder, &files, None)).await;
+        Ok(written.map_err(std::io::Error::from)??)
     }
 
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {
@@ -83,10 +87,12 @@ impl Sandbox for Pod {
             argv.ok_or(Error::rejected("use the image \"host\", a command and no securityContext"))?;
         let mut command = Command::new(program);
         command.args(args).env_clear().env("PATH", "/usr/bin:/bin").envs(spec.env.iter().cloned());
-        let log = fs::File::create(self.folder.join(format!("{}.log", spec.attempt.container)))?;
+        let log = fs::File::create(self.folder.join(format!("{}.log", spec.attempt.container))).await?;
+        let log = log.into_std().await;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let child = command.current_dir(&self.folder).process_group(0).spawn();
-        let mut child = child.map_err(|error| Error::rejected(format!("cannot run {program}: {error}")))?;
+        let mut child =
+            child.map_err(|error| Error::rejected(format!("cannot run {program}: {error}")).with_source(error))?;
         let (started, group) = (Timestamp::now(), child.id());
         let exit = async move {
             let code = child.wait().await.ok().and_then(|status| status.code().or(status.signal().map(|n| 128 + n)));

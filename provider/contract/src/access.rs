@@ -1,6 +1,4 @@
-//! Reaching into a pod: logs, commands, connections and usage.
-
-use std::time::Duration;
+//! Access to a pod: logs, exec, attach and port-forward.
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -10,11 +8,25 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{AttemptId, Error, PodUid, Result};
+use crate::{AttemptId, Error, PodUid, Result, UsageReport};
 
 /// What the kubelet API needs of a backend. Every method is optional, and may be called at any time, concurrently.
 ///
 /// The engine runs probes and hooks through `exec` and `dial`.
+///
+/// ```
+/// # use outrigger_contract::*;
+/// struct Cloud;
+///
+/// // `kubectl logs` works. The other commands say that they are not supported.
+/// #[async_trait]
+/// impl Access for Cloud {
+///     async fn logs(&self, _: &PodUid, attempt: &AttemptId, _: LogRequest) -> Result<LogBatches> {
+///         let line = LogRecord::new(Timestamp::now(), format!("hello from {}\n", attempt.container));
+///         Ok(Box::pin(futures::stream::iter([Ok(vec![line])])))
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Access: Send + Sync {
     /// An attempt's output. It stays readable after the pod has finished, until the pod is removed.
@@ -31,7 +43,7 @@ pub trait Access: Send + Sync {
         Err(Error::unsupported("exec"))
     }
 
-    /// Joins the streams of a running container's main process. Dropping the [`Process`] only detaches.
+    /// Attaches to a running container's main process. Dropping the [`Process`] only detaches.
     async fn attach(&self, uid: &PodUid, attempt: &AttemptId, streams: Streams) -> Result<Process> {
         let _ = (uid, attempt, streams);
         Err(Error::unsupported("attach"))
@@ -39,8 +51,8 @@ pub trait Access: Send + Sync {
 
     /// Opens a TCP connection from inside the pod's network, to `host` (a name or an address) or else to its loopback.
     ///
-    /// Where the fault is the backend's own, give the error the reason [`ProviderFailed`](crate::Cause::PROVIDER_FAILED):
-    /// it then counts against no probe.
+    /// If the backend itself has failed, give the error the reason [`ProviderFailed`](crate::Cause::PROVIDER_FAILED),
+    /// so that it does not count as a failed probe.
     async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
         let _ = (uid, host, port);
         Err(Error::unsupported("port-forward"))
@@ -58,7 +70,7 @@ pub trait Access: Send + Sync {
 pub struct LogRequest {
     /// Begin this many records before the end.
     pub tail: Option<u64>,
-    /// Go on until the attempt has ended and all its output is delivered.
+    /// Keep streaming until the attempt has ended and all its output is delivered.
     pub follow: bool,
 }
 
@@ -111,7 +123,7 @@ pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 /// Sets a terminal's size, without blocking.
 pub type Resizer = Box<dyn Fn(TerminalSize) + Send + Sync>;
 
-/// A process that a caller is joined to.
+/// The streams and exit code of an `exec` or `attach`.
 #[non_exhaustive]
 pub struct Process {
     /// Set if it was asked for and the process has one.
@@ -134,67 +146,13 @@ impl Process {
 }
 
 /// A two-way byte stream. Shutting down its writing half is a TCP half-close.
+///
+/// ```
+/// # use outrigger_contract::*;
+/// async fn dial(port: u16) -> Result<Box<dyn Connection>> {
+///     Ok(Box::new(tokio::net::TcpStream::connect(("localhost", port)).await?))
+/// }
+/// ```
 pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}
-
-/// CPU and memory at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Usage {
-    /// CPU time since the start, over all cores.
-    pub cpu: Duration,
-    /// Memory in use that the kernel cannot readily reclaim.
-    pub working_set_bytes: u64,
-}
-
-impl Usage {
-    /// A reading.
-    pub fn new(cpu: Duration, working_set_bytes: u64) -> Self {
-        Self { cpu, working_set_bytes }
-    }
-}
-
-/// The usage of a node and its pods.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct UsageReport {
-    /// The whole machine.
-    pub node: Usage,
-    /// The pods that have a running container.
-    pub pods: Vec<PodUsage>,
-}
-
-/// The usage of a pod's running containers.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PodUsage {
-    /// The pod.
-    pub uid: PodUid,
-    /// Its running containers.
-    pub containers: Vec<ContainerUsage>,
-}
-
-impl PodUsage {
-    /// The usage of the pod `uid`.
-    pub fn new(uid: PodUid, containers: Vec<ContainerUsage>) -> Self {
-        Self { uid, containers }
-    }
-}
-
-/// The usage of a running container.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct ContainerUsage {
-    /// The attempt that runs.
-    pub attempt: AttemptId,
-    /// What it uses.
-    pub usage: Usage,
-}
-
-impl ContainerUsage {
-    /// The usage of `attempt`.
-    pub fn new(attempt: AttemptId, usage: Usage) -> Self {
-        Self { attempt, usage }
-    }
-}

@@ -14,12 +14,25 @@ use crate::{NodeFacts, Result, VolumeSource};
 /// One pod's view of the cluster. Nothing is fetched until it is asked for; from then on it is kept current.
 ///
 /// An error means that the value is not known yet, never that it is absent.
+///
+/// ```
+/// # use outrigger_contract::*;
+/// async fn wait_for_secret(inputs: &dyn Inputs, name: &str) -> Result<std::sync::Arc<Data>> {
+///     let mut changes = inputs.changes();
+///     loop {
+///         if let Some(secret) = inputs.secret(name).await? {
+///             return Ok(secret);
+///         }
+///         changes.changed().await.map_err(|_| Error::not_found("the pod is gone"))?;
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Inputs: Send + Sync {
     /// The pod's node.
     fn node(&self) -> Arc<NodeFacts>;
 
-    /// Fires when anything that was asked for has changed, has appeared, or is a token due for renewal.
+    /// Fires when an object that was asked for has changed or appeared, or when a token is due for renewal.
     fn changes(&self) -> watch::Receiver<()>;
 
     /// A ConfigMap of the pod's namespace, or `None` if there is none of that name.
@@ -66,7 +79,7 @@ pub struct Data {
 pub struct ServiceAddress {
     /// The Service's name.
     pub name: String,
-    /// Its cluster IP, or the host that stands in for it.
+    /// Its cluster IP, or the host that pods use instead.
     pub host: String,
     /// Its ports, in the order of its spec.
     pub ports: Vec<ServicePort>,

@@ -1,16 +1,20 @@
 //! The traits between an Outrigger node and its backends.
 //!
-//! Level-triggered commands go down, snapshots are pushed up, and everything is keyed by [`PodUid`].
+//! The node tells a backend the desired state of each pod, and the backend reports the pod's status whenever it
+//! changes. Pods are identified by [`PodUid`].
 //!
-//! - A backend that starts containers implements [`Runtime`]. The engine makes a [`Provider`] of it, and brings init
+//! - A backend that starts containers implements [`Runtime`]. The engine turns it into a [`Provider`], and adds init
 //!   containers, restarts, probes, hooks, variables and volumes.
 //! - A backend that takes whole pods implements [`Provider`].
 //!
 //! Structs that may grow are `#[non_exhaustive]`: make one with `new` or `default`, then set its public fields.
 
 mod access;
+mod backend;
 mod error;
+mod event;
 mod inputs;
+mod manifest;
 mod node;
 mod pod;
 mod provider;
@@ -18,23 +22,26 @@ pub mod quantity;
 mod report;
 pub mod resources;
 mod runtime;
-mod shorthand;
 mod spec;
 mod support;
+mod usage;
 
 pub use access::{
-    Access, Connection, ContainerUsage, LogBatches, LogRecord, LogRequest, PodUsage, Process, Reader, Resizer, Streams,
-    TerminalSize, Usage, UsageReport, Writer,
+    Access, Connection, LogBatches, LogRecord, LogRequest, Process, Reader, Resizer, Streams, TerminalSize, Writer,
 };
 pub use async_trait::async_trait;
+pub use backend::Backend;
 pub use error::{Error, ErrorKind, Result};
+pub use event::{Event, EventKind};
 pub use inputs::{Data, Inputs, Sensitive, ServiceAddress, ServicePort, TokenRequest};
 pub use jiff::Timestamp;
 pub use k8s_openapi::api::core::v1 as k8s;
-pub use node::{Backend, NodeFacts, NodeIdentity, NodeProfile, Pressure, Resources};
-pub use pod::{AttemptId, DesiredPod, Manifest, PodRef, PodUid, Stop};
+pub use manifest::Manifest;
+pub use node::{NodeFacts, NodeIdentity, NodeProfile, Pressure, Resources};
+pub use pod::{AttemptId, DesiredPod, PodRef, PodUid, Stop};
 pub use provider::Provider;
-pub use report::{Cause, ContainerReport, ContainerState, Event, EventKind, Exit, PastSpan, PodReport, Reporter};
+pub use report::{Cause, ContainerReport, ContainerState, Exit, PastSpan, PodReport, Reporter};
 pub use runtime::{Attempt, Check, Runtime, Sandbox, Signal, Started};
 pub use spec::{ContainerSpec, Image, ImageRequest, Mount, SandboxSpec, Volume, VolumeFile, VolumeSource};
 pub use support::{Feature, Support};
+pub use usage::{ContainerUsage, PodUsage, Usage, UsageReport};

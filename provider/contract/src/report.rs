@@ -1,4 +1,4 @@
-//! What a backend says about a pod: facts, from which the node works out phase and conditions.
+//! What a backend reports about a pod. The node derives the phase and conditions from it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -6,7 +6,20 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::Event;
+
 /// Where one pod's reports, events and spans go. No method blocks or fails.
+///
+/// ```
+/// # use outrigger_contract::*;
+/// fn report_running(reporter: &dyn Reporter, since: Timestamp) {
+///     let mut report = PodReport::default();
+///     report.sandbox_ready = true;
+///     report.containers.push(ContainerReport::new("main", ContainerState::Running { since }));
+///     reporter.report(report);
+///     reporter.event(Event::normal("Started", "Started container main").of("main"));
+/// }
+/// ```
 pub trait Reporter: Send + Sync {
     /// Replaces what is known of the pod. The latest report wins; earlier ones may never be published.
     fn report(&self, report: PodReport);
@@ -14,14 +27,14 @@ pub trait Reporter: Send + Sync {
     /// Records an event on the pod. Repeats are counted and floods are dropped.
     fn event(&self, event: Event);
 
-    /// Puts a span that has not been entered yet into the pod's trace, under the step that the node began last.
+    /// Adds a span that has not been entered yet to the pod's trace, as a child of the node's latest span for the pod.
     ///
     /// Mark a failure by recording the span's field `otel.status_description`, declared as `tracing::field::Empty`.
     fn trace(&self, span: tracing::Span) -> tracing::Span {
         span
     }
 
-    /// Puts a step that another process has timed into the pod's trace, in the same place as [`Reporter::trace`].
+    /// Adds a span that another process has timed to the pod's trace, with the same parent as [`Reporter::trace`].
     fn trace_past(&self, span: PastSpan) {
         let _ = span;
     }
@@ -54,16 +67,16 @@ impl PastSpan {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PodReport {
-    /// Whether the pod's sandbox and network stand.
+    /// Whether the pod's sandbox and network are ready.
     pub sandbox_ready: bool,
-    /// The pod's addresses, the primary one first. The node keeps the last ones when they go.
+    /// The pod's addresses, the primary one first. If this becomes empty, the node keeps showing the last ones.
     pub ips: Vec<IpAddr>,
     /// Containers of every kind, in any order. One that is left out is waiting for its first start.
     pub containers: Vec<ContainerReport>,
     /// Nothing runs and nothing will start again. Set it when the pod has ended or has been stopped.
     pub finished: bool,
-    /// What is wrong with the pod as a whole. With `finished` the pod has failed for this reason, whatever its
-    /// containers say; without, the backend is still trying.
+    /// What is wrong with the pod as a whole. With `finished`, the pod has failed for this reason, whatever its
+    /// containers report. Without it, the backend is still trying.
     pub fault: Option<Cause>,
 }
 
@@ -102,13 +115,13 @@ pub struct ContainerReport {
     pub attempt: u32,
     /// What it is doing.
     pub state: ContainerState,
-    /// The end of the latest attempt while it waits to restart, and else of the attempt before.
+    /// Its `lastState`: the exit of the latest attempt while it waits to restart, and otherwise of the attempt before.
     pub last: Option<Box<Exit>>,
     /// It runs, and its postStart hook and start-up probe have passed.
     pub started: bool,
     /// It has started and its readiness probe passes.
     pub ready: bool,
-    /// The image of its latest attempt as the spec named it. The spec's own if not given.
+    /// The image of its latest attempt, as the spec named it then. If `None`, the node shows the current one.
     pub image: Option<Arc<str>>,
     /// That image by digest.
     pub image_id: Option<Arc<str>>,
@@ -183,45 +196,5 @@ impl Exit {
     /// An attempt whose outcome was lost.
     pub fn unknown(message: impl Into<Box<str>>) -> Self {
         Self { code: 137, reason: Self::UNKNOWN.into(), message: message.into(), started_at: None, finished_at: None }
-    }
-}
-
-/// An event's `type`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum EventKind {
-    /// Progress.
-    Normal,
-    /// Trouble.
-    Warning,
-}
-
-/// Something that happened to a pod, as `kubectl describe` shows it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Event {
-    /// Progress or trouble.
-    pub kind: EventKind,
-    /// What happened.
-    pub cause: Cause,
-    /// The container that it concerns.
-    pub container: Option<Arc<str>>,
-}
-
-impl Event {
-    /// An event of type `Normal`.
-    pub fn normal(reason: &str, message: impl Into<Box<str>>) -> Self {
-        Self { kind: EventKind::Normal, cause: Cause::new(reason, message), container: None }
-    }
-
-    /// An event of type `Warning`.
-    pub fn warning(reason: &str, message: impl Into<Box<str>>) -> Self {
-        Self { kind: EventKind::Warning, ..Self::normal(reason, message) }
-    }
-
-    /// Ties the event to a container.
-    #[must_use]
-    pub fn of(mut self, container: impl Into<Arc<str>>) -> Self {
-        self.container = Some(container.into());
-        self
     }
 }

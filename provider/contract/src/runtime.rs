@@ -1,4 +1,4 @@
-//! The backend that starts containers and tells when they end.
+//! The backend that starts containers and reports their exits.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -12,18 +12,39 @@ use crate::{
 
 /// Runs containers. The engine decides what starts and stops when, and may drop any call's future to cancel it, except
 /// those of [`Runtime::sandbox`] and [`Sandbox::start`].
+///
+/// ```
+/// # use std::{collections::HashMap, sync::{Arc, Mutex}};
+/// # use outrigger_contract::*;
+/// # fn boot(_: &str) -> Arc<dyn Sandbox> { unimplemented!() }
+/// # impl Access for Vms {}
+/// # #[async_trait]
+/// # impl Backend for Vms {
+/// #     fn name(&self) -> &str { "vms" }
+/// #     async fn remove(&self, _: &PodUid) -> Result<()> { Ok(()) }
+/// # }
+/// struct Vms(Mutex<HashMap<PodUid, Arc<dyn Sandbox>>>);
+///
+/// #[async_trait]
+/// impl Runtime for Vms {
+///     async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
+///         let uid = spec.manifest.id().uid.clone();
+///         Ok(self.0.lock().unwrap().entry(uid).or_insert_with(|| boot(&spec.hostname)).clone())
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Runtime: Backend + Access {
-    /// Creates a pod's sandbox, or takes over the one that stands. If it has been lost, makes another.
+    /// Creates the pod's sandbox, or reuses it if one exists. If it has been lost, creates a new one.
     ///
     /// A [rejection](crate::Error::rejected) fails the pod. Any other error is retried.
     async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>>;
 
-    /// Every container's last two attempts that were ever begun for the pod, by any process of this node.
+    /// The last two attempts of each container of the pod, whichever process of this node started them.
     ///
-    /// Asked before anything else for a pod and again after taking over its sandbox, and creates nothing. A runtime that
-    /// keeps no record returns `None`: the engine then believes the cluster's last status, and calls [`Sandbox::wait`]
-    /// for what ran then.
+    /// Called first for each pod, and again after its sandbox has been reused. It must create nothing. A runtime that
+    /// keeps no record returns `None`: the engine then trusts the pod's last status, and calls [`Sandbox::wait`] for
+    /// each container that it shows as running.
     async fn attempts(&self, uid: &PodUid) -> Result<Option<Vec<Attempt>>> {
         let _ = uid;
         Ok(None)
@@ -31,12 +52,12 @@ pub trait Runtime: Backend + Access {
 
     /// The image, if it can be used without a pull.
     ///
-    /// A name that cannot be an image's is [rejected](crate::Error::rejected).
+    /// An invalid image name is [rejected](crate::Error::rejected).
     async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {
         Ok(Some(Image::new(request.name.as_str())))
     }
 
-    /// Pulls the image, or checks that the copy at hand is current. Any error is retried with back-off.
+    /// Pulls the image, or checks that the local copy is current. Any error is retried with back-off.
     async fn pull(&self, request: &ImageRequest) -> Result<Image> {
         Ok(Image::new(request.name.as_str()))
     }
@@ -51,22 +72,45 @@ pub trait Runtime: Backend + Access {
 ///
 /// Once the sandbox has been lost, `provide` and `start` return [not found](crate::Error::not_found) having started
 /// nothing, and the engine asks for another.
+///
+/// ```
+/// # use std::{collections::HashMap, sync::Mutex};
+/// # use outrigger_contract::*;
+/// /// Its containers succeed as soon as they start.
+/// struct Instant(Mutex<HashMap<AttemptId, Timestamp>>);
+///
+/// #[async_trait]
+/// impl Sandbox for Instant {
+///     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {
+///         Ok(Started::at(*self.0.lock().unwrap().entry(spec.attempt.clone()).or_insert_with(Timestamp::now)))
+///     }
+///
+///     async fn wait(&self, attempt: &AttemptId) -> Result<Exit> {
+///         let started = self.0.lock().unwrap().get(attempt).copied();
+///         Ok(started.map_or_else(|| Exit::unknown("the node has restarted"), |at| Exit::new(0, at, at)))
+///     }
+///
+///     async fn signal(&self, _: &AttemptId, _: Signal) -> Result<()> {
+///         Ok(())
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Sandbox: Send + Sync {
-    /// The pod's own addresses. With none it has the node's.
+    /// The pod's own addresses. If there are none, the pod uses the node's.
     fn ips(&self) -> Vec<IpAddr> {
         Vec::new()
     }
 
-    /// Makes a volume ready for mounting, or replaces its files atomically. Idempotent: scratch data stays.
+    /// Makes a volume ready for mounting, or replaces its files atomically. Idempotent: an `emptyDir` keeps its data.
     async fn provide(&self, volume: &Volume) -> Result<()> {
         let _ = volume;
         Ok(())
     }
 
-    /// Starts an attempt, at most once ever: for one that was begun before, returns what the first call did.
+    /// Starts an attempt at most once. If it was started before, returns what the first call returned.
     ///
-    /// A [rejection](crate::Error::rejected) uses the attempt up, as a `StartError`. After any other error the call is
+    /// A [rejection](crate::Error::rejected) ends the attempt with `StartError`. After any other error the call is
     /// repeated for the same attempt.
     async fn start(&self, spec: &ContainerSpec) -> Result<Started>;
 
@@ -78,19 +122,20 @@ pub trait Sandbox: Send + Sync {
     /// Signals the attempt's main process. Succeeds if it has already ended.
     async fn signal(&self, attempt: &AttemptId, signal: Signal) -> Result<()>;
 
-    /// Whether a probe or hook passes, for a runtime that has nothing real to ask. With `None` the engine runs it.
+    /// Whether a probe or hook succeeds, for a runtime that only simulates containers. With `None` the engine runs it.
     fn verdict(&self, attempt: &AttemptId, check: Check) -> Option<bool> {
         let _ = (attempt, check);
         None
     }
 
-    /// Kills what is left and frees the network, the volumes and all else but the logs and the record of attempts.
+    /// Kills any remaining containers and frees the network and the volumes. Only the logs and the record of attempts
+    /// stay.
     async fn destroy(&self) -> Result<()> {
         Ok(())
     }
 }
 
-/// What the engine runs against a container, through [`Access::exec`] or [`Access::dial`].
+/// A probe or hook. The engine runs it through [`Access::exec`] or [`Access::dial`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Check {
@@ -107,7 +152,7 @@ pub enum Check {
 /// How to end a container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
-    /// Ask: the image's stop signal, or SIGTERM.
+    /// Send the image's stop signal, or SIGTERM.
     Stop,
     /// Kill all its processes.
     Kill,
@@ -117,7 +162,7 @@ pub enum Signal {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Started {
-    /// When.
+    /// When it started.
     pub at: Timestamp,
 }
 
@@ -138,13 +183,13 @@ pub struct Attempt {
     pub image: Arc<str>,
     /// The image's [id](Image::id).
     pub image_id: Arc<str>,
-    /// When it was begun.
+    /// When it started.
     pub started_at: Timestamp,
-    /// Its end, [`Exit::unknown`] if it was lost, or `None` while it runs.
+    /// Its exit, [`Exit::unknown`] if it was lost, or `None` while it runs.
     pub exit: Option<Exit>,
-    /// The sandbox that it ran in has been lost or destroyed, whether or not another stands now.
+    /// The sandbox that it ran in has been lost or destroyed, even if the pod has a new one now.
     ///
-    /// From this the engine knows to run init containers again, and that an ended pod has no sandbox to destroy.
+    /// This tells the engine to run init containers again, and that a pod that has ended has no sandbox to destroy.
     pub sandbox_gone: bool,
 }
 

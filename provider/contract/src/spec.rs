@@ -17,7 +17,7 @@ pub struct SandboxSpec {
     pub manifest: Manifest,
     /// The host name that its containers see.
     pub hostname: String,
-    /// What the cluster last heard of a pod that is being adopted.
+    /// The pod's last status in the cluster, if it is being adopted.
     pub prior: Option<Arc<PodReport>>,
     /// For the runtime's own events, such as a limit that it cannot enforce. Reports are the engine's to send.
     pub reporter: Arc<dyn Reporter>,
@@ -70,7 +70,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// The image that stands for the machine's own programs.
+    /// The image name for running the machine's own programs.
     pub const HOST: &str = "host";
 
     /// An image with an empty configuration.
@@ -156,7 +156,8 @@ pub struct Volume {
     pub source: VolumeSource,
     /// The group that must own its content: the pod's `fsGroup`.
     pub group: Option<u32>,
-    /// Whether the top folder of [files](VolumeSource::Files) has the sticky bit, as a kubelet's has but for a ConfigMap.
+    /// Whether the top folder of [files](VolumeSource::Files) has the sticky bit. A kubelet sets it for all but
+    /// ConfigMaps.
     pub sticky: bool,
 }
 

@@ -64,8 +64,8 @@ pub enum Feature {
 #[derive(Clone, Default)]
 pub struct Support {
     everything: bool,
-    /// `None` allows; a text refuses, and is the remedy.
-    verdicts: BTreeMap<Feature, Option<Box<str>>>,
+    /// `None` allows the feature. A text refuses it, and is the remedy.
+    features: BTreeMap<Feature, Option<Box<str>>>,
     rules: Vec<Arc<Rule>>,
 }
 
@@ -73,8 +73,8 @@ type Rule = dyn Fn(&PodSpec) -> Result<()> + Send + Sync;
 
 impl fmt::Debug for Support {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { everything, verdicts, .. } = self;
-        f.debug_struct("Support").field("everything", everything).field("verdicts", verdicts).finish_non_exhaustive()
+        let Self { everything, features, .. } = self;
+        f.debug_struct("Support").field("everything", everything).field("verdicts", features).finish_non_exhaustive()
     }
 }
 
@@ -92,18 +92,18 @@ impl Support {
     /// Offers `feature`.
     #[must_use]
     pub fn allow(mut self, feature: Feature) -> Self {
-        self.verdicts.insert(feature, None);
+        self.features.insert(feature, None);
         self
     }
 
     /// Offers `feature` if `allowed`, and else refuses it with `remedy`, such as `"set allowHostPath: true"`.
     #[must_use]
     pub fn allow_if(mut self, allowed: bool, feature: Feature, remedy: &str) -> Self {
-        self.verdicts.insert(feature, (!allowed).then(|| remedy.into()));
+        self.features.insert(feature, (!allowed).then(|| remedy.into()));
         self
     }
 
-    /// Also refuses the pods that `rule` finds fault with, for its error's [reason](Error::with_reason) or `Unsupported`.
+    /// Also refuses pods for which `rule` fails. The reason is the error's [own](Error::with_reason), or `Unsupported`.
     #[must_use]
     pub fn require(mut self, rule: impl Fn(&PodSpec) -> Result<()> + Send + Sync + 'static) -> Self {
         self.rules.push(Arc::new(rule));
@@ -112,7 +112,7 @@ impl Support {
 
     /// Rejects a pod that asks for more than this, naming the fields. Ephemeral containers are not looked at.
     pub fn check(&self, spec: &PodSpec) -> Result<()> {
-        self.judge(needs::of_pod(spec))?;
+        self.check_needs(needs::of_pod(spec))?;
         let with_a_reason =
             |error: Error| if error.reason().is_some() { error } else { error.with_reason(UNSUPPORTED) };
         self.rules.iter().try_for_each(|rule| rule(spec)).map_err(with_a_reason)
@@ -120,17 +120,17 @@ impl Support {
 
     /// The same for the container `name` alone, of any kind: images and ephemeral containers change after admission.
     pub fn check_container(&self, spec: &PodSpec, name: &str) -> Result<()> {
-        self.judge(needs::of_named_container(spec, name))
+        self.check_needs(needs::of_named_container(spec, name))
     }
 
-    fn judge(&self, needs: Vec<needs::Need>) -> Result<()> {
-        const MOST_NAMED: usize = 8;
-        let refusal = |(feature, field): needs::Need| match self.verdicts.get(&feature) {
+    fn check_needs(&self, needs: Vec<needs::Need>) -> Result<()> {
+        const MAX_FIELDS_NAMED: usize = 8;
+        let refusal = |(feature, field): needs::Need| match self.features.get(&feature) {
             Some(Some(remedy)) => Some(format!("{field} is not allowed on this node: {remedy}")),
             None if !self.everything => Some(format!("{field} is not supported by this node's backend")),
             _ => None,
         };
-        let refusals: Vec<String> = needs.into_iter().filter_map(refusal).take(MOST_NAMED).collect();
+        let refusals: Vec<String> = needs.into_iter().filter_map(refusal).take(MAX_FIELDS_NAMED).collect();
         if refusals.is_empty() { Ok(()) } else { Err(Error::rejected(refusals.join("; ")).with_reason(UNSUPPORTED)) }
     }
 }

@@ -1,4 +1,4 @@
-//! The provider that is made of a runtime.
+//! The adapter from a [`Runtime`] to a [`Provider`].
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -11,7 +11,7 @@ use outrigger_contract::{
 };
 use parking_lot::Mutex;
 
-use crate::driver::PodLink;
+use crate::pod_task::PodHandle;
 
 /// Runs whole pods on a [`Runtime`], as a kubelet does: init containers, sidecars, restarts, probes, hooks, variables,
 /// volumes and graceful stops.
@@ -21,7 +21,7 @@ use crate::driver::PodLink;
 pub struct Engine<R> {
     runtime: Arc<R>,
     /// A finished pod stays until it is removed, so that it never runs again.
-    pods: Mutex<HashMap<PodUid, Arc<PodLink>>>,
+    pods: Mutex<HashMap<PodUid, Arc<PodHandle>>>,
 }
 
 impl<R: Runtime> Engine<R> {
@@ -33,7 +33,7 @@ impl<R: Runtime> Engine<R> {
 
 impl<R> Drop for Engine<R> {
     fn drop(&mut self) {
-        self.pods.get_mut().values().for_each(|pod| pod.dismiss());
+        self.pods.get_mut().values().for_each(|pod| pod.shut_down());
     }
 }
 
@@ -41,8 +41,8 @@ impl<R> Drop for Engine<R> {
 impl<R: Runtime> Provider for Engine<R> {
     async fn apply(&self, pod: DesiredPod) -> Result<()> {
         match self.pods.lock().entry(pod.manifest.id().uid.clone()) {
-            Entry::Occupied(known) => known.get().post(pod.manifest, pod.stop),
-            Entry::Vacant(new) => drop(new.insert(PodLink::spawn(self.runtime.clone(), pod))),
+            Entry::Occupied(known) => known.get().send_update(pod.manifest, pod.stop),
+            Entry::Vacant(new) => drop(new.insert(PodHandle::spawn(self.runtime.clone(), pod))),
         }
         Ok(())
     }
@@ -73,7 +73,7 @@ impl<R: Runtime> Backend for Engine<R> {
     async fn remove(&self, uid: &PodUid) -> Result<()> {
         let pod = self.pods.lock().get(uid).cloned();
         if let Some(pod) = pod {
-            pod.dismiss();
+            pod.shut_down();
             pod.ended().await;
         }
         self.runtime.remove(uid).await?;

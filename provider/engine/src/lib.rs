@@ -1,19 +1,27 @@
-//! A pod's life, as on a kubelet, for any container runtime.
+//! A pod's lifecycle, as on a kubelet, for any container runtime.
+//!
+//! [`Engine`] turns a [`Runtime`](outrigger_contract::Runtime) into a [`Provider`](outrigger_contract::Provider), and
+//! [`kit`] checks either against the contract.
 
-mod check;
-mod driver;
+// `lifecycle` decides what happens when, and `pod_task` does it. `handlers` runs probes and hooks. `resolve` works out
+// variables, mounts, volumes and DNS.
+
+mod backoff;
 mod engine;
-mod files;
+mod handlers;
 pub mod kit;
-mod machine;
-mod polled;
+mod lifecycle;
+mod pod_task;
+mod poller;
 mod resolve;
 #[cfg(test)]
 mod tests;
+mod time;
+mod volume_files;
 
 pub use engine::Engine;
-pub use files::write_files;
-pub use polled::Poller;
+pub use poller::Poller;
+pub use volume_files::write_files;
 // For the Slurm backend alone, and no part of the interface.
 #[doc(hidden)]
 pub use resolve::ask_for_inputs;

@@ -13,7 +13,7 @@ use outrigger_contract::{
 use tokio::io::{self, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
 
 use crate::Mock;
-use crate::pod::{MockPod, Run};
+use crate::pod::{MockAttempt, MockPod};
 
 const PIPE_BYTES: usize = 16 << 10;
 /// Each container uses 10m of CPU and 8 MiB; the node itself as much as ten of them.
@@ -22,7 +22,7 @@ const CONTAINER_BYTES: u64 = 8 << 20;
 const NODE_WEIGHT: u32 = 10;
 
 impl Mock {
-    fn attempt(&self, uid: &PodUid, attempt: &AttemptId) -> Result<(Arc<MockPod>, Run)> {
+    fn attempt(&self, uid: &PodUid, attempt: &AttemptId) -> Result<(Arc<MockPod>, MockAttempt)> {
         let pod = self.pod(uid)?;
         let run = pod.run(attempt);
         Ok((pod, run.ok_or_else(|| Error::not_found(format!("container {} has no such attempt", attempt.container)))?))
@@ -60,7 +60,7 @@ impl Access for Mock {
             }
             Ok(0)
         };
-        let mut process = joined(exit, streams, Cursor::new(format!("mock: ran {}\n", command.join(" "))));
+        let mut process = process_with_stdout(exit, streams, Cursor::new(format!("mock: ran {}\n", command.join(" "))));
         if reads {
             process.stdin = Some(Box::new(stdin));
         }
@@ -76,7 +76,7 @@ impl Access for Mock {
             let _ = output.write_all(&last_line(&attempt, &exit).text).await;
             Ok(exit.code)
         };
-        Ok(joined(exit, streams, stdout))
+        Ok(process_with_stdout(exit, streams, stdout))
     }
 
     async fn dial(&self, uid: &PodUid, _host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
@@ -93,7 +93,9 @@ impl Access for Mock {
         report.node = Usage::new(cpu(self.opened.elapsed()) * NODE_WEIGHT, CONTAINER_BYTES * u64::from(NODE_WEIGHT));
         let pods: Vec<_> = self.pods.lock().values().cloned().collect();
         for pod in pods {
-            let of = |run: Run| ContainerUsage::new(run.attempt.clone(), Usage::new(cpu(run.age()), CONTAINER_BYTES));
+            let of = |run: MockAttempt| {
+                ContainerUsage::new(run.attempt.clone(), Usage::new(cpu(run.age()), CONTAINER_BYTES))
+            };
             let containers: Vec<_> = pod.running().into_iter().map(of).collect();
             report.node.working_set_bytes += CONTAINER_BYTES * containers.len() as u64;
             report.pods.extend((!containers.is_empty()).then(|| PodUsage::new(pod.id.uid.clone(), containers)));
@@ -108,7 +110,7 @@ fn last_line(attempt: &AttemptId, exit: &Exit) -> LogRecord {
 }
 
 /// A process that ignores its input and writes no errors.
-fn joined(
+fn process_with_stdout(
     exit: impl Future<Output = Result<i32>> + Send + 'static,
     streams: Streams,
     stdout: impl io::AsyncRead + Send + Unpin + 'static,

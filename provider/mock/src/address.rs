@@ -25,7 +25,7 @@ impl Address {
     pub(crate) fn allocate(uid: &PodUid) -> Self {
         let mut host = BuildHasherDefault::<DefaultHasher>::new().hash_one(uid) as u32;
         loop {
-            let address = Self::keep(Ipv4Addr::from(NETWORK | host & HOST_MASK).into());
+            let address = Self::reserve(Ipv4Addr::from(NETWORK | host & HOST_MASK).into());
             if address.reserved {
                 return address;
             }
@@ -33,8 +33,8 @@ impl Address {
         }
     }
 
-    /// The address that a pod already has.
-    pub(crate) fn keep(ip: IpAddr) -> Self {
+    /// Reserves the address that an adopted pod already has.
+    pub(crate) fn reserve(ip: IpAddr) -> Self {
         Self { ip, reserved: matches!(ip, IpAddr::V4(ip) if TAKEN.lock().insert(ip)) }
     }
 }
@@ -57,7 +57,7 @@ mod tests {
         let held: Vec<_> = (0..100).map(|_| Address::allocate(&uid)).collect();
         assert_eq!(held.iter().map(|address| address.ip).collect::<BTreeSet<_>>().len(), 100);
         let first = held[0].ip;
-        drop(Address::keep(first));
+        drop(Address::reserve(first));
         assert_ne!(Address::allocate(&uid).ip, first);
         drop(held);
         assert_eq!(Address::allocate(&uid).ip, first);

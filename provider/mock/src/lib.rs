@@ -5,8 +5,8 @@
 
 mod access;
 mod address;
+mod annotations;
 mod pod;
-mod script;
 mod settings;
 
 use std::collections::HashMap;
@@ -23,7 +23,8 @@ use tokio::time::Instant;
 use crate::pod::MockPod;
 pub use crate::settings::Settings;
 
-/// The mock backend of one node. It stores nothing: after a restart it takes its pods back as the cluster has them.
+/// The mock backend of one node. It stores nothing: after a restart it adopts its pods from their status in the
+/// cluster.
 pub struct Mock {
     profile: NodeProfile,
     opened: Instant,
@@ -86,13 +87,13 @@ impl Runtime for Mock {
         Ok(self.pods.lock().entry(pod.id.uid.clone()).or_insert(pod).clone())
     }
 
-    /// A slow start waits here, where a deletion can cancel it.
+    /// The `start-after` delay is spent here, where a deletion can cancel it.
     async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {
         self.pull(request).await.map(Some)
     }
 
     async fn pull(&self, request: &ImageRequest) -> Result<Image> {
-        if let Some(time) = self.pod(&request.pod).ok().and_then(|pod| pod.held_until) {
+        if let Some(time) = self.pod(&request.pod).ok().and_then(|pod| pod.start_at) {
             tokio::time::sleep_until(time).await;
         }
         Ok(Image::new(request.name.as_str()))

@@ -57,7 +57,7 @@ impl Settings {
         let others = own.others.iter().map(|(name, amount)| (name.as_str(), text(amount)));
         for (name, amount) in basic.into_iter().chain(others) {
             let refuse = |problem| Error::rejected(format!("the mock's setting {node}.{name}: {problem}"));
-            let millis = quantity::millis(&amount).map_err(|error| refuse(error.to_string()))?;
+            let millis = quantity::millis(&amount).map_err(|error| refuse(error.to_string()).with_source(error))?;
             if millis % 1000 != 0 && (name == "pods" || name.contains('/')) {
                 return Err(refuse(format!("{amount} is not a whole number")));
             }

@@ -148,7 +148,7 @@ async fn a_bad_annotation_fails_the_pod() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_restarted_node_takes_a_pod_back_unchanged() {
+async fn a_restarted_node_adopts_a_pod_unchanged() {
     let spec = json!({"initContainers": [{"name": "init", "image": "a"}]});
     let (first, before, reports) = started(&[("start-after", "1m")], spec.clone(), json!({})).await;
     reports.main(|main| main.ready).await;

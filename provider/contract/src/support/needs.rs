@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{
 };
 
 use super::Feature;
-use crate::Image;
+use crate::{Image, resources};
 
 /// A feature, and the field that asks for it.
 pub(super) type Need = (Feature, String);
@@ -131,7 +131,7 @@ fn add_containers(spec: &PodSpec, wanted: impl Fn(&str) -> bool, needs: &mut Vec
     for (list, container) in init.chain(spec.containers.iter().map(|container| ("containers", container))) {
         if wanted(&container.name) {
             let mut fields = Fields { path: &format!("spec.{list}[{}]", container.name), needs };
-            let is_sidecar = list == "initContainers" && container.restart_policy.as_deref() == Some("Always");
+            let is_sidecar = list == "initContainers" && resources::is_sidecar(container);
             fields.need(container.restart_policy.is_some() && !is_sidecar, Feature::RestartRules, "restartPolicy");
             fields.container(spec, container);
         }

@@ -10,7 +10,7 @@
 mod inputs;
 mod provider;
 mod runtime;
-mod subject;
+mod test_pod;
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use outrigger_contract::k8s::Pod;
 use outrigger_contract::{Backend, Error, ErrorKind, NodeIdentity, Provider, Result, Runtime};
 
 pub use self::inputs::MemoryInputs;
-use self::subject::Subject;
+use self::test_pod::TestPod;
 use crate::Engine;
 
 /// Runs small pods on a backend, one at a time, and removes each.
@@ -34,7 +34,7 @@ pub struct Kit {
 #[non_exhaustive]
 #[must_use]
 pub struct Findings {
-    /// The checks that held.
+    /// The checks that passed.
     pub passed: Vec<&'static str>,
     /// The checks of optional calls that the backend answers with [unsupported](Error::unsupported).
     pub skipped: Vec<&'static str>,
@@ -66,51 +66,51 @@ impl Kit {
 
     /// Checks a backend that takes whole pods.
     pub async fn check_provider(&self, provider: &dyn Provider) -> Findings {
-        let mut session = Session::open(self, provider).await;
-        provider::check(&mut session, provider).await;
-        session.findings
+        let mut check_run = CheckRun::open(self, provider).await;
+        provider::check(&mut check_run, provider).await;
+        check_run.findings
     }
 
     /// Checks a backend that runs containers: first its own calls, then whole pods through the [`Engine`].
     pub async fn check_runtime(&self, runtime: impl Runtime) -> Findings {
-        let mut session = Session::open(self, &runtime).await;
-        runtime::check(&mut session, &runtime).await;
-        provider::check(&mut session, &Engine::new(runtime)).await;
-        session.findings
+        let mut check_run = CheckRun::open(self, &runtime).await;
+        runtime::check(&mut check_run, &runtime).await;
+        provider::check(&mut check_run, &Engine::new(runtime)).await;
+        check_run.findings
     }
 
-    /// Checks that a container outlives the runtime that started it, and that the next one from `open` takes it over.
+    /// Checks that a container outlives the runtime that started it, and that the next runtime from `open` adopts it.
     pub async fn check_restart<R: Runtime>(&self, open: impl Fn() -> Result<R>) -> Findings {
-        let mut session = Session { kit: self, findings: Findings::default() };
+        let mut check_run = CheckRun { kit: self, findings: Findings::default() };
         let outcome = async {
-            let subject = self.pod(None)?;
-            let outcome = self.in_time(runtime::survives_a_restart(&open, &subject)).await;
+            let test_pod = self.pod(None)?;
+            let outcome = self.with_timeout(runtime::survives_a_restart(&open, &test_pod)).await;
             let last = open()?;
             last.recover(&node()).await?;
-            outcome.and(last.remove(subject.uid()).await)
+            outcome.and(last.remove(test_pod.uid()).await)
         };
-        session.record("a_container_outlives_its_node", outcome.await);
-        session.findings
+        check_run.record("a_container_outlives_its_node", outcome.await);
+        check_run.findings
     }
 
-    pub(crate) fn pod(&self, exit_code: Option<i32>) -> Result<Subject> {
-        Subject::new(self, exit_code)
+    pub(crate) fn pod(&self, exit_code: Option<i32>) -> Result<TestPod> {
+        TestPod::new(self, exit_code)
     }
 
-    async fn in_time(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+    async fn with_timeout(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
         let outcome = tokio::time::timeout(self.patience, work).await;
         outcome.unwrap_or_else(|_| Err(Error::retry(format!("no outcome within {:?}", self.patience))))
     }
 }
 
-struct Session<'a> {
+struct CheckRun<'a> {
     kit: &'a Kit,
     findings: Findings,
 }
 
-impl<'a> Session<'a> {
+impl<'a> CheckRun<'a> {
     async fn open(kit: &'a Kit, backend: &dyn Backend) -> Self {
-        let mut session = Self { kit, findings: Findings::default() };
+        let mut check_run = Self { kit, findings: Findings::default() };
         let opening = async {
             let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
             require(!backend.name().is_empty() && backend.name().bytes().all(is_plain), "a name must be lower-case")?;
@@ -120,8 +120,8 @@ impl<'a> Session<'a> {
             }
             backend.remove(kit.pod(None)?.uid()).await
         };
-        session.record("describes_itself_and_removes_an_unknown_pod", kit.in_time(opening).await);
-        session
+        check_run.record("describes_itself_and_removes_an_unknown_pod", kit.with_timeout(opening).await);
+        check_run
     }
 
     /// Runs `check` on a new pod that exits with `exit_code`, then removes the pod.
@@ -130,13 +130,13 @@ impl<'a> Session<'a> {
         name: &'static str,
         backend: &dyn Backend,
         exit_code: Option<i32>,
-        check: impl AsyncFnOnce(&Subject) -> Result<()>,
+        check: impl AsyncFnOnce(&TestPod) -> Result<()>,
     ) {
         let outcome = async {
-            let subject = self.kit.pod(exit_code)?;
-            let outcome = self.kit.in_time(check(&subject)).await;
-            let removed = self.kit.in_time(backend.remove(subject.uid())).await;
-            subject.explain(outcome).and(removed)
+            let test_pod = self.kit.pod(exit_code)?;
+            let outcome = self.kit.with_timeout(check(&test_pod)).await;
+            let removed = self.kit.with_timeout(backend.remove(test_pod.uid())).await;
+            test_pod.explain(outcome).and(removed)
         };
         let outcome = outcome.await;
         self.record(name, outcome);

@@ -10,12 +10,12 @@ use outrigger_contract::{
 };
 use tokio::io::AsyncReadExt;
 
-use super::{Session, Subject, node, optional, require};
+use super::{CheckRun, TestPod, node, optional, require};
 
-pub(super) async fn check(session: &mut Session<'_>, provider: &dyn Provider) {
+pub(super) async fn check(check_run: &mut CheckRun<'_>, provider: &dyn Provider) {
     macro_rules! run {
         ($($check:ident($exit_code:expr),)*) => {$(
-            session.run(stringify!($check), provider, $exit_code, async |pod| $check(provider, pod).await).await;
+            check_run.run(stringify!($check), provider, $exit_code, async |pod| $check(provider, pod).await).await;
         )*};
     }
     run! {
@@ -34,19 +34,19 @@ fn runs(container: &ContainerReport) -> bool {
     matches!(container.state, ContainerState::Running { .. })
 }
 
-async fn start(provider: &dyn Provider, pod: &Subject) -> Result<ContainerReport> {
+async fn start(provider: &dyn Provider, pod: &TestPod) -> Result<ContainerReport> {
     provider.apply(pod.desired.clone()).await?;
     let container = pod.until(runs).await;
     require(runs(&container), "the container must run until it is stopped").map(|()| container)
 }
 
-async fn stop(provider: &dyn Provider, pod: &Subject, mut desired: DesiredPod) -> Result<ContainerReport> {
+async fn stop(provider: &dyn Provider, pod: &TestPod, mut desired: DesiredPod) -> Result<ContainerReport> {
     desired.stop = Some(Stop::by(Timestamp::now() + Duration::from_secs(2)));
     provider.apply(desired).await?;
     Ok(pod.finished().await)
 }
 
-async fn a_pod_ends_with_its_code_and_for_good(provider: &dyn Provider, pod: &Subject) -> Result<()> {
+async fn a_pod_ends_with_its_code_and_for_good(provider: &dyn Provider, pod: &TestPod) -> Result<()> {
     provider.apply(pod.desired.clone()).await?;
     let ended = pod.finished().await;
     let has_code = matches!(&ended.state, ContainerState::Terminated(exit) if exit.code == 3);
@@ -55,7 +55,7 @@ async fn a_pod_ends_with_its_code_and_for_good(provider: &dyn Provider, pod: &Su
     require(stop(provider, pod, pod.desired.clone()).await? == ended, "a finished pod must not change")
 }
 
-async fn a_pod_restarts_by_its_policy(provider: &dyn Provider, pod: &Subject) -> Result<()> {
+async fn a_pod_restarts_by_its_policy(provider: &dyn Provider, pod: &TestPod) -> Result<()> {
     let desired = pod.edited(|pod| pod.spec.get_or_insert_default().restart_policy = Some("OnFailure".into()))?;
     provider.apply(desired.clone()).await?;
     let restarted = pod.until(|container| container.attempt > 0).await;
@@ -63,7 +63,7 @@ async fn a_pod_restarts_by_its_policy(provider: &dyn Provider, pod: &Subject) ->
     stop(provider, pod, desired).await.map(drop)
 }
 
-async fn a_repeat_or_a_new_label_restarts_nothing(provider: &dyn Provider, pod: &Subject) -> Result<()> {
+async fn a_repeat_or_a_new_label_restarts_nothing(provider: &dyn Provider, pod: &TestPod) -> Result<()> {
     let first = start(provider, pod).await?;
     provider.apply(pod.desired.clone()).await?;
     let labelled =
@@ -79,12 +79,12 @@ async fn a_repeat_or_a_new_label_restarts_nothing(provider: &dyn Provider, pod: 
     require(is_same && last.attempt == 0, "the attempt that is stopped must be the one that first started")
 }
 
-async fn a_pod_that_arrives_stopped_never_starts(provider: &dyn Provider, pod: &Subject) -> Result<()> {
+async fn a_pod_that_arrives_stopped_never_starts(provider: &dyn Provider, pod: &TestPod) -> Result<()> {
     let last = stop(provider, pod, pod.desired.clone()).await?;
     require(!matches!(last.state, ContainerState::Terminated(exit) if exit.started_at.is_some()), "nothing may start")
 }
 
-async fn remove_ends_a_running_pod_and_leaves_nothing(provider: &dyn Provider, pod: &Subject) -> Result<()> {
+async fn remove_ends_a_running_pod_and_leaves_nothing(provider: &dyn Provider, pod: &TestPod) -> Result<()> {
     let is_listed = async || provider.recover(&node()).await.map(|pods| pods.iter().any(|id| id.uid == *pod.uid()));
     start(provider, pod).await?;
     require(is_listed().await?, "`recover` must list a pod that runs")?;
@@ -97,7 +97,7 @@ async fn remove_ends_a_running_pod_and_leaves_nothing(provider: &dyn Provider, p
     }
 }
 
-async fn logs_follow_to_the_end_and_outlive_the_pod(provider: &dyn Provider, pod: &Subject) -> Result<()> {
+async fn logs_follow_to_the_end_and_outlive_the_pod(provider: &dyn Provider, pod: &TestPod) -> Result<()> {
     let open = async |tail, follow| {
         let mut request = LogRequest::default();
         (request.tail, request.follow) = (tail, follow);
@@ -124,7 +124,7 @@ async fn logs_follow_to_the_end_and_outlive_the_pod(provider: &dyn Provider, pod
     Ok(())
 }
 
-async fn exec_runs_only_in_a_running_container(provider: &dyn Provider, pod: &Subject) -> Result<()> {
+async fn exec_runs_only_in_a_running_container(provider: &dyn Provider, pod: &TestPod) -> Result<()> {
     let (command, attempt) = (["sh", "-c", "echo word"].map(String::from), pod.attempt());
     let exec = || provider.exec(pod.uid(), &attempt, &command, Streams { stdout: true, ..Streams::default() });
     start(provider, pod).await?;
@@ -136,7 +136,7 @@ async fn exec_runs_only_in_a_running_container(provider: &dyn Provider, pod: &Su
     require(exec().await.is_err(), "exec must fail once the container has ended")
 }
 
-async fn usage_names_the_running_attempt(provider: &dyn Provider, pod: &Subject) -> Result<()> {
+async fn usage_names_the_running_attempt(provider: &dyn Provider, pod: &TestPod) -> Result<()> {
     start(provider, pod).await?;
     // A backend may sample, or leave out a pod that is slow to answer.
     let usage = loop {

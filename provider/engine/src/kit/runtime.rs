@@ -6,22 +6,22 @@ use outrigger_contract::{
     ContainerReport, ContainerSpec, ContainerState, Exit, PodReport, Result, Runtime, Sandbox, SandboxSpec, Signal,
 };
 
-use super::subject::CONTAINER;
-use super::{Session, Subject, node, require};
+use super::test_pod::CONTAINER;
+use super::{CheckRun, TestPod, node, require};
 use crate::resolve;
 
-pub(super) async fn check(session: &mut Session<'_>, runtime: &dyn Runtime) {
-    session.run("an_attempt_starts_once", runtime, Some(3), async |pod| starts_once(runtime, pod).await).await;
-    session.run("destroy_kills_what_runs", runtime, None, async |pod| destroy_kills(runtime, pod).await).await;
+pub(super) async fn check(check_run: &mut CheckRun<'_>, runtime: &dyn Runtime) {
+    check_run.run("an_attempt_starts_once", runtime, Some(3), async |pod| starts_once(runtime, pod).await).await;
+    check_run.run("destroy_kills_what_runs", runtime, None, async |pod| destroy_kills(runtime, pod).await).await;
 }
 
-async fn sandbox(runtime: &dyn Runtime, pod: &Subject, prior: Option<PodReport>) -> Result<Arc<dyn Sandbox>> {
+async fn sandbox(runtime: &dyn Runtime, pod: &TestPod, prior: Option<PodReport>) -> Result<Arc<dyn Sandbox>> {
     let mut spec = SandboxSpec::new(pod.desired.manifest.clone(), "kit".into(), pod.desired.reporter.clone());
     spec.prior = prior.map(Arc::new);
     runtime.sandbox(&spec).await
 }
 
-async fn prepare(runtime: &dyn Runtime, pod: &Subject) -> Result<(Arc<dyn Sandbox>, ContainerSpec)> {
+async fn prepare(runtime: &dyn Runtime, pod: &TestPod) -> Result<(Arc<dyn Sandbox>, ContainerSpec)> {
     let recorded = runtime.attempts(pod.uid()).await?;
     require(recorded.is_none_or(|attempts| attempts.is_empty()), "a new pod has no attempts")?;
     let sandbox = sandbox(runtime, pod, None).await?;
@@ -32,18 +32,19 @@ async fn prepare(runtime: &dyn Runtime, pod: &Subject) -> Result<(Arc<dyn Sandbo
         Some(image) => image,
         None => runtime.pull(&request).await?,
     };
-    let spec = resolve::container(&manifest, pod.attempt(), image, &sandbox.ips(), None, Some(inputs)).await?;
+    let mut spec = resolve::container(&manifest, pod.attempt(), image, &sandbox.ips(), None, Some(inputs)).await?;
+    spec.resolv_conf = resolve::resolv_conf(&manifest, &inputs.node()).0;
     Ok((sandbox, spec))
 }
 
-/// Holds a runtime that keeps a record to what it should say.
-async fn require_record(runtime: &dyn Runtime, pod: &Subject, code: Option<i32>) -> Result<()> {
+/// Checks the runtime's record of attempts, if it keeps one.
+async fn require_record(runtime: &dyn Runtime, pod: &TestPod, code: Option<i32>) -> Result<()> {
     let Some(attempts) = runtime.attempts(pod.uid()).await? else { return Ok(()) };
     let recorded = attempts.into_iter().map(|attempt| (attempt.id, attempt.exit.map(|exit| exit.code)));
     require(recorded.eq([(pod.attempt(), code)]), "`attempts` must list the attempt, with its exit once it has ended")
 }
 
-async fn starts_once(runtime: &dyn Runtime, pod: &Subject) -> Result<()> {
+async fn starts_once(runtime: &dyn Runtime, pod: &TestPod) -> Result<()> {
     let (first, spec) = prepare(runtime, pod).await?;
     let started = first.start(&spec).await?;
     require(first.start(&spec).await? == started, "a second `start` must return what the first did")?;
@@ -58,7 +59,7 @@ async fn starts_once(runtime: &dyn Runtime, pod: &Subject) -> Result<()> {
     require_record(runtime, pod, Some(3)).await
 }
 
-async fn destroy_kills(runtime: &dyn Runtime, pod: &Subject) -> Result<()> {
+async fn destroy_kills(runtime: &dyn Runtime, pod: &TestPod) -> Result<()> {
     let (sandbox, spec) = prepare(runtime, pod).await?;
     sandbox.start(&spec).await?;
     require_record(runtime, pod, None).await?;
@@ -67,7 +68,7 @@ async fn destroy_kills(runtime: &dyn Runtime, pod: &Subject) -> Result<()> {
     sandbox.destroy().await
 }
 
-pub(super) async fn survives_a_restart<R: Runtime>(open: impl Fn() -> Result<R>, pod: &Subject) -> Result<()> {
+pub(super) async fn survives_a_restart<R: Runtime>(open: impl Fn() -> Result<R>, pod: &TestPod) -> Result<()> {
     let (mut prior, before) = (PodReport::default(), open()?);
     before.recover(&node()).await?;
     let (first, spec) = prepare(&before, pod).await?;

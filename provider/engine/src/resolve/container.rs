@@ -8,10 +8,11 @@ use outrigger_contract::k8s::{Container, Pod, VolumeMount};
 use outrigger_contract::{AttemptId, ContainerSpec, Error, Image, Inputs, Mount, Result};
 
 use super::env::{self, Variables};
-use super::expand::{Budget, expand};
-use super::{dns, find_container, name, names, namespace, on_host_network, resources, spec, text, volumes};
+use super::expand::{SizeBudget, expand};
+use super::{find_container, hosts, name, namespace, on_host_network, resources, spec, text, volumes};
 
-/// Resolves an attempt. An error with no reason of its own is a `CreateContainerConfigError`.
+/// Resolves an attempt, except for `target` and `resolv_conf`, which the caller sets. An error with no reason of its own
+/// is a `CreateContainerConfigError`.
 ///
 /// With no `pod_ips` the pod has the node's. With no `inputs` nothing will run, so nothing is resolved and nothing fails.
 pub(crate) async fn container(
@@ -31,7 +32,7 @@ pub(crate) async fn container(
 
     let (container, image, node) = (&*resolved.container, &resolved.image, inputs.node());
     let pod_ips = if pod_ips.is_empty() { &node.ips } else { pod_ips };
-    let mut budget = Budget::new();
+    let mut budget = SizeBudget::new();
     let variables = env::variables(pod, container, pod_ips, inputs, &mut budget).await?;
     for mount in container.volume_mounts.iter().flatten() {
         resolved.mounts.push(resolve_mount(pod, container, mount, &variables, &mut budget)?);
@@ -41,7 +42,7 @@ pub(crate) async fn container(
     resolved.argv = argv(container, image, &variables, &mut budget)?;
 
     // On a kubelet's node the runtime adds these, so `$(VAR)` does not see them.
-    let mut all = Variables::from([("HOSTNAME".into(), names::hostname(pod, &node, !on_host_network(pod))?)]);
+    let mut all = Variables::from([("HOSTNAME".into(), hosts::hostname(pod, &node, !on_host_network(pod))?)]);
     all.extend(image.env.iter().cloned());
     all.extend(traceparent.map(|parent| ("TRACEPARENT".into(), parent.into())));
     all.extend(variables);
@@ -50,8 +51,7 @@ pub(crate) async fn container(
     if let Some(folder) = [text(&container.working_dir), &image.working_dir].into_iter().find(|dir| !dir.is_empty()) {
         resolved.working_dir = folder.into();
     }
-    resolved.hosts = names::hosts_file(pod, &node, pod_ips);
-    resolved.resolv_conf = dns::resolv_conf(pod, &node);
+    resolved.hosts = hosts::hosts_file(pod, &node, pod_ips);
     Ok(resolved)
 }
 
@@ -91,7 +91,7 @@ fn check_non_root(pod: &Pod, container: &Container, image: &Image) -> Result<()>
     Err(Error::retry(format!("{problem} (pod: \"{name}_{namespace}({uid})\", container: {})", container.name)))
 }
 
-fn argv(container: &Container, image: &Image, variables: &Variables, budget: &mut Budget) -> Result<Vec<String>> {
+fn argv(container: &Container, image: &Image, variables: &Variables, budget: &mut SizeBudget) -> Result<Vec<String>> {
     let mut expanded = |words: &Option<Vec<String>>| -> Result<Vec<String>> {
         let lookup = |name: &str| variables.get(name).map(String::as_str);
         words.iter().flatten().map(|word| expand(word, budget, lookup)).collect()
@@ -119,7 +119,7 @@ fn resolve_mount(
     container: &Container,
     mount: &VolumeMount,
     variables: &Variables,
-    budget: &mut Budget,
+    budget: &mut SizeBudget,
 ) -> Result<Mount> {
     let volume = spec(pod).volumes.iter().flatten().find(|volume| volume.name == mount.name).ok_or_else(|| {
         Error::retry(format!("cannot find volume {:?} to mount into container {:?}", mount.name, container.name))
@@ -139,7 +139,12 @@ fn resolve_mount(
     Ok(resolved)
 }
 
-fn sub_path(container: &Container, mount: &VolumeMount, variables: &Variables, budget: &mut Budget) -> Result<PathBuf> {
+fn sub_path(
+    container: &Container,
+    mount: &VolumeMount,
+    variables: &Variables,
+    budget: &mut SizeBudget,
+) -> Result<PathBuf> {
     let mut missing = BTreeSet::new();
     let (written, path) = match text(&mount.sub_path_expr) {
         "" => (text(&mount.sub_path), text(&mount.sub_path).to_owned()),

@@ -8,10 +8,10 @@ use outrigger_contract::{Event, NodeFacts};
 use super::{namespace, on_host_network, spec, text};
 
 /// What resolvers accept. A kubelet drops the rest.
-const MOST_SERVERS: usize = 3;
-const MOST_SEARCHES: usize = 32;
-const LONGEST_DOMAIN: usize = 253;
-const LONGEST_SEARCH_LINE: usize = 2048;
+const MAX_NAMESERVERS: usize = 3;
+const MAX_SEARCH_DOMAINS: usize = 32;
+const MAX_DOMAIN_LENGTH: usize = 253;
+const MAX_SEARCH_LINE_LENGTH: usize = 2048;
 
 #[derive(Default)]
 struct Resolver {
@@ -21,15 +21,11 @@ struct Resolver {
     options: BTreeMap<String, String>,
 }
 
-pub(super) fn resolv_conf(pod: &Pod, node: &NodeFacts) -> String {
+/// The file, and the warnings about what was left out of it.
+pub(crate) fn resolv_conf(pod: &Pod, node: &NodeFacts) -> (String, Vec<Event>) {
     let mut resolver = compose(pod, node);
-    resolver.fit();
-    resolver.render()
-}
-
-/// Tells of what the file leaves out.
-pub(crate) fn resolver_warnings(pod: &Pod, node: &NodeFacts) -> Vec<Event> {
-    compose(pod, node).fit()
+    let warnings = resolver.apply_limits();
+    (resolver.render(), warnings)
 }
 
 fn compose(pod: &Pod, node: &NodeFacts) -> Resolver {
@@ -78,16 +74,16 @@ impl Resolver {
         resolver
     }
 
-    /// Drops what repeats, and what is past a limit. Returns the kubelet's warnings of the latter.
-    fn fit(&mut self) -> Vec<Event> {
-        [&mut self.servers, &mut self.searches].into_iter().for_each(drop_repeats);
+    /// Drops duplicates and whatever exceeds a limit. Returns the kubelet's warnings about the limits.
+    fn apply_limits(&mut self) -> Vec<Event> {
+        [&mut self.servers, &mut self.searches].into_iter().for_each(drop_duplicates);
         let (servers, searches, mut line_length) = (self.servers.len(), self.searches.len(), 0);
-        self.servers.truncate(MOST_SERVERS);
-        self.searches.truncate(MOST_SEARCHES);
-        self.searches.retain(|domain| domain.len() <= LONGEST_DOMAIN);
+        self.servers.truncate(MAX_NAMESERVERS);
+        self.searches.truncate(MAX_SEARCH_DOMAINS);
+        self.searches.retain(|domain| domain.len() <= MAX_DOMAIN_LENGTH);
         self.searches.retain(|domain| {
             line_length += domain.len() + 1;
-            line_length <= LONGEST_SEARCH_LINE + 1
+            line_length <= MAX_SEARCH_LINE_LENGTH + 1
         });
         let lines = [
             (servers, &self.servers, "Nameserver", "nameservers", "nameserver"),
@@ -117,7 +113,7 @@ impl Resolver {
     }
 }
 
-fn drop_repeats(words: &mut Vec<String>) {
+fn drop_duplicates(words: &mut Vec<String>) {
     let mut seen = HashSet::new();
     words.retain(|word| seen.insert(word.clone()));
 }

@@ -8,9 +8,9 @@ use futures::future::join;
 use outrigger_contract::k8s::{Container, EnvFromSource, EnvVar, EnvVarSource, Pod};
 use outrigger_contract::{Error, Inputs, NodeFacts, Result, Sensitive, ServiceAddress};
 
-use super::expand::{Budget, expand};
+use super::expand::{SizeBudget, expand};
 use super::objects::{Kind, Objects, Reference};
-use super::{downward, namespace, resources, spec, text};
+use super::{downward_api, namespace, resources, spec, text};
 
 pub(super) type Variables = BTreeMap<String, String>;
 
@@ -19,7 +19,7 @@ pub(super) async fn variables(
     container: &Container,
     pod_ips: &[IpAddr],
     inputs: &dyn Inputs,
-    budget: &mut Budget,
+    budget: &mut SizeBudget,
 ) -> Result<Variables> {
     let sources = container.env_from.as_deref().unwrap_or_default();
     let entries = container.env.as_deref().unwrap_or_default();
@@ -64,7 +64,7 @@ struct Scope<'a> {
 impl<'a> Scope<'a> {
     fn fetch(&self, variable: &str, source: &'a EnvVarSource) -> Result<Option<String>> {
         if let Some(field) = &source.field_ref {
-            return downward::variable(self.pod, &field.field_path, self.node, self.pod_ips).map(Some);
+            return downward_api::variable(self.pod, &field.field_path, self.node, self.pod_ips).map(Some);
         }
         if let Some(field) = &source.resource_field_ref {
             return resources::field(self.pod, Some(self.container), field, self.node).map(Some);
@@ -109,11 +109,12 @@ fn key_reference(source: &EnvVarSource) -> Option<(Reference<'_>, &str)> {
 }
 
 fn as_text(Reference { kind, name, .. }: Reference, key: &str, content: &Sensitive<Bytes>) -> Result<String> {
-    str::from_utf8(&content.0).map(String::from).map_err(|_| {
+    str::from_utf8(&content.0).map(String::from).map_err(|error| {
         Error::retry(format!(
             "key {key} of {kind:?} {name} is not UTF-8, so it cannot be a variable: mount it as a file"
         ))
         .with_reason("CreateContainerError")
+        .with_source(error)
     })
 }
 

@@ -10,9 +10,9 @@ use super::text;
 /// The bytes that one container's variables, arguments and paths may still take.
 ///
 /// Variables that each repeat the one before grow exponentially, so a small spec could fill the node's memory.
-pub(super) struct Budget(usize);
+pub(super) struct SizeBudget(usize);
 
-impl Budget {
+impl SizeBudget {
     /// Linux starts no program with more than 6 MiB of arguments and variables.
     const MEBIBYTES: usize = 8;
 
@@ -32,7 +32,7 @@ impl Budget {
 /// Replaces each `$(NAME)` that `lookup` knows and each `$$`, in one pass. All else stays as it is.
 pub(super) fn expand<'a>(
     input: &str,
-    budget: &mut Budget,
+    budget: &mut SizeBudget,
     mut lookup: impl FnMut(&str) -> Option<&'a str>,
 ) -> Result<String> {
     let mut output = String::new();
@@ -60,7 +60,7 @@ pub(super) fn expand<'a>(
 pub(crate) fn probe_command(container: &Container, command: &[String]) -> Vec<String> {
     let variables = container.env.iter().flatten();
     let values: HashMap<_, _> = variables.map(|variable| (variable.name.as_str(), text(&variable.value))).collect();
-    let mut budget = Budget::new();
+    let mut budget = SizeBudget::new();
     let expanded = command.iter().map(|word| expand(word, &mut budget, |name| values.get(name).copied()));
     expanded.collect::<Result<_>>().unwrap_or_else(|_| command.to_vec())
 }
@@ -73,7 +73,7 @@ mod tests {
 
     fn expanded(input: &str) -> String {
         let lookup = |name: &str| [("A", "1"), ("REF", "$(A)"), ("E", "")].into_iter().find(|(key, _)| *key == name);
-        expand(input, &mut Budget::new(), |name| lookup(name).map(|(_, value)| value)).unwrap()
+        expand(input, &mut SizeBudget::new(), |name| lookup(name).map(|(_, value)| value)).unwrap()
     }
 
     #[test]

@@ -2,10 +2,10 @@
 
 mod container;
 mod dns;
-mod downward;
+mod downward_api;
 mod env;
 mod expand;
-mod names;
+mod hosts;
 mod objects;
 mod resources;
 #[cfg(test)]
@@ -19,14 +19,14 @@ use outrigger_contract::k8s::{Container, Pod, PodSpec};
 use outrigger_contract::{Event, ImageRequest, Inputs, PodUid, Reporter};
 
 pub(crate) use self::container::container;
-pub(crate) use self::dns::resolver_warnings;
+pub(crate) use self::dns::resolv_conf;
 pub(crate) use self::expand::probe_command;
-pub(crate) use self::names::hostname;
+pub(crate) use self::hosts::hostname;
 pub(crate) use self::volumes::volumes;
 
 /// The container `name`, be it a regular, an init or an ephemeral one.
 pub(crate) fn find_container(pod: &Pod, name: &str) -> Option<Container> {
-    lasting_containers(pod).find(|container| container.name == name).cloned().or_else(|| {
+    init_and_regular_containers(pod).find(|container| container.name == name).cloned().or_else(|| {
         let ephemeral = spec(pod).ephemeral_containers.iter().flatten().find(|container| container.name == name)?;
         // Kubernetes keeps the fields of the two types the same.
         serde_json::to_value(ephemeral).and_then(serde_json::from_value).ok()
@@ -60,13 +60,13 @@ pub(crate) async fn image_request(
     request
 }
 
-/// Asks `inputs` every question that an engine would ask for the pod, and drops the answers.
+/// Fetches everything from `inputs` that an engine would fetch for the pod, and discards it.
 ///
-/// For a backend whose engine runs where the cluster cannot be reached: it notes the answers and sends them along.
+/// For a backend whose engine runs where the cluster cannot be reached. It records the values and sends them there.
 pub async fn ask_for_inputs(pod: &Pod, inputs: &dyn Inputs) {
     let ephemeral = spec(pod).ephemeral_containers.iter().flatten().filter_map(|one| find_container(pod, &one.name));
-    let variables = lasting_containers(pod).cloned().chain(ephemeral).map(|container| async move {
-        drop(env::variables(pod, &container, &[], inputs, &mut expand::Budget::new()).await);
+    let variables = init_and_regular_containers(pod).cloned().chain(ephemeral).map(|container| async move {
+        drop(env::variables(pod, &container, &[], inputs, &mut expand::SizeBudget::new()).await);
     });
     let variables: Vec<_> = variables.collect();
     let pull_secrets = spec(pod).image_pull_secrets.iter().flatten().filter(|secret| !secret.name.is_empty());
@@ -97,6 +97,6 @@ fn on_host_network(pod: &Pod) -> bool {
 }
 
 /// The init containers, then the regular ones.
-fn lasting_containers(pod: &Pod) -> impl Iterator<Item = &Container> {
+fn init_and_regular_containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     spec(pod).init_containers.iter().flatten().chain(&spec(pod).containers)
 }

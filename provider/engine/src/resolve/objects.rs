@@ -12,7 +12,7 @@ pub(super) enum Kind {
     Secret,
 }
 
-/// A spec's mention of a ConfigMap or Secret.
+/// A reference from a pod's spec to a ConfigMap or Secret.
 #[derive(Clone, Copy)]
 pub(super) struct Reference<'a> {
     pub(super) kind: Kind,

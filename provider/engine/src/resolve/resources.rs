@@ -1,9 +1,10 @@
 //! What follows from a pod's requests and limits.
 
 use outrigger_contract::k8s::{Container, Pod, ResourceFieldSelector, ResourceRequirements};
+use outrigger_contract::resources::peak;
 use outrigger_contract::{Error, NodeFacts, Resources, Result, quantity};
 
-use super::{lasting_containers, spec, text};
+use super::{init_and_regular_containers, spec, text};
 
 /// The value of a `resourceFieldRef`, for the container that it names or else for `own`.
 pub(super) fn field(
@@ -13,7 +14,8 @@ pub(super) fn field(
     node: &NodeFacts,
 ) -> Result<String> {
     let name = text(&selector.container_name);
-    let container = own.filter(|_| name.is_empty()).or_else(|| lasting_containers(pod).find(|c| c.name == name));
+    let container =
+        own.filter(|_| name.is_empty()).or_else(|| init_and_regular_containers(pod).find(|c| c.name == name));
     let resources = &container.ok_or_else(|| Error::retry(format!("container {name} not found")))?.resources;
     let known = |name: &str| matches!(name, "cpu" | "memory" | "ephemeral-storage") || name.starts_with("hugepages-");
     let (resource, amount) = match selector.resource.split_once('.').filter(|(_, resource)| known(resource)) {
@@ -53,16 +55,12 @@ fn pod_memory_limit(pod: &Pod) -> Option<u64> {
     if let Some(declared) = limit(&spec(pod).resources, "memory") {
         return Some(declared.saturating_add(overhead));
     }
-    let inits = spec(pod).init_containers.as_ref().map_or(0, Vec::len);
-    let (mut running, mut peak) = (0u64, 0);
-    for (index, container) in lasting_containers(pod).enumerate() {
-        let with_this = running.saturating_add(limit(&container.resources, "memory")?);
-        peak = peak.max(with_this);
-        if index >= inits || text(&container.restart_policy) == "Always" {
-            running = with_this;
-        }
+    let memory = |container: &Container| limit(&container.resources, "memory");
+    if !init_and_regular_containers(pod).all(|container| memory(container).is_some()) {
+        return None;
     }
-    Some(peak.saturating_add(overhead))
+    let bytes = peak(spec(pod), |container| memory(container).unwrap_or(0).into());
+    Some(u64::try_from(bytes).unwrap_or(u64::MAX).saturating_add(overhead))
 }
 
 fn limit(resources: &Option<ResourceRequirements>, resource: &str) -> Option<u64> {

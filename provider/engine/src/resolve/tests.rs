@@ -131,7 +131,7 @@ fn volume(mut spec: Value, mut main: Value, mut source: Value) -> Result<Volume>
 }
 
 #[test]
-fn of_the_volumes_of_files_only_a_config_map_is_not_sticky() {
+fn every_file_volume_but_a_config_map_is_sticky() {
     let absent = json!({"name": "absent", "secretName": "absent", "optional": true});
     let sticky = |kind: &str| volume(json!({}), json!({}), json!({kind: absent})).unwrap().sticky;
     assert_eq!(["secret", "projected", "downwardAPI", "configMap"].map(sticky), [true, true, true, false]);
@@ -282,7 +282,7 @@ fn host_names_fit_the_kernel() {
 
 #[test]
 fn the_resolver_follows_the_policy_within_limits() {
-    let file = |spec| resolved(spec, json!({})).resolv_conf;
+    let file = |spec| resolv_conf(&pod(spec, json!({})), &Cluster.node()).0;
     let cluster =
         "search n.svc.cluster.local svc.cluster.local cluster.local corp\nnameserver 10.96.0.10\noptions ndots:5\n";
     assert_eq!(file(json!({})), cluster);
@@ -345,7 +345,7 @@ fn a_memory_volume_is_no_larger_than_its_pod() {
 }
 
 #[test]
-fn the_group_never_takes_over_the_machines_files() {
+fn fs_group_is_not_applied_to_a_host_path() {
     let of = |source| volume(json!({"securityContext": {"fsGroup": 7}}), json!({}), source).unwrap();
     assert_eq!(of(json!({"hostPath": {"path": "/etc"}})).group, None);
     assert_eq!(of(json!({"persistentVolumeClaim": {"claimName": "c", "readOnly": true}})).group, None);

@@ -9,18 +9,18 @@ use outrigger_contract::k8s::{self, DownwardAPIVolumeFile, KeyToPath, Pod, Servi
 use outrigger_contract::{Error, Inputs, Result, TokenRequest, Volume, VolumeFile, VolumeSource, quantity};
 
 use super::objects::{Kind, Objects, Reference};
-use super::{downward, lasting_containers, name, resources, spec, text};
-use crate::files::check_path;
+use super::{downward_api, init_and_regular_containers, name, resources, spec, text};
+use crate::volume_files::check_path;
 
 const DEFAULT_MODE: i32 = 0o644;
 const PRIVATE_MODE: i32 = 0o600;
 /// A Secret or ConfigMap holds 1 MiB, but `items` can repeat a key any number of times, and the files live in memory.
-const LARGEST_VOLUME_MEBIBYTES: usize = 64;
+const MAX_VOLUME_MEBIBYTES: usize = 64;
 
 /// Each volume that some container mounts, by name, as it is now.
 pub(crate) async fn volumes(pod: &Pod, inputs: &dyn Inputs) -> Vec<(String, Result<Volume>)> {
     let ephemeral = spec(pod).ephemeral_containers.iter().flatten().map(|container| &container.volume_mounts);
-    let mounts = lasting_containers(pod).map(|container| &container.volume_mounts).chain(ephemeral);
+    let mounts = init_and_regular_containers(pod).map(|container| &container.volume_mounts).chain(ephemeral);
     let mounted: HashSet<_> = mounts.flatten().flatten().map(|mount| &mount.name).collect();
     let mut fetches = Vec::new();
     for volume in spec(pod).volumes.iter().flatten().filter(|volume| mounted.contains(&volume.name)) {
@@ -55,9 +55,9 @@ async fn resolve(pod: &Pod, volume: &k8s::Volume, inputs: &dyn Inputs) -> Result
     } else {
         return Err(Error::rejected(format!("volume {} is of a kind that this node cannot mount", volume.name)));
     };
-    let is_the_machines = matches!(source, VolumeSource::HostPath { .. });
+    let is_host_path = matches!(source, VolumeSource::HostPath { .. });
     let mut resolved = Volume::new(volume.name.as_str(), source);
-    resolved.group = fs_group(pod).filter(|_| !is_the_machines && !is_read_only_claim(volume));
+    resolved.group = fs_group(pod).filter(|_| !is_host_path && !is_read_only_claim(volume));
     resolved.sticky = volume.secret.is_some() || volume.projected.is_some() || volume.downward_api.is_some();
     Ok(resolved)
 }
@@ -125,7 +125,7 @@ async fn files(pod: &Pod, parts: &[Part<'_>], default_mode: i32, inputs: &dyn In
             Part::Downward(items) => {
                 for item in *items {
                     let value = match (&item.field_ref, &item.resource_field_ref) {
-                        (Some(field), _) => downward::metadata(pod, &field.field_path)?,
+                        (Some(field), _) => downward_api::metadata(pod, &field.field_path)?,
                         (_, Some(field)) => resources::field(pod, None, field, &inputs.node())?,
                         _ => String::new(),
                     };
@@ -133,8 +133,8 @@ async fn files(pod: &Pod, parts: &[Part<'_>], default_mode: i32, inputs: &dyn In
                 }
             }
             Part::Token(token) => {
-                // Where it is known who will read the token, nobody else may.
-                let owner = sole_user(pod);
+                // As on a kubelet, the token is private if the pod's user or `fsGroup` is known.
+                let owner = common_user(pod);
                 let mode = owner.or(fs_group(pod)).map(|_| PRIVATE_MODE);
                 files.add(&token.path, mode, owner, tokens.next().transpose()?.unwrap_or_default().0)?;
             }
@@ -154,8 +154,8 @@ impl Files {
     fn add(&mut self, path: &str, mode: Option<i32>, owner: Option<u32>, content: Bytes) -> Result<()> {
         check_path(Path::new(path)).map_err(Error::retry)?;
         self.bytes += path.len() + content.len();
-        if self.bytes > LARGEST_VOLUME_MEBIBYTES << 20 {
-            return Err(Error::retry(format!("the volume's files come to more than {LARGEST_VOLUME_MEBIBYTES} MiB")));
+        if self.bytes > MAX_VOLUME_MEBIBYTES << 20 {
+            return Err(Error::retry(format!("the volume's files come to more than {MAX_VOLUME_MEBIBYTES} MiB")));
         }
         let path: PathBuf = Path::new(path).components().filter(|part| *part != Component::CurDir).collect();
         let mut file = VolumeFile::new(&path, mode.unwrap_or(self.default_mode).cast_unsigned() & 0o777, content);
@@ -187,10 +187,10 @@ fn fs_group(pod: &Pod) -> Option<u32> {
 }
 
 /// The user that every container is told to run as, if there is one.
-fn sole_user(pod: &Pod) -> Option<u32> {
+fn common_user(pod: &Pod) -> Option<u32> {
     let shared = spec(pod).security_context.as_ref().and_then(|context| context.run_as_user);
     let own = |container: &k8s::Container| container.security_context.as_ref().and_then(|own| own.run_as_user);
-    let mut users = lasting_containers(pod).map(|container| own(container).or(shared));
+    let mut users = init_and_regular_containers(pod).map(|container| own(container).or(shared));
     let first = users.next()??;
     users.all(|user| user == Some(first)).then_some(first)?.try_into().ok()
 }

@@ -1,12 +1,12 @@
-//! The engine's rules, each shown on simulated time with one pod on a scripted runtime.
+//! The engine's rules, each shown on simulated time with one pod on a fake runtime.
 
 mod adoption;
-mod launch;
+mod container_start;
+mod fake_runtime;
+mod graceful_stop;
 mod lifecycle;
 mod probes;
 mod properties;
-mod stopping;
-mod world;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,25 +15,26 @@ use outrigger_contract::*;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 
-use self::world::{Facts, Scripted, World};
+use self::fake_runtime::{FakeHost, FakeRuntime, HostState};
 use crate::Engine;
 use crate::kit::MemoryInputs;
+use crate::time::wall_clock;
 
-/// What the node hears of the pod.
-struct Heard {
-    world: Arc<World>,
+/// Records the pod's reports and events.
+struct Recorder {
+    host: Arc<FakeHost>,
     reports: Mutex<Vec<PodReport>>,
     events: Mutex<Vec<Cause>>,
 }
 
-impl Reporter for Heard {
+impl Reporter for Recorder {
     fn report(&self, report: PodReport) {
-        let (mut reports, mut facts) = (self.reports.lock(), self.world.facts());
-        if report.finished && facts.running().next().is_some() {
-            facts.violations.push("finished while a container runs".into());
+        let (mut reports, mut state) = (self.reports.lock(), self.host.state());
+        if report.finished && state.running().next().is_some() {
+            state.violations.push("finished while a container runs".into());
         }
         if !report.finished && reports.last().is_some_and(|last| last.finished) {
-            facts.violations.push("finished was taken back".into());
+            state.violations.push("finished was taken back".into());
         }
         reports.push(report);
     }
@@ -43,10 +44,10 @@ impl Reporter for Heard {
     }
 }
 
-struct Rig {
-    world: Arc<World>,
-    engine: Engine<Scripted>,
-    heard: Arc<Heard>,
+struct Fixture {
+    host: Arc<FakeHost>,
+    engine: Engine<FakeRuntime>,
+    recorder: Arc<Recorder>,
     inputs: Arc<MemoryInputs>,
     spec: Value,
     pod: DesiredPod,
@@ -87,43 +88,43 @@ fn data(key: &str, value: &'static str) -> Data {
     data
 }
 
-impl Rig {
+impl Fixture {
     /// A pod that has not been applied yet.
     fn new(spec: Value) -> Self {
-        let world = World::new();
+        let host = FakeHost::new();
         let init = spec["initContainers"].as_array().into_iter().flatten();
-        world.facts().init =
+        host.state().init =
             init.map(|it| (it["name"].as_str().unwrap().into(), it["restartPolicy"] == "Always")).collect();
-        let heard = Arc::new(Heard { world: world.clone(), reports: Mutex::default(), events: Mutex::default() });
+        let recorder = Arc::new(Recorder { host: host.clone(), reports: Mutex::default(), events: Mutex::default() });
         let inputs = Arc::new(MemoryInputs::new(NodeFacts::default()));
-        let pod = DesiredPod::new(manifest(&spec), Timestamp::now(), inputs.clone(), heard.clone());
-        Self { engine: Engine::new(Scripted(world.clone())), world, heard, inputs, spec, pod }
+        let pod = DesiredPod::new(manifest(&spec), wall_clock(), inputs.clone(), recorder.clone());
+        Self { engine: Engine::new(FakeRuntime(host.clone())), host, recorder, inputs, spec, pod }
     }
 
     async fn start(spec: Value) -> Self {
         Self::start_with(spec, |_| ()).await
     }
 
-    async fn start_with<T>(spec: Value, prepare: impl FnOnce(&mut Facts) -> T) -> Self {
-        let rig = Self::new(spec);
-        prepare(&mut rig.facts());
-        rig.apply().await;
-        rig
+    async fn start_with<T>(spec: Value, prepare: impl FnOnce(&mut HostState) -> T) -> Self {
+        let fixture = Self::new(spec);
+        prepare(&mut fixture.state());
+        fixture.apply().await;
+        fixture
     }
 
-    fn facts(&self) -> MutexGuard<'_, Facts> {
-        self.world.facts()
+    fn state(&self) -> MutexGuard<'_, HostState> {
+        self.host.state()
     }
 
     /// Lets simulated time go by, and one millisecond more for what is due just then.
-    async fn pass(&self, seconds: f64) {
+    async fn advance(&self, seconds: f64) {
         tokio::time::sleep(Duration::from_secs_f64(seconds) + Duration::from_millis(1)).await;
-        assert_eq!(self.facts().violations, [""; 0], "after {:#?}", self.timeline(""));
+        assert_eq!(self.state().violations, [""; 0], "after {:#?}", self.timeline(""));
     }
 
     async fn apply(&self) {
         self.engine.apply(self.pod.clone()).await.unwrap();
-        self.pass(0.0).await;
+        self.advance(0.0).await;
     }
 
     async fn edit(&mut self, change: impl FnOnce(&mut Value)) {
@@ -133,20 +134,20 @@ impl Rig {
     }
 
     async fn delete(&mut self, grace: u64) {
-        self.pod.stop = Some(Stop::by(Timestamp::now() + Duration::from_secs(grace)));
+        self.pod.stop = Some(Stop::by(wall_clock() + Duration::from_secs(grace)));
         self.apply().await;
     }
 
     async fn exit(&self, name: &str, code: i32) {
-        self.world.exit(name, code);
-        self.pass(0.0).await;
+        self.host.exit(name, code);
+        self.advance(0.0).await;
     }
 
     /// Ends the node's process. The next `apply` goes to a new one, with the last report as the cluster's status.
     async fn crash(&mut self) {
-        self.engine = Engine::new(Scripted(self.world.clone()));
-        self.pod.prior = self.heard.reports.lock().last().cloned().map(Arc::new);
-        self.pass(0.0).await;
+        self.engine = Engine::new(FakeRuntime(self.host.clone()));
+        self.pod.prior = self.recorder.reports.lock().last().cloned().map(Arc::new);
+        self.advance(0.0).await;
     }
 
     /// The calls that begin with one of the space-separated `verbs`.
@@ -156,13 +157,13 @@ impl Rig {
 
     /// The same, each after its time in seconds.
     fn timeline(&self, verbs: &str) -> Vec<String> {
-        let calls = self.facts().calls.clone().into_iter();
+        let calls = self.state().calls.clone().into_iter();
         let wanted = calls.filter(|(_, call)| verbs.split(' ').any(|verb| call.starts_with(verb)));
         wanted.map(|(at, call)| format!("{} {call}", (at.as_millis() / 100) as f64 / 10.0)).collect()
     }
 
     fn report(&self) -> PodReport {
-        self.heard.reports.lock().last().cloned().unwrap_or_default()
+        self.recorder.reports.lock().last().cloned().unwrap_or_default()
     }
 
     fn status(&self, name: &str) -> ContainerReport {
@@ -171,7 +172,7 @@ impl Rig {
     }
 
     /// A container in a few words: `1 ready, last Error 2`.
-    fn shows(&self, name: &str) -> String {
+    fn summary(&self, name: &str) -> String {
         let status = self.status(name);
         let state = match &status.state {
             ContainerState::Waiting(cause) => cause.as_ref().map_or("waiting", |cause| &cause.reason).into(),
@@ -193,10 +194,10 @@ impl Rig {
     }
 
     fn reasons(&self) -> Vec<String> {
-        self.heard.events.lock().iter().map(|event| event.reason.to_string()).collect()
+        self.recorder.events.lock().iter().map(|event| event.reason.to_string()).collect()
     }
 
     fn events(&self, reason: &str) -> Vec<String> {
-        self.heard.events.lock().iter().filter(|it| &*it.reason == reason).map(|it| it.message.to_string()).collect()
+        self.recorder.events.lock().iter().filter(|it| &*it.reason == reason).map(|it| it.message.to_string()).collect()
     }
 }

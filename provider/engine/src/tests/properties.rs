@@ -1,7 +1,7 @@
 //! Random pods through random events, on a runtime that is slow and fails at random.
 //!
-//! The world checks at every call and report that init order holds, that no attempt starts twice, and that `finished`
-//! neither comes while a container runs nor is taken back.
+//! The fake runtime checks at every call and report that init order holds, that no attempt starts twice, and that
+//! `finished` neither comes while a container runs nor is taken back.
 
 use fastrand::Rng;
 
@@ -37,52 +37,52 @@ fn random_pod(random: &mut Rng) -> Value {
     })
 }
 
-async fn random_event(random: &mut Rng, rig: &mut Rig) {
-    let running: Vec<_> = rig.facts().running().cloned().collect();
+async fn random_event(random: &mut Rng, fixture: &mut Fixture) {
+    let running: Vec<_> = fixture.state().running().cloned().collect();
     match random.u8(..24) {
         0..8 => {
             let code = i32::from(random.u8(..3) == 0);
-            random.choice(running).into_iter().for_each(|attempt| rig.world.exit(&attempt.container, code));
+            random.choice(running).into_iter().for_each(|attempt| fixture.host.exit(&attempt.container, code));
         }
         8..11 => {
-            rig.crash().await;
-            // The cluster may not have heard the last reports, unless it was told of the end.
-            let unheard = random.usize(..3);
-            if rig.pod.prior.as_ref().is_some_and(|prior| !prior.finished) {
-                let mut reports = rig.heard.reports.lock();
-                let heard = reports.len().saturating_sub(unheard);
-                reports.truncate(heard);
-                rig.pod.prior = reports.last().cloned().map(Arc::new);
+            fixture.crash().await;
+            // The last reports may not have reached the cluster, unless the pod had finished.
+            let lost = random.usize(..3);
+            if fixture.pod.prior.as_ref().is_some_and(|prior| !prior.finished) {
+                let mut reports = fixture.recorder.reports.lock();
+                let kept = reports.len().saturating_sub(lost);
+                reports.truncate(kept);
+                fixture.pod.prior = reports.last().cloned().map(Arc::new);
             }
             if random.bool() {
-                random.choice(running).into_iter().for_each(|attempt| rig.world.exit(&attempt.container, 0));
+                random.choice(running).into_iter().for_each(|attempt| fixture.host.exit(&attempt.container, 0));
             }
-            rig.apply().await;
+            fixture.apply().await;
         }
-        11 => rig.world.lose_sandbox(),
-        12 => rig.edit(|spec| spec["containers"][0]["image"] = format!("app:{}", random.u8(..3)).into()).await,
-        13 => rig.edit(|spec| spec["ephemeralContainers"] = json!([plain("debug")])).await,
-        14 => rig.inputs.set_config_map("m", data("a", if random.bool() { "1" } else { "2" })),
+        11 => fixture.host.lose_sandbox(),
+        12 => fixture.edit(|spec| spec["containers"][0]["image"] = format!("app:{}", random.u8(..3)).into()).await,
+        13 => fixture.edit(|spec| spec["ephemeralContainers"] = json!([plain("debug")])).await,
+        14 => fixture.inputs.set_config_map("m", data("a", if random.bool() { "1" } else { "2" })),
         15 | 16 => {
             let programs = ["startupProbe", "livenessProbe", "readinessProbe", "postStart", "preStop"];
-            rig.facts().failing = programs.into_iter().filter(|_| random.u8(..4) == 0).collect();
+            fixture.state().failing = programs.into_iter().filter(|_| random.u8(..4) == 0).collect();
         }
-        17 if random.u8(..4) == 0 => rig.delete(random.u64(..20)).await,
-        _ => rig.pass(random.f64() * 15.0).await,
+        17 if random.u8(..4) == 0 => fixture.delete(random.u64(..20)).await,
+        _ => fixture.advance(random.f64() * 15.0).await,
     }
-    rig.pass(if random.bool() { 0.0 } else { random.f64() * 4.0 }).await;
+    fixture.advance(if random.bool() { 0.0 } else { random.f64() * 4.0 }).await;
 }
 
 /// What the API server enforces between two statuses of a pod, and what controllers count on.
-fn check_transitions(rig: &Rig) {
-    let reports = rig.heard.reports.lock();
+fn check_transitions(fixture: &Fixture) {
+    let reports = fixture.recorder.reports.lock();
     for (earlier, later) in reports.iter().zip(reports.iter().skip(1)) {
         for old in &earlier.containers {
             let new = later.containers.iter().find(|new| new.name == old.name);
             assert!(new.map_or(0, |new| new.attempt) >= old.attempt, "{old:?} became {new:?}");
             let ContainerState::Terminated(exit) = &old.state else { continue };
-            let is_sidecar = rig.facts().init.contains(&(old.name.to_string(), true));
-            let policy = &rig.spec["restartPolicy"];
+            let is_sidecar = fixture.state().init.contains(&(old.name.to_string(), true));
+            let policy = &fixture.spec["restartPolicy"];
             let may_restart = is_sidecar || policy == "Always" || (policy == "OnFailure" && exit.code != 0);
             let ended = new.is_some_and(|new| matches!(new.state, ContainerState::Terminated(_)));
             assert!(ended || (may_restart && &*old.name != "debug"), "{old:?} became {new:?}");
@@ -91,24 +91,24 @@ fn check_transitions(rig: &Rig) {
 }
 
 /// Returns how many attempts were started.
-async fn one_life(seed: u64) -> usize {
+async fn run_one_pod(seed: u64) -> usize {
     let mut random = Rng::with_seed(seed);
-    let mut rig = Rig::new(random_pod(&mut random));
-    rig.facts().chaos = Some(random.fork());
-    rig.facts().stubborn = NAMES.into_iter().filter(|_| random.bool()).collect();
-    rig.inputs.set_config_map("m", data("a", "1"));
-    rig.apply().await;
+    let mut fixture = Fixture::new(random_pod(&mut random));
+    fixture.state().chaos = Some(random.fork());
+    fixture.state().ignoring_sigterm = NAMES.into_iter().filter(|_| random.bool()).collect();
+    fixture.inputs.set_config_map("m", data("a", "1"));
+    fixture.apply().await;
     for _ in 0..random.usize(..60) {
-        random_event(&mut random, &mut rig).await;
+        random_event(&mut random, &mut fixture).await;
     }
-    let starts = rig.calls("start").len();
-    rig.delete(random.u64(..20)).await;
-    rig.facts().chaos = None;
-    rig.pass(120.0).await;
-    assert!(rig.report().finished, "the deletion did not end: {:#?}", rig.timeline(""));
-    assert!(rig.calls("start").len() <= starts, "something started after the deletion");
-    check_transitions(&rig);
-    rig.facts().attempts.len()
+    let starts = fixture.calls("start").len();
+    fixture.delete(random.u64(..20)).await;
+    fixture.state().chaos = None;
+    fixture.advance(120.0).await;
+    assert!(fixture.report().finished, "the deletion did not end: {:#?}", fixture.timeline(""));
+    assert!(fixture.calls("start").len() <= starts, "something started after the deletion");
+    check_transitions(&fixture);
+    fixture.state().attempts.len()
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn the_promises_hold_in_any_order_of_events() {
     let mut attempts = 0;
     for seed in 0..lives {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        let life = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| runtime.block_on(one_life(seed))));
+        let life = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| runtime.block_on(run_one_pod(seed))));
         attempts += life.unwrap_or_else(|_| panic!("with seed {seed}")) as u64;
     }
     assert!(attempts > 2 * lives, "only {attempts} attempts were started");

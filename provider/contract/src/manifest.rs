@@ -1,0 +1,150 @@
+//! A pod's metadata and spec, kept compactly in memory.
+
+mod compression;
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::RawValue;
+
+use crate::{Error, PodRef, PodUid, Result};
+
+/// A pod's metadata and spec, without its status, in a form that is small and cheap to clone.
+///
+/// A parsed [`Pod`] takes about ten times the memory, so parse where needed and don't keep the result. Two manifests
+/// are equal if they differ only in fields that mean nothing to a backend, such as `resourceVersion`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Manifest(Arc<ManifestData>);
+
+#[derive(Serialize, Deserialize)]
+struct ManifestData {
+    id: PodRef,
+    generation: i64,
+    #[serde(serialize_with = "serialize_json", deserialize_with = "deserialize_json")]
+    json: Box<str>,
+}
+
+fn serialize_json<S: Serializer>(compressed: &str, to: S) -> std::result::Result<S::Ok, S::Error> {
+    RawValue::from_string(compression::decompress(compressed)).map_err(serde::ser::Error::custom)?.serialize(to)
+}
+
+fn deserialize_json<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Box<str>, D::Error> {
+    Ok(compression::compress(Box::<RawValue>::deserialize(from)?.get().to_owned()))
+}
+
+/// Starting a pod parses its manifest many times in a row, so each thread caches the last few results.
+const PARSE_CACHE_SIZE: usize = 8;
+
+thread_local! {
+    static PARSE_CACHE: RefCell<VecDeque<(Manifest, Arc<Pod>)>> = const { RefCell::new(VecDeque::new()) };
+}
+
+impl Manifest {
+    /// The manifest of `pod`, which needs a UID, a namespace, a name and a spec.
+    pub fn new(mut pod: Pod) -> Result<Self> {
+        let (Some(uid), Some(namespace), Some(name), Some(_)) =
+            (&pod.metadata.uid, &pod.metadata.namespace, &pod.metadata.name, &pod.spec)
+        else {
+            return Err(Error::rejected("a pod needs metadata.uid, metadata.namespace, metadata.name and spec"));
+        };
+        let id = PodRef { uid: PodUid::new(uid)?, namespace: namespace.as_str().into(), name: name.as_str().into() };
+        let meta = &mut pod.metadata;
+        let generation = meta.generation.take().unwrap_or_default();
+        (meta.managed_fields, meta.resource_version, meta.finalizers) = (None, None, None);
+        (meta.deletion_timestamp, meta.deletion_grace_period_seconds) = (None, None);
+        pod.status = None;
+        let json = serde_json::to_string(&pod).map(compression::compress).map_err(|error| {
+            Error::rejected(format!("pod {} cannot be encoded: {error}", id.name)).with_source(error)
+        })?;
+        let manifest = Self(Arc::new(ManifestData { id, generation, json }));
+        manifest.cache(pod);
+        Ok(manifest)
+    }
+
+    /// The pod's identity.
+    pub fn id(&self) -> &PodRef {
+        &self.0.id
+    }
+
+    /// The pod's `metadata.generation`, or 0 where the cluster keeps none.
+    pub fn generation(&self) -> i64 {
+        self.0.generation
+    }
+
+    /// The pod, with `spec` set and no `status`.
+    pub fn parse(&self) -> Arc<Pod> {
+        let find = |recent: &RefCell<VecDeque<(Self, Arc<Pod>)>>| {
+            recent.borrow().iter().find(|(known, _)| Arc::ptr_eq(&known.0, &self.0)).map(|(_, pod)| pod.clone())
+        };
+        // The text was written from a `Pod`, so it reads back as one.
+        let read = || self.cache(serde_json::from_str(&compression::decompress(&self.0.json)).unwrap_or_default());
+        PARSE_CACHE.try_with(find).ok().flatten().unwrap_or_else(read)
+    }
+
+    fn cache(&self, mut pod: Pod) -> Arc<Pod> {
+        pod.metadata.generation = Some(self.0.generation).filter(|generation| *generation > 0);
+        let pod = Arc::new(pod);
+        // It fails only on a thread that is ending.
+        let _ = PARSE_CACHE.try_with(|recent| {
+            let mut recent = recent.borrow_mut();
+            recent.truncate(PARSE_CACHE_SIZE - 1);
+            recent.push_front((self.clone(), pod.clone()));
+        });
+        pod
+    }
+}
+
+impl PartialEq for Manifest {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.json == other.0.json
+    }
+}
+
+/// Shows the identity alone: a spec's variables often hold secrets.
+impl fmt::Debug for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Manifest").field(&self.0.id).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn manifest(metadata: serde_json::Value) -> Manifest {
+        let mut pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "main", "image": "a"}]}});
+        for (key, value) in [("uid", "u-1"), ("namespace", "n"), ("name", "p")] {
+            pod["metadata"][key] = value.into();
+        }
+        Manifest::new(serde_json::from_value(pod).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn only_changes_with_meaning_make_another_manifest() {
+        let plain = manifest(json!({}));
+        assert_eq!(plain, manifest(json!({"resourceVersion": "7", "finalizers": ["a/b"], "generation": 2})));
+        assert_ne!(plain, manifest(json!({"labels": {"a": "b"}})));
+    }
+
+    #[test]
+    fn a_manifest_is_stored_as_plain_json() {
+        let stored = serde_json::to_string(&manifest(json!({}))).unwrap();
+        assert!(stored.contains(r#""json":{"apiVersion":"v1","kind":"Pod","#), "{stored}");
+        assert_eq!(serde_json::from_str::<Manifest>(&stored).unwrap(), manifest(json!({})));
+    }
+
+    #[test]
+    fn a_manifest_reads_back_with_its_generation() {
+        let manifest = manifest(json!({"generation": 3, "resourceVersion": "7"}));
+        let cached = manifest.parse();
+        assert_eq!(cached.metadata.generation, Some(3));
+        assert_eq!(cached.spec.as_ref().unwrap().containers[0].name, "main");
+        assert_eq!(std::thread::spawn(move || manifest.parse()).join().unwrap(), cached);
+    }
+}

@@ -1,0 +1,81 @@
+//! Compresses a pod's JSON in memory. Most of a small pod is what the API server adds to every pod.
+//!
+//! JSON escapes every control character, so each raw one can replace a common phrase. The compressed form is never
+//! stored or sent, so the phrases may change.
+
+/// Each phrase is replaced by the character whose code is its index.
+const PHRASES: [&str; 9] = [
+    r#"{"apiVersion":"v1","kind":"Pod","metadata":{"#,
+    r#""terminationMessagePath":"/dev/termination-log","terminationMessagePolicy":"File""#,
+    r#"{"mountPath":"/var/run/secrets/kubernetes.io/serviceaccount","name":"kube-api-access-"#,
+    r#""dnsPolicy":"ClusterFirst","enableServiceLinks":true,"#,
+    r#""preemptionPolicy":"PreemptLowerPriority","priority":0,"#,
+    r#""schedulerName":"default-scheduler","securityContext":{"#,
+    r#""serviceAccount":"default","serviceAccountName":"default","terminationGracePeriodSeconds":"#,
+    concat!(
+        r#"{"effect":"NoExecute","key":"node.kubernetes.io/not-ready","operator":"Exists","tolerationSeconds":300},"#,
+        r#"{"effect":"NoExecute","key":"node.kubernetes.io/unreachable","operator":"Exists","tolerationSeconds":300}"#,
+    ),
+    concat!(
+        r#""projected":{"defaultMode":420,"sources":[{"serviceAccountToken":{"expirationSeconds":3607,"path":"token"}},"#,
+        r#"{"configMap":{"items":[{"key":"ca.crt","path":"ca.crt"}],"name":"kube-root-ca.crt"}},{"downwardAPI":{"items":"#,
+        r#"[{"fieldRef":{"apiVersion":"v1","fieldPath":"metadata.namespace"},"path":"namespace"}]}}]}"#,
+    ),
+];
+
+pub(crate) fn compress(mut json: String) -> Box<str> {
+    for (code, phrase) in (0u8..).zip(PHRASES) {
+        json = json.replace(phrase, char::from(code).encode_utf8(&mut [0]));
+    }
+    json.as_str().into()
+}
+
+pub(crate) fn decompress(compressed: &str) -> String {
+    let mut json = String::with_capacity(2 * compressed.len());
+    let mut rest = compressed;
+    while let Some((at, phrase)) =
+        rest.bytes().enumerate().find_map(|(at, byte)| Some(at).zip(PHRASES.get(byte as usize)))
+    {
+        json.extend([&rest[..at], phrase]);
+        rest = &rest[at + 1..];
+    }
+    json + rest
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Pod;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_phrase_is_found_in_a_pod_as_the_api_server_completes_it() {
+        let toleration =
+            |key| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300});
+        let namespace =
+            json!({"path": "namespace", "fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}});
+        let sources = json!([
+            {"serviceAccountToken": {"expirationSeconds": 3607, "path": "token"}},
+            {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
+            {"downwardAPI": {"items": [namespace]}},
+        ]);
+        let mount = json!({"name": "kube-api-access-x", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"});
+        let spec = json!({
+            "containers": [{
+                "name": "main", "args": ["zażółć \u{0}\u{8}\t"], "volumeMounts": [mount],
+                "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File",
+            }],
+            "volumes": [{"name": "kube-api-access-x", "projected": {"defaultMode": 420, "sources": sources}}],
+            "tolerations": (["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"].map(toleration)),
+            "dnsPolicy": "ClusterFirst", "enableServiceLinks": true, "preemptionPolicy": "PreemptLowerPriority",
+            "priority": 0, "schedulerName": "default-scheduler", "securityContext": {}, "serviceAccount": "default",
+            "serviceAccountName": "default", "terminationGracePeriodSeconds": 30,
+        });
+        let pod: Pod = serde_json::from_value(json!({"spec": spec})).unwrap();
+        let text = serde_json::to_string(&pod).unwrap();
+        let compressed = compress(text.clone());
+        assert_eq!(compressed.bytes().filter(u8::is_ascii_control).count(), PHRASES.len(), "{compressed:?}");
+        assert_eq!(decompress(&compressed), text);
+    }
+}

@@ -1,0 +1,68 @@
+//! CPU and memory usage, as `kubectl top` shows it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{AttemptId, PodUid};
+
+/// CPU and memory at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// CPU time since the start, over all cores.
+    pub cpu: Duration,
+    /// Memory in use that the kernel cannot readily reclaim.
+    pub working_set_bytes: u64,
+}
+
+impl Usage {
+    /// A reading.
+    pub fn new(cpu: Duration, working_set_bytes: u64) -> Self {
+        Self { cpu, working_set_bytes }
+    }
+}
+
+/// The usage of a node and its pods.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UsageReport {
+    /// The whole machine.
+    pub node: Usage,
+    /// The pods that have a running container.
+    pub pods: Vec<PodUsage>,
+}
+
+/// The usage of a pod's running containers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PodUsage {
+    /// The pod.
+    pub uid: PodUid,
+    /// Its running containers.
+    pub containers: Vec<ContainerUsage>,
+}
+
+impl PodUsage {
+    /// The usage of the pod `uid`.
+    pub fn new(uid: PodUid, containers: Vec<ContainerUsage>) -> Self {
+        Self { uid, containers }
+    }
+}
+
+/// The usage of a running container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ContainerUsage {
+    /// The attempt that runs.
+    pub attempt: AttemptId,
+    /// What it uses.
+    pub usage: Usage,
+}
+
+impl ContainerUsage {
+    /// The usage of `attempt`.
+    pub fn new(attempt: AttemptId, usage: Usage) -> Self {
+        Self { attempt, usage }
+    }
+}

@@ -1,0 +1,85 @@
+//! The end of a pod: completion, deletion, `activeDeadlineSeconds`, and the teardown of its sandbox.
+
+use outrigger_contract::{Cause, Event, Result, Timestamp};
+
+use super::PodLifecycle;
+use super::actions::Action;
+use super::container::Container;
+use super::sandbox::SandboxState;
+use super::spec::{RestartPolicy, Role};
+use super::step::Step;
+use crate::time::Tick;
+
+pub(super) struct Termination {
+    pub(super) deadline: Tick,
+    pub(super) fault: Option<Cause>,
+    /// The status already says that the pod has finished, and no report may contradict it.
+    pub(super) already_reported: bool,
+}
+
+impl PodLifecycle {
+    /// The pod is being deleted.
+    pub(crate) fn handle_stop(&mut self, deadline: Timestamp, step: &mut Step) {
+        self.terminate(step.now.tick_of(deadline), None, step);
+    }
+
+    /// From here on nothing starts. The first call sets the fault; later calls can only bring the deadline forward.
+    pub(super) fn terminate(&mut self, deadline: Tick, fault: Option<Cause>, step: &mut Step) {
+        let termination =
+            self.termination.get_or_insert_with(|| Box::new(Termination { deadline, fault, already_reported: false }));
+        termination.deadline = termination.deadline.min(deadline);
+        self.containers.iter_mut().for_each(|container| container.cancel_creation(step));
+    }
+
+    /// Whether no init or regular container will run any more.
+    pub(super) fn is_complete(&self) -> bool {
+        let policy = self.spec.restart;
+        let of_role = |role| self.containers.iter().filter(move |container| container.spec.role == role);
+        let failed = |init: &Container| init.is_done(policy) && !init.initialized;
+        (policy == RestartPolicy::Never && of_role(Role::Init).any(failed))
+            || of_role(Role::Regular).all(|container| container.is_done(policy))
+    }
+
+    pub(super) fn active_deadline(&self) -> Option<Tick> {
+        self.spec.active_deadline.map(|span| self.start_time + span)
+    }
+
+    pub(super) fn terminate_if_due(&mut self, step: &mut Step) {
+        if self.termination.is_some() {
+            return;
+        }
+        if self.is_complete() {
+            self.terminate(step.now.tick + self.spec.grace, None, step);
+        } else if self.active_deadline().is_some_and(|deadline| step.is_due(deadline)) {
+            self.exceed_deadline(step);
+        }
+    }
+
+    pub(super) fn exceed_deadline(&mut self, step: &mut Step) {
+        let cause = Cause::new("DeadlineExceeded", "Pod was active on the node longer than the specified deadline");
+        step.event(Event::normal(&cause.reason, cause.message.clone()));
+        self.terminate(step.now.tick + self.spec.grace, Some(cause), step);
+    }
+
+    pub(super) fn finish_if_stopped(&mut self, step: &mut Step) {
+        if self.termination.is_none() || self.containers.iter().any(Container::is_alive) {
+            return;
+        }
+        match self.sandbox.state {
+            SandboxState::Open | SandboxState::Lost => {
+                self.sandbox.state = SandboxState::Destroying;
+                step.act(Action::DestroySandbox);
+            }
+            SandboxState::Closed { exists: false, .. } => self.finished = true,
+            SandboxState::Closed { exists: true, .. } | SandboxState::Opening { .. } | SandboxState::Destroying => {}
+        }
+    }
+
+    /// The pod finishes even if this failed. What is left is deleted when the pod is removed.
+    pub(super) fn handle_sandbox_destroyed(&mut self, result: Result<()>, step: &mut Step) {
+        if let Err(error) = result {
+            step.event(Event::warning("FailedKillPod", format!("error killing pod: {error}")));
+        }
+        self.finished = true;
+    }
+}

@@ -1,0 +1,138 @@
+//! Turns the lifecycle's actions into calls.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use futures::FutureExt;
+use outrigger_contract::k8s::Pod;
+use outrigger_contract::{AttemptId, Sandbox};
+use tokio::sync::oneshot;
+
+use super::pending_calls::{CallKind, CallResult};
+use super::{PodTask, runtime_calls, volumes};
+use crate::handlers::HandlerRunner;
+use crate::lifecycle::{Action, Index, Input, Operation, Outcome};
+
+impl PodTask {
+    pub(super) fn perform(&mut self, action: Action) {
+        match action {
+            Action::Event(event) => self.handle.reporter.event(event),
+            Action::OpenSandbox { exists } => {
+                (self.sandbox, self.provided) = Default::default();
+                let manifest = self.lifecycle.manifest().clone();
+                let open =
+                    runtime_calls::open_sandbox(self.handle.clone(), manifest, self.pod(), self.prior.clone(), exists);
+                self.pending_calls.add(CallKind::Uncancellable, open.map(CallResult::Sandbox));
+            }
+            Action::ProvideVolumes => {
+                let (sender, sandbox) = oneshot::channel();
+                match &self.sandbox {
+                    Some(sandbox) => drop(sender.send(sandbox.clone())),
+                    None => self.sandbox_sender = Some(sender),
+                }
+                let provide =
+                    volumes::provide(self.handle.clone(), self.pod(), sandbox, std::mem::take(&mut self.provided));
+                self.pending_calls.add(CallKind::Volumes, provide);
+            }
+            Action::DestroySandbox => {
+                self.pending_calls.cancel(|call_kind| call_kind != CallKind::Uncancellable);
+                let destroy = runtime_calls::destroy(self.sandbox.take());
+                self.pending_calls
+                    .add(CallKind::Other, destroy.map(|result| CallResult::Input(Input::Destroyed(result))));
+            }
+            Action::Begin(index, attempt, operation) => self.begin_operation(index, attempt, operation),
+            Action::Cancel(index, cancel_group) => {
+                self.pending_calls.cancel(|call_kind| call_kind == CallKind::Container(index, cancel_group))
+            }
+        }
+    }
+
+    fn begin_operation(&mut self, index: Index, attempt: AttemptId, operation: Operation) {
+        let call_kind =
+            operation.cancel_group().map_or(CallKind::Other, |cancel_group| CallKind::Container(index, cancel_group));
+        let to_input = move |outcome| CallResult::Input(Input::Container(index, outcome));
+        let handle = self.handle.clone();
+        match (operation, self.sandbox.clone()) {
+            (Operation::Inspect(image), _) => {
+                let inspect = runtime_calls::inspect(handle, self.pod(), image);
+                self.pending_calls.add(call_kind, inspect.map(Outcome::Inspected).map(to_input));
+            }
+            (Operation::Pull(image), _) => {
+                let pull = runtime_calls::pull(handle, self.pod(), image);
+                self.pending_calls.add(call_kind, pull.map(Outcome::Pulled).map(to_input));
+            }
+            (Operation::Configure { image, target }, _) => {
+                let configure = runtime_calls::configure(
+                    handle,
+                    self.pod(),
+                    attempt,
+                    image,
+                    self.addresses().0,
+                    target,
+                    self.resolv_conf.clone(),
+                );
+                self.pending_calls.add(call_kind, configure.map(Outcome::Configured).map(to_input));
+            }
+            (Operation::Hook(handler), Some(sandbox)) => {
+                let runner = self.runner(sandbox, attempt);
+                self.pending_calls
+                    .add(call_kind, async move { to_input(Outcome::Hooked(runner.hook(&handler).await)) });
+            }
+            (Operation::Probe(kind, handler, timeout), Some(sandbox)) => {
+                let runner = self.runner(sandbox, attempt);
+                self.pending_calls.add(call_kind, async move {
+                    to_input(Outcome::Probed(kind, runner.probe(kind.into(), &handler, timeout).await))
+                });
+            }
+            (Operation::Stopping, _) => {
+                let span = tracing::info_span!("container.stop", k8s.container.name = &*attempt.container);
+                let span = handle.reporter.trace(span);
+                self.pending_calls.add(call_kind, tracing::Instrument::instrument(std::future::pending(), span));
+            }
+            (Operation::Start(spec), Some(sandbox)) => {
+                self.pending_calls.add(
+                    CallKind::Uncancellable,
+                    runtime_calls::start(handle, sandbox, spec).map(Outcome::Started).map(to_input),
+                );
+            }
+            (Operation::Wait { logs_as_message }, Some(sandbox)) => {
+                self.pending_calls.add(
+                    call_kind,
+                    runtime_calls::wait(handle, sandbox, attempt, logs_as_message).map(Outcome::Exited).map(to_input),
+                );
+            }
+            (Operation::Signal(signal), Some(sandbox)) => {
+                self.pending_calls.add(
+                    call_kind,
+                    runtime_calls::signal(handle, sandbox, attempt, signal).map(|()| CallResult::Nothing),
+                );
+            }
+            (operation, None) => {
+                tracing::error!(k8s.pod.uid = %handle.uid, ?operation, "an operation was requested with no sandbox open")
+            }
+        }
+    }
+
+    fn pod(&mut self) -> Arc<Pod> {
+        self.parsed.get_or_insert_with(|| self.lifecycle.manifest().parse()).clone()
+    }
+
+    /// The pod's addresses, and whether they are its own rather than the node's.
+    fn addresses(&self) -> (Vec<IpAddr>, bool) {
+        let own = self.sandbox.as_ref().map(|sandbox| sandbox.ips()).filter(|ips| !ips.is_empty());
+        own.map_or_else(|| (self.handle.inputs.node().ips.clone(), false), |own| (own, true))
+    }
+
+    fn runner(&self, sandbox: Arc<dyn Sandbox>, attempt: AttemptId) -> HandlerRunner {
+        let (ips, has_own_ip) = self.addresses();
+        let ip = ips.first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into());
+        HandlerRunner {
+            access: self.handle.runtime.clone(),
+            sandbox,
+            uid: self.handle.uid.clone(),
+            attempt,
+            ip,
+            has_own_ip,
+        }
+    }
+}

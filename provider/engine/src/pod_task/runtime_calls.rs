@@ -1,0 +1,162 @@
+//! The calls to the runtime, with their spans.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outrigger_contract::k8s::Pod;
+use outrigger_contract::{
+    AttemptId, ContainerSpec, Error, ErrorKind, Event, Exit, Image, ImageRequest, Manifest, PodReport, Result, Sandbox,
+    SandboxSpec, Signal, Timestamp,
+};
+use tracing::field::{Empty, display};
+use tracing::{Instrument, Span, info_span};
+
+use super::{PodHandle, termination_message};
+use crate::backoff::Backoff;
+use crate::engine::support_of;
+use crate::lifecycle::OpenedSandbox;
+use crate::resolve;
+
+/// How long a pod's end waits for its sandbox to be destroyed.
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The text of a sandbox's `resolv.conf`, if the runtime needs it. A thin pointer, since every pod keeps one.
+pub(super) type ResolvConf = Option<Arc<String>>;
+
+/// Runs `call` in `span`, as a step of the pod's trace, and marks the span if it fails.
+pub(super) async fn traced<T>(handle: &PodHandle, span: Span, call: impl Future<Output = Result<T>>) -> Result<T> {
+    let span = handle.reporter.trace(span);
+    call.instrument(span.clone()).await.inspect_err(|error| {
+        span.record("otel.status_description", display(error));
+    })
+}
+
+pub(super) async fn open_sandbox(
+    handle: Arc<PodHandle>,
+    manifest: Manifest,
+    pod: Arc<Pod>,
+    prior: Option<Arc<PodReport>>,
+    exists: bool,
+) -> Result<(Arc<dyn Sandbox>, ResolvConf, OpenedSandbox)> {
+    traced(&handle, info_span!("sandbox.create", otel.status_description = Empty), async {
+        let own_network = pod.spec.as_ref().is_none_or(|spec| spec.host_network != Some(true));
+        let hostname = resolve::hostname(&pod, &handle.inputs.node(), own_network)?;
+        let mut spec = SandboxSpec::new(manifest, hostname, handle.reporter.clone());
+        spec.prior = prior;
+        let sandbox = handle.runtime.sandbox(&spec).await?;
+        let (resolv_conf, warnings) =
+            handle.needed_inputs().map(|inputs| resolve::resolv_conf(&pod, &inputs.node())).unzip();
+        if !exists {
+            warnings.into_iter().flatten().for_each(|event| handle.reporter.event(event));
+        }
+        let record = if exists { handle.runtime.attempts(&handle.uid).await? } else { None };
+        let replaced = record.is_some_and(|attempts| attempts.iter().all(|attempt| attempt.sandbox_gone));
+        let ips = sandbox.ips();
+        Ok((sandbox, resolv_conf.map(Arc::new), OpenedSandbox { ips, replaced }))
+    })
+    .await
+}
+
+pub(super) async fn destroy(sandbox: Option<Arc<dyn Sandbox>>) -> Result<()> {
+    let Some(sandbox) = sandbox else { return Ok(()) };
+    let late = |_| Err(Error::retry(format!("the sandbox was not destroyed within {DESTROY_TIMEOUT:?}")));
+    tokio::time::timeout(DESTROY_TIMEOUT, sandbox.destroy()).await.unwrap_or_else(late)
+}
+
+async fn image_request(handle: &PodHandle, pod: &Pod, image: &str) -> ImageRequest {
+    match handle.needed_inputs() {
+        Some(inputs) => resolve::image_request(&handle.uid, pod, image, inputs, &*handle.reporter).await,
+        None => ImageRequest::new(handle.uid.clone(), image),
+    }
+}
+
+pub(super) async fn inspect(handle: Arc<PodHandle>, pod: Arc<Pod>, image: Arc<str>) -> Result<Option<Box<Image>>> {
+    let request = image_request(&handle, &pod, &image).await;
+    Ok(handle.runtime.image(&request).await?.map(Box::new))
+}
+
+pub(super) async fn pull(handle: Arc<PodHandle>, pod: Arc<Pod>, image: Arc<str>) -> Result<Box<Image>> {
+    let span = info_span!("image.pull", container.image.name = &*image, otel.status_description = Empty);
+    traced(&handle, span, async {
+        let request = image_request(&handle, &pod, &image).await;
+        handle.runtime.pull(&request).await.map(Box::new)
+    })
+    .await
+}
+
+pub(super) async fn configure(
+    handle: Arc<PodHandle>,
+    pod: Arc<Pod>,
+    attempt: AttemptId,
+    image: Box<Image>,
+    ips: Vec<IpAddr>,
+    target: Option<AttemptId>,
+    resolv_conf: ResolvConf,
+) -> Result<Box<ContainerSpec>> {
+    let span = info_span!("inputs.resolve", k8s.container.name = &*attempt.container, otel.status_description = Empty);
+    traced(&handle, span, async {
+        if let Some(spec) = &pod.spec {
+            let checked = support_of(&*handle.runtime).check_container(spec, &attempt.container);
+            checked.map_err(|refusal| refusal.with_reason("CreateContainerConfigError"))?;
+        }
+        let traceparent = handle.traceparent.as_deref();
+        let mut spec = resolve::container(&pod, attempt, *image, &ips, traceparent, handle.needed_inputs()).await?;
+        spec.target = target;
+        spec.resolv_conf = resolv_conf.as_deref().cloned().unwrap_or_default();
+        Ok(Box::new(spec))
+    })
+    .await
+}
+
+pub(super) async fn start(
+    handle: Arc<PodHandle>,
+    sandbox: Arc<dyn Sandbox>,
+    spec: Box<ContainerSpec>,
+) -> Result<Timestamp> {
+    let span = info_span!(
+        "container.start",
+        k8s.container.name = &*spec.attempt.container,
+        k8s.container.restart_count = i64::from(spec.attempt.number),
+        otel.status_description = Empty,
+    );
+    Ok(traced(&handle, span, sandbox.start(&spec)).await?.at)
+}
+
+/// Every running container has one of these, so what is rarely needed is boxed.
+pub(super) async fn wait(
+    handle: Arc<PodHandle>,
+    sandbox: Arc<dyn Sandbox>,
+    attempt: AttemptId,
+    logs_as_message: bool,
+) -> Box<Exit> {
+    let mut failures = 0;
+    let mut exit = loop {
+        match sandbox.wait(&attempt).await {
+            Ok(exit) => break Box::new(exit),
+            Err(error) if error.kind() == ErrorKind::NotFound => break Box::new(Exit::unknown(error.to_string())),
+            Err(error) => {
+                let container = &*attempt.container;
+                tracing::warn!(k8s.pod.uid = %handle.uid, container, %error, "cannot tell whether a container runs");
+            }
+        }
+        Box::pin(tokio::time::sleep(Backoff::RETRY.next(&mut failures))).await;
+    };
+    if logs_as_message {
+        Box::pin(termination_message::fall_back_to_logs(&handle, &attempt, &mut exit)).await;
+    }
+    exit
+}
+
+pub(super) async fn signal(handle: Arc<PodHandle>, sandbox: Arc<dyn Sandbox>, attempt: AttemptId, signal: Signal) {
+    let mut failures = 0;
+    while let Err(error) = sandbox.signal(&attempt, signal).await {
+        // The attempt is lost, which `wait` will report.
+        if error.kind() == ErrorKind::NotFound {
+            return;
+        }
+        let message = format!("error killing pod: failed to signal container {}: {error}", attempt.container);
+        handle.reporter.event(Event::warning("FailedKillPod", message));
+        tokio::time::sleep(Backoff::RETRY.next(&mut failures)).await;
+    }
+}
