@@ -51,7 +51,7 @@ async fn starts_once(runtime: &dyn Runtime, pod: &TestPod) -> Result<()> {
     let exit = first.wait(&spec.attempt).await?;
     require(exit.code == 3, "`wait` must return the exit code 3")?;
     let again = sandbox(runtime, pod, None).await?;
-    require(again.ips() == first.ips(), "a second `sandbox` must take over the one that stands")?;
+    require(again.ips() == first.ips(), "a second `sandbox` must reuse the existing one")?;
     require(again.start(&spec).await? == started, "an attempt that has ended must not start again")?;
     again.signal(&spec.attempt, Signal::Kill).await?;
     require(again.wait(&spec.attempt).await? == exit, "an exit must not change")?;

@@ -1,4 +1,4 @@
-//! A pod's life as a state machine, with no I/O and no clock.
+//! A pod's lifecycle as a state machine, with no I/O and no clock.
 //!
 //! [`PodLifecycle`] says how to drive it. The other files here each hold one part of a kubelet's behaviour.
 

@@ -35,21 +35,18 @@ impl PodTask {
                 self.pending_calls.add(CallKind::Volumes, provide);
             }
             Action::DestroySandbox => {
-                self.pending_calls.cancel(|call_kind| call_kind != CallKind::Uncancellable);
+                self.pending_calls.cancel(|kind| kind != CallKind::Uncancellable);
                 let destroy = runtime_calls::destroy(self.sandbox.take());
                 self.pending_calls
                     .add(CallKind::Other, destroy.map(|result| CallResult::Input(Input::Destroyed(result))));
             }
             Action::Begin(index, attempt, operation) => self.begin_operation(index, attempt, operation),
-            Action::Cancel(index, cancel_group) => {
-                self.pending_calls.cancel(|call_kind| call_kind == CallKind::Container(index, cancel_group))
-            }
+            Action::Cancel(index, group) => self.pending_calls.cancel(|kind| kind == CallKind::Container(index, group)),
         }
     }
 
     fn begin_operation(&mut self, index: Index, attempt: AttemptId, operation: Operation) {
-        let call_kind =
-            operation.cancel_group().map_or(CallKind::Other, |cancel_group| CallKind::Container(index, cancel_group));
+        let call_kind = operation.cancel_group().map_or(CallKind::Other, |group| CallKind::Container(index, group));
         let to_input = move |outcome| CallResult::Input(Input::Container(index, outcome));
         let handle = self.handle.clone();
         match (operation, self.sandbox.clone()) {

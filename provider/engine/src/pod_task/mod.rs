@@ -104,11 +104,8 @@ impl PodTask {
             let Poll::Ready(step) = self.poll_step(update, cx) else { break };
             self.finish_step(step);
         }
-        if !self.pending_calls.any(|call_kind| {
-            matches!(
-                call_kind,
-                CallKind::Uncancellable | CallKind::Volumes | CallKind::Container(_, CancelGroup::Creation)
-            )
+        if !self.pending_calls.any(|kind| {
+            matches!(kind, CallKind::Uncancellable | CallKind::Volumes | CallKind::Container(_, CancelGroup::Creation))
         }) {
             self.parsed = None;
         }
@@ -160,7 +157,7 @@ impl PodTask {
                 Some(Input::Sandbox(Ok(opened)))
             }
             CallResult::Sandbox(Err(error)) => {
-                self.pending_calls.cancel(|call_kind| call_kind == CallKind::Volumes);
+                self.pending_calls.cancel(|kind| kind == CallKind::Volumes);
                 Some(Input::Sandbox(Err(error)))
             }
             CallResult::Volumes(provided, digests) => {
@@ -192,7 +189,7 @@ impl PodTask {
     }
 
     fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.pending_calls.cancel(|call_kind| call_kind != CallKind::Uncancellable);
+        self.pending_calls.cancel(|kind| kind != CallKind::Uncancellable);
         while self.pending_calls.any(|_| true) {
             ready!(self.pending_calls.poll_next(cx));
         }

@@ -33,17 +33,17 @@ pub(super) enum CallKind {
 pub(super) struct PendingCalls(Vec<(CallKind, BoxFuture<'static, CallResult>)>);
 
 impl PendingCalls {
-    pub(super) fn add(&mut self, call_kind: CallKind, call: impl Future<Output = CallResult> + Send + 'static) {
+    pub(super) fn add(&mut self, kind: CallKind, call: impl Future<Output = CallResult> + Send + 'static) {
         self.0.reserve_exact(1);
-        self.0.push((call_kind, Box::pin(call)));
+        self.0.push((kind, Box::pin(call)));
     }
 
     pub(super) fn cancel(&mut self, which: impl Fn(CallKind) -> bool) {
-        self.0.retain(|(call_kind, _)| !which(*call_kind));
+        self.0.retain(|(kind, _)| !which(*kind));
     }
 
     pub(super) fn any(&self, which: impl Fn(CallKind) -> bool) -> bool {
-        self.0.iter().any(|(call_kind, _)| which(*call_kind))
+        self.0.iter().any(|(kind, _)| which(*kind))
     }
 
     /// Returns one result at a time, so that a call that this result cancels delivers none.
