@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{AttemptId, Error, PodUid, Result, UsageReport};
+use crate::{AttemptId, DiskUsage, Error, PodUid, Result, UsageReport};
 
 /// What the kubelet API needs of a backend. Every method is optional, and may be called at any time, concurrently.
 ///
@@ -61,6 +61,15 @@ pub trait Access: Send + Sync {
     /// The CPU and memory that the node and its running containers use.
     async fn usage(&self) -> Result<UsageReport> {
         Err(Error::unsupported("usage"))
+    }
+
+    /// What a pod keeps on the node's disk. A backend without this evicts no pod for its use of the disk.
+    ///
+    /// It may be slow, so it is asked only for a pod that has a storage limit, and while the disk is under an eviction
+    /// threshold.
+    async fn disk_usage(&self, uid: &PodUid) -> Result<DiskUsage> {
+        let _ = uid;
+        Err(Error::unsupported("disk usage"))
     }
 }
 

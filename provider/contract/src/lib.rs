@@ -37,11 +37,11 @@ pub use inputs::{Data, Inputs, Sensitive, ServiceAddress, ServicePort, TokenRequ
 pub use jiff::Timestamp;
 pub use k8s_openapi::api::core::v1 as k8s;
 pub use manifest::Manifest;
-pub use node::{NodeFacts, NodeIdentity, NodeProfile, Pressure, Resources};
+pub use node::{Availability, EvictionSignal, NodeFacts, NodeIdentity, NodeProfile, Pressure, Resources};
 pub use pod::{AttemptId, DesiredPod, PodRef, PodUid, Stop};
 pub use provider::Provider;
 pub use report::{Cause, ContainerReport, ContainerState, Exit, PastSpan, PodReport, Reporter};
 pub use runtime::{Attempt, Check, Runtime, Sandbox, Signal, Started};
 pub use spec::{ContainerSpec, Image, ImageRequest, Mount, SandboxSpec, Volume, VolumeFile, VolumeSource};
 pub use support::{Feature, Support};
-pub use usage::{ContainerUsage, PodUsage, Usage, UsageReport};
+pub use usage::{ContainerUsage, DiskUsage, PodUsage, Usage, UsageReport};

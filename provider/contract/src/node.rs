@@ -40,6 +40,35 @@ pub struct NodeProfile {
     pub architecture: Option<String>,
     /// The pressure conditions that hold right now.
     pub pressure: Vec<Pressure>,
+    /// What is left of the resources that the node evicts pods to free. It evicts for none that is left out.
+    pub availability: BTreeMap<EvictionSignal, Availability>,
+}
+
+/// A resource that `--eviction-hard` can set a threshold for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum EvictionSignal {
+    /// `memory.available`, in bytes.
+    Memory,
+    /// `nodefs.available`: bytes on the file system that holds pods' logs, writable layers and `emptyDir` volumes.
+    NodeFs,
+    /// `nodefs.inodesFree`.
+    NodeFsInodes,
+    /// `imagefs.available`: bytes on the file system that holds images.
+    ImageFs,
+    /// `imagefs.inodesFree`.
+    ImageFsInodes,
+    /// `pid.available`.
+    Pids,
+}
+
+/// How much of a resource is left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Availability {
+    /// What is free.
+    pub available: u64,
+    /// All there is.
+    pub capacity: u64,
 }
 
 /// A node condition that keeps new pods away.
@@ -74,4 +103,7 @@ pub struct NodeFacts {
     pub hosts: String,
     /// The node's own host name, which pods on the host's network have.
     pub hostname: String,
+    /// The node's `--pod-max-pids`, as [`SandboxSpec::max_pids`](crate::SandboxSpec::max_pids).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_max_pids: Option<u64>,
 }

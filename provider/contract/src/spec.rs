@@ -21,12 +21,14 @@ pub struct SandboxSpec {
     pub prior: Option<Arc<PodReport>>,
     /// For the runtime's own events, such as a limit that it cannot enforce. Reports are the engine's to send.
     pub reporter: Arc<dyn Reporter>,
+    /// The most processes and threads that the pod may have. `u64::MAX` is no limit, and `None` the runtime's default.
+    pub max_pids: Option<u64>,
 }
 
 impl SandboxSpec {
     /// A new pod's sandbox.
     pub fn new(manifest: Manifest, hostname: String, reporter: Arc<dyn Reporter>) -> Self {
-        Self { manifest, hostname, prior: None, reporter }
+        Self { manifest, hostname, prior: None, reporter, max_pids: None }
     }
 }
 

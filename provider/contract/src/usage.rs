@@ -1,5 +1,6 @@
-//! CPU and memory usage, as `kubectl top` shows it.
+//! What pods use: CPU and memory, as `kubectl top` shows them, and disk space.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -65,4 +66,16 @@ impl ContainerUsage {
     pub fn new(attempt: AttemptId, usage: Usage) -> Self {
         Self { attempt, usage }
     }
+}
+
+/// What one pod keeps on the node's disk: its ephemeral storage.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DiskUsage {
+    /// The bytes of each container's writable layer and logs, by its name.
+    pub containers: BTreeMap<String, u64>,
+    /// The bytes of each `emptyDir` that is on disk, by its name.
+    pub volumes: BTreeMap<String, u64>,
+    /// The number of files and folders in all of those.
+    pub inodes: u64,
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use outrigger_contract::{
-    Access, AttemptId, Backend, Connection, DesiredPod, Feature, LogBatches, LogRequest, NodeIdentity, NodeProfile,
-    PodRef, PodUid, Process, Provider, Result, Runtime, Streams, Support, UsageReport,
+    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, Feature, LogBatches, LogRequest, NodeIdentity,
+    NodeProfile, PodRef, PodUid, Process, Provider, Result, Runtime, Streams, Support, UsageReport,
 };
 use parking_lot::Mutex;
 
@@ -118,5 +118,9 @@ impl<R: Runtime> Access for Engine<R> {
 
     async fn usage(&self) -> Result<UsageReport> {
         self.runtime.usage().await
+    }
+
+    async fn disk_usage(&self, uid: &PodUid) -> Result<DiskUsage> {
+        self.runtime.disk_usage(uid).await
     }
 }
