@@ -4,6 +4,7 @@ OUTRIGGER_TOOLS ?= .tools
 override OUTRIGGER_TOOLS := $(abspath $(OUTRIGGER_TOOLS))
 export OUTRIGGER_TOOLS
 export PATH := $(OUTRIGGER_TOOLS)/bin:$(PATH)
+export PYTHONDONTWRITEBYTECODE := 1
 
 CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -41,6 +42,11 @@ bench: $(if $(ON),,cluster-tools $(if $(BINARY),,release))
 lint: tools lint-tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --locked --all-targets -- -D warnings
+	python3 -m unittest discover --start-directory tests/tools/checks
+	tests/tools/checks/layout.py
+	tests/tools/checks/links.py
+	tests/tools/checks/public_api.py
+	$(CARGO) deny --locked check licenses bans
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --locked --no-deps
 	shellcheck .ci/run .ci/dist
 	actionlint .github/workflows/ci.yml
