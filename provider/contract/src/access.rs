@@ -53,6 +53,9 @@ pub trait Access: Send + Sync {
     ///
     /// If the backend itself has failed, give the error the reason [`ProviderFailed`](crate::Cause::PROVIDER_FAILED),
     /// so that it does not count as a failed probe.
+    ///
+    /// Where pods share a network, refuse a loopback port that is not the pod's own with the reason
+    /// [`PortInUse`](crate::Cause::PORT_IN_USE): the engine then does not try that port at the node's address either.
     async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
         let _ = (uid, host, port);
         Err(Error::unsupported("port-forward"))

@@ -92,6 +92,8 @@ pub struct Cause {
 impl Cause {
     /// The reason of a pod whose backend has failed.
     pub const PROVIDER_FAILED: &str = "ProviderFailed";
+    /// The reason of a failed [`dial`](crate::Access::dial) to a port on which something other than the pod listens.
+    pub const PORT_IN_USE: &str = "PortInUse";
 
     /// A cause.
     pub fn new(reason: &str, message: impl Into<Box<str>>) -> Self {
