@@ -3,38 +3,34 @@
 //! [`Slurm`] lives in the node. It copies the running program to the cluster, where that serves as a relay on the login
 //! host and as an agent in each job. So a program that uses this crate must call [`dispatch`], and
 //! [`outrigger_local::dispatch`], first in its `main`.
+//!
+//! The source is laid out by process:
+//!
+//! | Module | Runs | Job |
+//! |---|---|---|
+//! | `node` | in the node | Reads the settings, turns pods into jobs, and turns the jobs' states into pod status |
+//! | `relay` | on the login host | Runs Slurm's commands, and reads and writes the pods' folders for the node |
+//! | `agent` | in each job | Runs the pod's containers, on the backend `local` or on Apptainer |
+//! | `protocol` | in all three | What they exchange: frames, requests, and a pod's folder with its records and logs |
+//!
+//! `node`, `relay` and `agent` never import one another. Each may import `protocol` and the helpers in `paths`, which
+//! import none of the three.
 
 mod agent;
-mod apptainer;
-mod folder;
-mod inputs;
-mod job;
-mod logs;
 mod node;
-mod processes;
-mod queue;
+mod paths;
+mod protocol;
 mod relay;
-mod session;
-mod settings;
-mod wire;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use outrigger_contract::{Error, Result};
-use outrigger_local::files::{blocking, unless_missing};
 
-pub use self::node::{Slurm, examine};
-pub use self::settings::Settings;
-
-/// The first argument that selects each mode.
-mod mode {
-    pub(crate) const RELAY: &str = "slurm-relay";
-    pub(crate) const JOB: &str = "slurm-job";
-    pub(crate) const AGENT: &str = "slurm-agent";
-    pub(crate) const BRIDGE: &str = "slurm-bridge";
-}
+pub use self::node::{Settings, Slurm, diagnose, diagnose as examine};
+use self::protocol::mode;
+use self::protocol::pod_folder::PodFolder;
 
 /// Runs this process as the relay or as a part of a job, if it was started as one.
 ///
@@ -44,14 +40,14 @@ pub fn dispatch() -> Option<ExitCode> {
     let (mode, path) = (arguments.first()?.to_str()?, arguments.get(1).map(PathBuf::from));
     Some(match (mode, path) {
         (mode::RELAY, None) => run(relay::run()),
-        (mode::JOB, Some(pod)) => run(agent::keep(folder::PodFolder(pod))),
-        (mode::AGENT, Some(pod)) => run(agent::run(folder::PodFolder(pod))),
+        (mode::JOB, Some(pod)) => run(agent::supervise(PodFolder(pod))),
+        (mode::AGENT, Some(pod)) => run(agent::run(PodFolder(pod))),
         (mode::BRIDGE, Some(scratch)) => run(agent::bridge(scratch)),
         _ => return None,
     })
 }
 
-/// On one thread: login hosts count a user's threads, and a job's cores are the pod's.
+/// Uses one async thread, because login hosts limit a user's threads and a job's cores belong to its pod.
 fn run(work: impl Future<Output = Result<()>>) -> ExitCode {
     const BLOCKING_THREADS: usize = 16;
     #[allow(deprecated, reason = "the node uses the same provider")]
@@ -69,27 +65,4 @@ fn run(work: impl Future<Output = Result<()>>) -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
-}
-
-trait AtPath<T>: Sized {
-    /// Names the path in the error.
-    fn at(self, path: &Path) -> Result<T>;
-
-    /// The same, except that a missing file is `None`.
-    fn if_present(self, path: &Path) -> Result<Option<T>>;
-}
-
-impl<T> AtPath<T> for std::io::Result<T> {
-    fn at(self, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::retry(format!("{}: {error}", path.display())))
-    }
-
-    fn if_present(self, path: &Path) -> Result<Option<T>> {
-        unless_missing(self).at(path)
-    }
-}
-
-/// One word of a POSIX shell. Only for the operator's paths: no text of a pod gets near a shell.
-fn quoted(path: &Path) -> String {
-    format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
 }

@@ -8,15 +8,17 @@ use std::time::Duration;
 use outrigger_contract::{Connection, Error, Result};
 use sha2::{Digest, Sha256};
 use tokio::fs::File;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, Command};
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt, BufReader};
+use tokio::process::Child;
 use tokio::time::timeout;
 
-use crate::folder::PODS;
-use crate::{AtPath, Settings, mode, quoted, relay, wire};
+use super::Settings;
+use super::ssh::{LOGIN_TIMEOUT, shell, stderr_tail};
+use crate::paths::{AtPath, quoted};
+use crate::protocol::pod_folder::PODS;
+use crate::protocol::{frames, mode, requests};
 
-pub(super) const LOGIN_PATIENCE: Duration = Duration::from_secs(120);
-const COPY_PATIENCE: Duration = Duration::from_secs(900);
+const COPY_TIMEOUT: Duration = Duration::from_secs(900);
 /// Holds the ELF headers and the linker's build id.
 const HEAD_BYTES: u64 = 64 << 10;
 const COPY_BUFFER_BYTES: usize = 1 << 20;
@@ -28,7 +30,7 @@ struct Program {
     length: u64,
     /// Differs between builds, so that running jobs keep theirs.
     name: String,
-    /// As `uname -m` spells it.
+    /// As `uname -m` prints it.
     architecture: &'static str,
 }
 
@@ -52,7 +54,7 @@ impl Program {
             path,
             file,
             length: meta.len(),
-            name: format!("outrigger-{}-{digits}", relay::VERSION),
+            name: format!("outrigger-{}-{digits}", requests::VERSION),
             architecture,
         })
     }
@@ -79,59 +81,38 @@ exec "$agent" {relay}
     )
 }
 
-pub(super) fn shell(settings: &Settings) -> Command {
-    let Some(ssh) = &settings.ssh else { return Command::new("sh") };
-    let mut command = Command::new("ssh");
-    // For each option ssh keeps the first value, so the operator's come first.
-    command.args(&ssh.args).args(["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15"]);
-    command.args(["--", &ssh.destination, "exec sh"]);
-    command
-}
-
-/// Logs what ssh and the relay complain of, and returns the last lines.
-async fn complaints(errors: impl AsyncRead + Unpin) -> String {
-    const KEPT_LINES: usize = 3;
-    let (mut lines, mut kept) = (BufReader::new(errors).split(b'\n'), Vec::new());
-    while let Ok(Some(line)) = lines.next_segment().await {
-        let line = String::from_utf8_lossy(&line).trim().to_owned();
-        tracing::debug!("the login host says: {line}");
-        kept.push(line);
-        kept.drain(..kept.len().saturating_sub(KEPT_LINES));
-    }
-    kept.join("; ")
-}
-
-/// A relay that has greeted.
-pub(super) struct Started {
+/// A relay that has printed its greeting.
+pub(super) struct RunningRelay {
     /// Killed when it is dropped.
     pub(super) process: Child,
     pub(super) streams: Box<dyn Connection>,
     pub(super) architecture: &'static str,
 }
 
-/// What no later try can mend is [rejected](Error::rejected).
-pub(super) async fn start(settings: &Settings) -> Result<Started> {
-    let rejected = |error: Error| Error::rejected(format!("agentBinary: {error}"));
+/// A failure that retrying cannot fix is [rejected](Error::rejected).
+pub(super) async fn start(settings: &Settings) -> Result<RunningRelay> {
+    let rejected = |error: Error| Error::rejected(format!("agentBinary: {error}")).with_source(error);
     let mut program = Program::open(settings.agent_binary.as_deref()).await.map_err(rejected)?;
     let mut shell = shell(settings);
     shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let name = shell.as_std().get_program().display().to_string();
-    let mut process = shell.spawn().map_err(|error| Error::rejected(format!("cannot run {name}: {error}")))?;
+    let mut process =
+        shell.spawn().map_err(|error| Error::rejected(format!("cannot run {name}: {error}")).with_source(error))?;
     let pipes = process.stdin.take().zip(process.stdout.take()).zip(process.stderr.take());
-    let ((mut input, output), errors) = pipes.ok_or_else(|| wire::broken("no pipes"))?;
-    let (mut output, complaints) = (BufReader::new(output), tokio::spawn(complaints(errors)));
-    let last_words = async || {
-        timeout(Duration::from_secs(2), complaints).await.ok().and_then(Result::ok).unwrap_or("no answer".into())
+    let ((mut input, output), errors) = pipes.ok_or_else(|| frames::connection_error("no pipes"))?;
+    let (mut output, stderr_tail) = (BufReader::new(output), tokio::spawn(stderr_tail(errors)));
+    let last_errors = async || {
+        timeout(Duration::from_secs(2), stderr_tail).await.ok().and_then(Result::ok).unwrap_or("no answer".into())
     };
-    let mut expect = async |marker| timeout(LOGIN_PATIENCE, wire::skip_to(marker, &mut output)).await.ok().flatten();
+    let mut expect = async |marker| timeout(LOGIN_TIMEOUT, frames::skip_to(marker, &mut output)).await.ok().flatten();
 
     // If this fails, so does the next step, which says why.
     let _ = input.write_all(script(&settings.work_dir, &program).as_bytes()).await;
     let Some(machine) = expect("outrigger-step").await else {
-        return Err(Error::retry(format!("cannot reach the login host: {}", last_words().await)));
+        return Err(Error::retry(format!("cannot reach the login host: {}", last_errors().await)));
     };
     let Some((architecture, library)) = machine.split_once(' ') else {
-        return Err(Error::rejected(format!("workDir cannot be made the account's own: {}", last_words().await)));
+        return Err(Error::rejected(format!("workDir cannot be made the account's own: {}", last_errors().await)));
     };
     let remedy = "set agentBinary to a build of the same version for the cluster";
     if architecture != program.architecture {
@@ -142,24 +123,26 @@ pub(super) async fn start(settings: &Settings) -> Result<Started> {
     if step.as_deref() == Some("send") {
         tracing::info!("copying the agent to {}/bin/{}", settings.work_dir.display(), program.name);
         let mut source = BufReader::with_capacity(COPY_BUFFER_BYTES, &mut program.file);
-        let _ = timeout(COPY_PATIENCE, tokio::io::copy_buf(&mut source, &mut input)).await;
+        let _ = timeout(COPY_TIMEOUT, tokio::io::copy_buf(&mut source, &mut input)).await;
         step = expect("outrigger-step").await;
     }
     if step.is_none() {
-        return Err(Error::retry(format!("cannot copy the agent to workDir: {}", last_words().await)));
+        return Err(Error::retry(format!("cannot copy the agent to workDir: {}", last_errors().await)));
     }
-    match expect(relay::GREETING).await {
-        Some(version) if version == relay::VERSION => Ok(Started {
+    match expect(requests::GREETING).await {
+        Some(version) if version == requests::VERSION => Ok(RunningRelay {
             process,
             streams: Box::new(tokio::io::join(output, input)),
             architecture: program.architecture,
         }),
-        Some(version) => Err(Error::rejected(format!("the agent is {version}, the node {}: {remedy}", relay::VERSION))),
+        Some(version) => {
+            Err(Error::rejected(format!("the agent is {version}, the node {}: {remedy}", requests::VERSION)))
+        }
         None => {
             let code =
                 timeout(Duration::from_secs(2), process.wait()).await.ok().and_then(|status| status.ok()?.code());
             let message =
-                format!("the agent does not run on the login host, which has {library}: {}", last_words().await);
+                format!("the agent does not run on the login host, which has {library}: {}", last_errors().await);
             // 255 is ssh's own failure. The others are the shell's and the loader's.
             Err(if matches!(code, Some(1..255)) {
                 Error::rejected(format!("{message}: {remedy}"))

@@ -1,0 +1,198 @@
+//! From a container's spec to the command line of `apptainer exec`, and its process.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use outrigger_contract::{ContainerSpec, Error, Process, Result, Streams, TerminalSize};
+use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{Winsize, tcsetwinsize};
+use tokio::net::unix::pipe;
+use tokio::process::Command;
+
+use super::root;
+use crate::paths::AtPath;
+
+/// What `image: host` shows of the compute node.
+const HOST_PATHS: &str = "/usr /bin /sbin /lib /lib64 /etc/alternatives /etc/ld.so.cache /etc/ssl /etc/pki";
+
+/// How to run any command in one container.
+pub(super) struct Invocation {
+    options: Vec<OsString>,
+    env: Vec<(String, String)>,
+    root: PathBuf,
+}
+
+struct Bind {
+    source: PathBuf,
+    target: PathBuf,
+    read_only: bool,
+}
+
+fn misconfigured(message: String) -> Error {
+    Error::retry(message).with_reason("CreateContainerConfigError")
+}
+
+/// Apptainer hands variables to its built-in shell. That keeps a few names for itself, and one name that it cannot read
+/// would cost the container all the others.
+pub(super) fn can_set(name: &str) -> bool {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let reserved = ["UID", "EUID", "GID", "IFS", "OPTIND"].contains(&name);
+    plain && !reserved && name.starts_with(|first: char| !first.is_ascii_digit())
+}
+
+impl Bind {
+    /// Apptainer reads it as CSV.
+    fn option(&self) -> Result<String> {
+        let field = |key: &str, path: &Path| match path.to_str().filter(|path| !path.contains(char::is_control)) {
+            Some(path) => Ok(format!("\"{key}={}\"", path.replace('"', "\"\""))),
+            None => {
+                Err(misconfigured(format!("Apptainer cannot mount {path:?}: use a path with no control character")))
+            }
+        };
+        let (source, target) = (field("source", &self.source)?, field("destination", &self.target)?);
+        Ok(format!("--mount=type=bind,{source},{target}{}", if self.read_only { ",ro" } else { "" }))
+    }
+}
+
+impl Invocation {
+    /// Fills `folder` with the container's root and its own files. No `layers` means the image `host`. Blocks.
+    #[expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
+    pub(super) fn prepare(
+        folder: &Path,
+        spec: &ContainerSpec,
+        hostname: &str,
+        layers: Option<&[PathBuf]>,
+        volumes: &HashMap<String, PathBuf>,
+    ) -> Result<Self> {
+        let root = folder.join("root");
+        root::flatten(layers.unwrap_or_default(), &root)?;
+        let mut binds = Vec::new();
+        for path in HOST_PATHS.split(' ').map(PathBuf::from).filter(|path| layers.is_none() && path.exists()) {
+            binds.push(Bind { source: path.clone(), target: path, read_only: true });
+        }
+        let termination_log = spec.container.termination_message_path.as_deref().filter(|path| !path.is_empty());
+        // `/dev` is the compute node's, where no file can be added.
+        let termination_log =
+            termination_log.filter(|path| !path.starts_with("/dev/")).map(|path| (super::MESSAGE, path, ""));
+        let own =
+            [("hosts", "/etc/hosts", spec.hosts.as_str()), ("resolv.conf", "/etc/resolv.conf", &spec.resolv_conf)];
+        for (name, target, text) in own.into_iter().chain(termination_log) {
+            fs::write(folder.join(name), text).at(folder)?;
+            binds.push(Bind { source: folder.join(name), target: Path::new("/").join(target), read_only: false });
+        }
+        for mount in &spec.mounts {
+            let volume = volumes.get(&mount.volume);
+            let volume = volume.ok_or_else(|| misconfigured(format!("the volume {:?} is not ready", mount.volume)))?;
+            let mut source = volume.clone();
+            if !mount.sub_path.as_os_str().is_empty() {
+                source = root::locate(volume, &mount.sub_path)?;
+                root::make_mount_point(&source, volume)?;
+            }
+            binds.retain(|own| own.target != mount.path);
+            binds.push(Bind { source, target: mount.path.clone(), read_only: mount.read_only });
+        }
+        binds.sort_by_key(|bind| bind.target.components().count());
+        let working_dir = Path::new("/").join(&spec.working_dir);
+        for path in ["/proc", "/sys", "/dev", "/tmp", "/var/tmp"].map(Path::new).into_iter().chain([&*working_dir]) {
+            root::make_mount_point(&root::locate(&root, path)?, folder)?;
+        }
+        for path in ["/etc/passwd", "/etc/group", "/etc/hostname"] {
+            root::make_mount_point(&root::locate(&root, Path::new(path))?, Path::new("/dev/null"))?;
+        }
+        for (index, bind) in binds.iter().enumerate() {
+            let within =
+                |outer: &Bind| Some(root::locate(&outer.source, bind.target.strip_prefix(&outer.target).ok()?));
+            let at = binds[..index].iter().rev().find_map(within).unwrap_or_else(|| root::locate(&root, &bind.target));
+            root::make_mount_point(&at?, &bind.source)?;
+        }
+
+        let mut env: Vec<_> = spec.env.iter().filter(|(name, _)| can_set(name)).cloned().collect();
+        let home = env.extract_if(.., |(name, _)| name == "HOME").last().map_or("/".into(), |(_, home)| home);
+        let fixed = ["--cleanenv", "--no-eval", "--no-umask", "--no-mount=home,cwd,tmp,hostfs,bind-paths"];
+        let mut options: Vec<String> = fixed.map(Into::into).into();
+        options.extend([format!("--hostname={hostname}"), format!("--home={home}")]);
+        options.push(format!("--pwd={}", working_dir.display()));
+        let security = spec.container.security_context.as_ref();
+        if security.is_none_or(|security| security.read_only_root_filesystem != Some(true)) {
+            options.push("--writable".into());
+        }
+        options.extend(binds.iter().map(Bind::option).collect::<Result<Vec<_>>>()?);
+        Ok(Self { options: options.into_iter().map(Into::into).collect(), env, root })
+    }
+
+    /// Starts `argv` as the leader of a session, which is killed when it ends or its exit is dropped. The container's
+    /// `main` process gets a PID namespace.
+    pub(super) fn spawn(&self, argv: &[String], streams: Streams, main: bool) -> io::Result<(Pid, Process)> {
+        let mut command = Command::new("apptainer");
+        command.args(["--silent", "exec"]).args(main.then_some("--pid")).args(&self.options).arg(&self.root).args(argv);
+        for (name, _) in std::env::vars_os() {
+            let of_the_account =
+                ["APPTAINERENV_", "SINGULARITYENV_", "APPTAINER_BIND", "SINGULARITY_BIND", "APPTAINER_MOUNT"];
+            if of_the_account.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+                command.env_remove(name);
+            }
+        }
+        command.envs(self.env.iter().map(|(name, value)| (format!("APPTAINERENV_{name}"), value)));
+        let terminal = streams.tty.then(open_terminal).transpose()?;
+        let stream = |wanted: bool| match &terminal {
+            Some((_, theirs)) => theirs.try_clone().map(Stdio::from),
+            None => Ok(if wanted { Stdio::piped() } else { Stdio::null() }),
+        };
+        command.stdin(stream(streams.stdin)?).stdout(stream(streams.stdout)?).stderr(stream(streams.stderr)?);
+        #[expect(unsafe_code)]
+        // SAFETY: between fork and exec the closure makes two system calls and allocates nothing.
+        unsafe {
+            command.pre_exec(move || {
+                rustix::process::setsid()?;
+                if streams.tty {
+                    rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+                }
+                Ok(())
+            });
+        }
+        let mut child = command.spawn()?;
+        let pid = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())).ok_or(io::ErrorKind::NotFound)?;
+        let (stdin, stdout, stderr, group) = (child.stdin.take(), child.stdout.take(), child.stderr.take(), Group(pid));
+        let mut process = Process::new(async move {
+            let (status, _group) = (child.wait().await?, group);
+            Ok(status.code().unwrap_or(128 + status.signal().unwrap_or_default()))
+        });
+        process.stdin = stdin.map(|pipe| Box::new(pipe) as _);
+        process.stdout = stdout.map(|pipe| Box::new(pipe) as _);
+        process.stderr = stderr.map(|pipe| Box::new(pipe) as _);
+        if let Some((ours, _)) = terminal {
+            let input = pipe::Sender::from_file_unchecked(File::from(ours.try_clone()?))?;
+            process.stdin = streams.stdin.then(|| Box::new(input) as _);
+            process.stdout = Some(Box::new(pipe::Receiver::from_file_unchecked(File::from(ours.try_clone()?))?));
+            process.resize = Some(Box::new(move |TerminalSize { width, height }| {
+                let _ = tcsetwinsize(&ours, Winsize { ws_row: height, ws_col: width, ws_xpixel: 0, ws_ypixel: 0 });
+            }));
+        }
+        Ok((pid, process))
+    }
+}
+
+struct Group(Pid);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = kill_process_group(self.0, Signal::KILL);
+    }
+}
+
+/// Our end, which does not block, and the process's.
+fn open_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags)?;
+    pty::unlockpt(&ours)?;
+    rustix::io::ioctl_fionbio(ours.as_fd(), true)?;
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
+    Ok((ours, theirs))
+}

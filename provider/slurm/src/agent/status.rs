@@ -1,0 +1,139 @@
+//! Writes the engine's reports, events and spans to the pod's status file.
+
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outrigger_contract::{Event, PastSpan, PodReport, Reporter, Timestamp};
+use outrigger_fs::blocking;
+use tokio::sync::watch;
+use tracing::field::{Field, Visit};
+use tracing::span::{Attributes, Id};
+use tracing::{Level, Subscriber};
+use tracing_subscriber::filter::{LevelFilter, filter_fn};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::protocol::pod_folder::{self, PodFolder};
+use crate::protocol::records::{AgentStatus, EventOrSpan};
+
+const MAX_EVENTS_AND_SPANS: usize = 128;
+const WRITE_PAUSE: Duration = Duration::from_millis(50);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// Slurm signals a job's processes one by one, so a container can end of it before the agent has heard.
+const SIGNAL_DELAY: Duration = Duration::from_secs(1);
+
+pub(super) struct StatusWriter {
+    status: watch::Sender<AgentStatus>,
+    reported: watch::Sender<()>,
+}
+
+impl StatusWriter {
+    /// Also makes it the collector of this process's spans.
+    pub(super) fn start(scratch: PathBuf) -> Arc<Self> {
+        let status = watch::Sender::new(AgentStatus { started: Timestamp::now(), scratch, ..AgentStatus::default() });
+        let writer = Arc::new(Self { status, reported: watch::Sender::new(()) });
+        let ours = filter_fn(|meta| *meta.level() <= Level::INFO && meta.target().starts_with("outrigger"));
+        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_filter(LevelFilter::WARN);
+        let _ =
+            tracing_subscriber::registry().with(lines).with(SpanRecorder(writer.clone()).with_filter(ours)).try_init();
+        writer
+    }
+
+    pub(super) fn reports(&self) -> watch::Receiver<()> {
+        self.reported.subscribe()
+    }
+
+    pub(super) fn set_signalled(&self) {
+        self.status.send_modify(|status| status.signalled = true);
+    }
+
+    fn push(&self, entry: EventOrSpan) {
+        self.status.send_modify(|AgentStatus { events_and_spans, .. }| {
+            events_and_spans.push((
+                events_and_spans.last().map_or(1, |(number, ..)| number + 1),
+                Timestamp::now(),
+                entry,
+            ));
+            events_and_spans.drain(..events_and_spans.len().saturating_sub(MAX_EVENTS_AND_SPANS));
+        });
+    }
+
+    /// Keeps the status file current, and returns once it holds the pod's end.
+    pub(super) async fn publish(&self, pod: &PodFolder) {
+        let mut versions = self.status.subscribe();
+        loop {
+            let finished = versions.borrow().report.finished;
+            tokio::time::sleep(if finished { SIGNAL_DELAY } else { WRITE_PAUSE }).await;
+            let (pod, status) = (pod.clone(), versions.borrow_and_update().clone());
+            if status.report.finished != finished {
+                continue;
+            }
+            match blocking(move || pod.write(pod_folder::STATUS, &status)).await {
+                Ok(()) if finished => return,
+                Ok(()) => drop(versions.changed().await),
+                Err(error) => {
+                    tracing::warn!("the pod's status cannot be written: {error}");
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+impl Reporter for StatusWriter {
+    fn report(&self, report: PodReport) {
+        self.status.send_modify(|status| status.report = report);
+        self.reported.send_replace(());
+    }
+
+    fn event(&self, event: Event) {
+        self.push(EventOrSpan::Event(event));
+    }
+}
+
+/// Records each span as it closes. A job needs no way to a collector: the node exports them.
+struct SpanRecorder(Arc<StatusWriter>);
+
+struct OpenSpan(PastSpan);
+
+impl Visit for OpenSpan {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        match field.name() {
+            "otel.status_description" => self.0.error = Some(value.into()),
+            name => self.0.attributes.push((name.into(), value.into())),
+        }
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
+        self.record_str(field, &format!("{value:?}"));
+    }
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for SpanRecorder {
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        let now = Timestamp::now();
+        let mut open = OpenSpan(PastSpan::new(attributes.metadata().name(), now, now));
+        attributes.record(&mut open);
+        if let Some(span) = context.span(id) {
+            span.extensions_mut().insert(open);
+        }
+    }
+
+    fn on_record(&self, id: &Id, values: &tracing::span::Record<'_>, context: Context<'_, S>) {
+        if let Some(span) = context.span(id)
+            && let Some(open) = span.extensions_mut().get_mut::<OpenSpan>()
+        {
+            values.record(open);
+        }
+    }
+
+    fn on_close(&self, id: Id, context: Context<'_, S>) {
+        if let Some(OpenSpan(mut span)) = context.span(&id).and_then(|span| span.extensions_mut().remove()) {
+            span.end = Timestamp::now();
+            self.0.push(EventOrSpan::Span(span));
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! The contract's calls: pods, volumes, capacity, logs and exec.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use outrigger_contract::{
+    Access, AttemptId, Backend, Connection, DesiredPod, Error, LogBatches, LogRequest, NodeIdentity, NodeProfile,
+    PodRef, PodUid, Process, Provider, Result, Streams, Support, Timestamp, Usage, UsageReport,
+};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::connection::RelayConnection;
+use super::pod_task::{Cluster, PodTask};
+use super::relay_client::RelayClient;
+use super::squeue::SqueuePoller;
+use super::submit_limit::SubmitLimiter;
+use super::{Settings, sbatch_options};
+use crate::protocol::frames::{self, kind};
+use crate::protocol::logs;
+use crate::protocol::pod_folder::{self, PodFolder};
+use crate::protocol::records::PodRecords;
+use crate::protocol::requests::{Capacity, JobFilter, Request};
+use crate::protocol::session::{self, Call};
+
+/// `sinfo` is asked once in this many periods of `squeue`.
+const POLLS_PER_SINFO: u32 = 12;
+
+/// Runs each pod as a Slurm job. The jobs outlive it, and another `Slurm` with the same `workDir` adopts them.
+pub struct Slurm {
+    cluster: Arc<Cluster>,
+    pub(super) connection: Arc<RelayConnection>,
+    /// Where this node's pods are, once the cluster is known.
+    pods_dir: OnceLock<PathBuf>,
+    /// A finished pod stays until it is removed, so that it never runs again.
+    pods: Mutex<HashMap<PodUid, TrackedPod>>,
+    cached_capacity: Mutex<Option<(Instant, Capacity)>>,
+    _polling: AbortOnDropHandle<()>,
+}
+
+struct TrackedPod {
+    /// `None` cancels the task.
+    desired: watch::Sender<Option<DesiredPod>>,
+    /// Whether the task ended with no job left to wait for.
+    ended: Shared<BoxFuture<'static, bool>>,
+}
+
+impl Slurm {
+    /// Checks the settings and begins to connect. Call it inside tokio.
+    pub fn open(settings: Settings) -> Result<Self> {
+        let (for_jobs, period) = (settings.for_jobs()?, Duration::from_secs_f64(settings.poll_seconds));
+        let settings = Arc::new(settings);
+        let connection = Arc::new(RelayConnection::new(settings.clone()));
+        let (relay, squeue) = (RelayClient::new(connection.clone()), Arc::new(SqueuePoller::default()));
+        let _polling = AbortOnDropHandle::new(tokio::spawn(squeue.clone().run(relay.clone(), period)));
+        let (limiter, clock, opened) = (SubmitLimiter::new(), Box::new(Timestamp::now), Timestamp::now());
+        let cluster = Arc::new(Cluster { settings, for_jobs, relay, squeue, period, limiter, clock, opened });
+        Ok(Self {
+            cluster,
+            connection,
+            pods_dir: OnceLock::new(),
+            pods: Mutex::default(),
+            cached_capacity: Mutex::default(),
+            _polling,
+        })
+    }
+
+    fn volume(&self, name: &str) -> Result<PathBuf> {
+        // A UID's rules make any name safe in a path.
+        PodUid::new(name).map(|_| self.cluster.settings.work_dir.join("volumes").join(name))
+    }
+
+    fn folder(&self, uid: &PodUid) -> Result<PodFolder> {
+        let pods_dir = self.pods_dir.get().ok_or_else(|| Error::retry("the node has not listed its jobs yet"))?;
+        Ok(PodFolder(pods_dir.join(uid.as_str())))
+    }
+
+    fn admit(&self, pod: &DesiredPod) -> Result<()> {
+        let pod = pod.manifest.parse();
+        sbatch_options::for_pod(&pod, &self.cluster.settings).map_err(|error| error.with_reason("Unsupported"))?;
+        let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+        let mut paths = volumes.filter_map(|volume| volume.host_path.as_ref());
+        paths.try_for_each(|host| self.cluster.for_jobs.admit_path(Path::new(&host.path), Path::to_owned).map(drop))
+    }
+
+    pub(super) async fn capacity(&self) -> Result<Capacity> {
+        let Cluster { settings, relay, period, .. } = &*self.cluster;
+        let recent = self.cached_capacity.lock().clone().filter(|(at, _)| at.elapsed() < *period * POLLS_PER_SINFO);
+        if let Some((_, capacity)) = recent {
+            return Ok(capacity);
+        }
+        let pods_choose = settings.allowed_annotations.iter().any(|name| name == "partition");
+        let partitions = settings.sbatch.get("partition").filter(|_| !pods_choose).cloned();
+        let capacity: Capacity = relay.call(Request::Sinfo(partitions)).await?;
+        *self.cached_capacity.lock() = Some((Instant::now(), capacity.clone()));
+        Ok(capacity)
+    }
+
+    /// Ends the pod's jobs, whatever state they are in, and waits for one that was running.
+    async fn cancel_jobs(&self, uid: &PodUid, folder: &PodFolder) -> Result<()> {
+        let Cluster { relay, squeue, .. } = &*self.cluster;
+        // With the quota full this fails. The next two calls need no space, and free some for the next try.
+        let record: Result<PodRecords> = relay.call(Request::Withdraw(folder.clone())).await;
+        relay.call::<()>(Request::DeleteDesiredState(folder.clone())).await?;
+        let finished = |record: &PodRecords| record.status.as_ref().is_some_and(|status| status.report.finished);
+        if record
+            .as_ref()
+            .is_ok_and(|record| record.submission.as_ref().is_none_or(|it| !it.repeated && finished(record)))
+        {
+            return Ok(());
+        }
+        relay.call::<()>(Request::Scancel(uid.clone(), JobFilter::All)).await?;
+        if record?.owning_job().is_some() {
+            let mut queue = squeue.watch_pod(uid);
+            while queue.next().await.iter().any(|job| !job.has_ended()) {}
+        }
+        Ok(())
+    }
+
+    async fn open_session(&self, uid: &PodUid, call: Call) -> Result<Process> {
+        let ((), channel) = self.cluster.relay.begin(Request::ConnectToAgent(self.folder(uid)?)).await?;
+        session::open(channel, &call).await
+    }
+}
+
+#[async_trait]
+impl Provider for Slurm {
+    async fn apply(&self, pod: DesiredPod) -> Result<()> {
+        let uid = pod.manifest.id().uid.clone();
+        let folder = self.folder(&uid)?;
+        match self.pods.lock().entry(uid) {
+            Entry::Occupied(known) => {
+                // A pod whose removal has begun stays cancelled.
+                known.get().desired.send_modify(|desired| *desired = desired.take().and(Some(pod)));
+            }
+            Entry::Vacant(new) => {
+                // An adopted pod was admitted under the settings of that time.
+                if pod.prior.is_none() {
+                    self.admit(&pod)?;
+                }
+                let (desired, updates) = watch::channel(Some(pod.clone()));
+                let task = AbortOnDropHandle::new(tokio::spawn(
+                    PodTask::new(self.cluster.clone(), folder, pod, updates).run(),
+                ));
+                new.insert(TrackedPod { desired, ended: task.map(Result::unwrap_or_default).boxed().shared() });
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Backend for Slurm {
+    fn name(&self) -> &str {
+        "slurm"
+    }
+
+    fn is_linux_only(&self) -> bool {
+        true
+    }
+
+    fn support(&self) -> Support {
+        self.cluster.for_jobs.support()
+    }
+
+    async fn recover(&self, node: &NodeIdentity) -> Result<Vec<PodRef>> {
+        let plain = |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c), "_");
+        let name = format!("{}@{}", plain(&node.node), plain(&node.cluster));
+        let pods_dir = self.pods_dir.get_or_init(|| self.cluster.settings.work_dir.join(pod_folder::PODS).join(name));
+        self.cluster.relay.call(Request::ListPods(pods_dir.clone())).await
+    }
+
+    async fn remove(&self, uid: &PodUid) -> Result<()> {
+        let folder = self.folder(uid)?;
+        let task = self.pods.lock().get(uid).map(|pod| {
+            pod.desired.send_replace(None);
+            pod.ended.clone()
+        });
+        if futures::future::OptionFuture::from(task).await != Some(true) {
+            self.cancel_jobs(uid, &folder).await?;
+        }
+        let delete = Request::DeletePod(folder, uid.clone(), Box::new(self.cluster.for_jobs.clone()));
+        self.cluster.relay.call::<()>(delete).await?;
+        self.pods.lock().remove(uid);
+        Ok(())
+    }
+
+    /// Private to the account, which every container of the node runs as.
+    async fn create_volume(&self, name: &str) -> Result<PathBuf> {
+        let path = self.volume(name)?;
+        self.cluster.relay.call(Request::CreateVolume(path.clone())).await.map(|()| path)
+    }
+
+    async fn delete_volume(&self, name: &str) -> Result<()> {
+        self.cluster.relay.call(Request::DeleteVolume(self.volume(name)?)).await
+    }
+
+    async fn profile(&self) -> Result<NodeProfile> {
+        let Cluster { settings, squeue, .. } = &*self.cluster;
+        let architecture = self.connection.architecture().await?;
+        squeue.failure.lock().clone().map_or(Ok(()), Err)?;
+        let capacity = self.capacity().await?;
+        let scaled = |amount: u64| (amount as f64 * settings.queue_factor).ceil() as u64;
+        let gres = settings.gres.iter().filter_map(|(resource, gres)| {
+            Some((resource.as_str(), scaled(*capacity.gres.get(&gres.name)?).to_string()))
+        });
+        let usual = [
+            ("cpu", scaled(capacity.cpus).to_string()),
+            ("memory", format!("{}Mi", scaled(capacity.mebibytes))),
+            ("pods", settings.max_pods.to_string()),
+        ];
+        let mut profile = NodeProfile::default();
+        profile.capacity = gres.chain(usual).map(|(name, amount)| (name.into(), Quantity(amount))).collect();
+        profile.architecture = Some(architecture.replace("x86_64", "amd64").replace("aarch64", "arm64"));
+        Ok(profile)
+    }
+}
+
+#[async_trait]
+impl Access for Slurm {
+    async fn logs(&self, uid: &PodUid, attempt: &AttemptId, request: LogRequest) -> Result<LogBatches> {
+        let channel = self.cluster.relay.open(&Request::Logs(self.folder(uid)?, attempt.clone(), request)).await?;
+        Ok(logs::batches(futures::stream::try_unfold(channel, async |mut channel| {
+            match frames::next(&mut channel).await? {
+                (kind::STDOUT, records) => Ok(Some((records, channel))),
+                (_, end) => frames::parse::<Result<()>>(&end)?.map(|()| None),
+            }
+        })))
+    }
+
+    async fn exec(&self, uid: &PodUid, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
+        self.open_session(uid, Call::Exec { attempt: attempt.clone(), command: command.into(), streams }).await
+    }
+
+    async fn attach(&self, uid: &PodUid, attempt: &AttemptId, streams: Streams) -> Result<Process> {
+        self.open_session(uid, Call::Attach { attempt: attempt.clone(), streams }).await
+    }
+
+    async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
+        session::connection(self.open_session(uid, Call::Dial { host: host.map(Into::into), port }).await?)
+    }
+
+    /// The node's own figures are the sum of its pods': the rest of the cluster is other people's.
+    async fn usage(&self) -> Result<UsageReport> {
+        let live = |(uid, pod): (&PodUid, &TrackedPod)| pod.ended.clone().now_or_never().is_none().then(|| uid.clone());
+        let uids: Vec<_> = self.pods.lock().iter().filter_map(live).collect();
+        let pods = uids.into_iter().map(|uid| self.folder(&uid).map(|folder| (uid, folder))).collect::<Result<_>>()?;
+        let mut report = UsageReport::default();
+        report.pods = self.cluster.relay.call(Request::Usage(pods)).await?;
+        let all = || report.pods.iter().flat_map(|pod| &pod.containers).map(|container| container.usage);
+        report.node = Usage::new(all().map(|one| one.cpu).sum(), all().map(|one| one.working_set_bytes).sum());
+        Ok(report)
+    }
+}

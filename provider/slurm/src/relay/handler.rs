@@ -1,0 +1,156 @@
+//! Serves each kind of request.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use futures::{SinkExt, StreamExt};
+use outrigger_contract::{Error, Result, Timestamp};
+use outrigger_fs::{blocking, remove_tree};
+use serde::Serialize;
+
+use super::image_gc::ImageStore;
+use super::srun::AgentStep;
+use super::{pod_folders, slurm_commands};
+use crate::protocol::frames::{self, Channel, kind};
+use crate::protocol::logs;
+use crate::protocol::pod_folder::{self, PodFolder};
+use crate::protocol::records::{AgentStatus, Owner};
+use crate::protocol::requests::{Request, SbatchOutcome, SbatchRequest};
+
+/// The pause between two polls of one pod grows by this for each watched pod, which bounds the load on the file system.
+const WATCH_PERIOD_PER_POD: Duration = Duration::from_millis(5);
+const MIN_WATCH_PERIOD: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Handler {
+    /// How many pods are being watched.
+    watched: AtomicU32,
+    images: ImageStore,
+}
+
+/// Resolves when the node closes the stream. Any more frames are dropped.
+async fn closed(channel: &mut Channel) {
+    while let Some(Ok(_)) = channel.next().await {}
+}
+
+/// Drops `work` if the node gives up on it, so that no backlog grows while Slurm is down.
+async fn unless_closed<T>(channel: &mut Channel, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        done = work => done,
+        () = closed(channel) => Err(frames::connection_error("it was closed")),
+    }
+}
+
+impl Handler {
+    /// Serves the one request on `channel`.
+    pub(super) async fn serve(&self, mut channel: Channel) {
+        if let Err(error) = self.respond(&mut channel).await {
+            let _ = frames::send(&mut channel, &Err::<(), _>(error)).await;
+        }
+        // Dropping the stream first would reset it, and might lose the answer.
+        closed(&mut channel).await;
+    }
+
+    async fn respond(&self, channel: &mut Channel) -> Result<()> {
+        async fn reply(channel: &mut Channel, value: impl Serialize + Send + Sync) -> Result<()> {
+            frames::send(channel, &Ok::<_, Error>(value)).await
+        }
+        match frames::receive(channel).await? {
+            Request::ListPods(node) => reply(channel, blocking(move || pod_folders::list(&node)).await?).await,
+            Request::Sinfo(partitions) => reply(channel, slurm_commands::sinfo(partitions).await?).await,
+            Request::Squeue => reply(channel, slurm_commands::squeue().await?).await,
+            Request::Sacct(uid, job) => {
+                let job = unless_closed(channel, slurm_commands::sacct(&uid, job)).await?;
+                reply(channel, job).await
+            }
+            Request::Scancel(uid, jobs) => {
+                unless_closed(channel, slurm_commands::scancel(&uid, jobs)).await?;
+                reply(channel, ()).await
+            }
+            Request::WriteDesiredState(pod, order) => {
+                reply(channel, blocking(move || pod_folders::write_desired_state(&pod, &order)).await?).await
+            }
+            Request::Watch(pod) => {
+                self.watched.fetch_add(1, Ordering::Relaxed);
+                let ended = self.watch(channel, pod).await;
+                self.watched.fetch_sub(1, Ordering::Relaxed);
+                ended
+            }
+            Request::Sbatch(pod, request) => reply(channel, submit(pod, *request).await?).await,
+            Request::Withdraw(pod) => reply(channel, blocking(move || pod_folders::withdraw(&pod)).await?).await,
+            Request::CreateVolume(path) => {
+                reply(channel, blocking(move || pod_folder::make_private(&path)).await?).await
+            }
+            Request::DeleteVolume(path) => reply(channel, blocking(move || remove_tree(&path)).await?).await,
+            Request::JobOutput(pod) => {
+                reply(channel, blocking(move || pod_folders::job_output_tail(&pod)).await?).await
+            }
+            Request::DeleteDesiredState(pod) => {
+                reply(channel, blocking(move || pod.delete(pod_folder::DESIRED_STATE)).await?).await
+            }
+            Request::DeletePod(pod, uid, settings) => {
+                // A store that does not open has given the pod no image.
+                let images = self.images.open(*settings).await.ok();
+                let delete = move || {
+                    let released = images.map_or(Ok(()), |images| images.release(&uid));
+                    released.and(remove_tree(&pod.0).map_err(Error::from))
+                };
+                reply(channel, blocking(delete).await?).await
+            }
+            Request::Logs(pod, attempt, request) => {
+                let log = pod.log(&attempt);
+                let mut chunks = std::pin::pin!(logs::read(pod, log, request));
+                loop {
+                    tokio::select! {
+                        chunk = chunks.next() => match chunk {
+                            Some(chunk) => channel.send((kind::STDOUT, chunk?)).await?,
+                            None => return reply(channel, ()).await,
+                        },
+                        () = closed(channel) => return Ok(()),
+                    }
+                }
+            }
+            Request::Usage(pods) => {
+                reply(channel, blocking(move || Ok::<_, Error>(pod_folders::usage(pods))).await?).await
+            }
+            Request::ConnectToAgent(pod) => {
+                let (agent, record) = (pod.path(pod_folder::AGENT), blocking(move || pod.read_records()).await?);
+                let (Some(Owner::Job(job)), Some(AgentStatus { scratch, .. })) = (record.owner, record.status) else {
+                    return Err(Error::not_found("the pod's job has not started"));
+                };
+                let step = AgentStep::start(job, &agent, &scratch).await?;
+                reply(channel, ()).await?;
+                step.copy_streams(channel.get_mut()).await;
+                Ok(())
+            }
+        }
+    }
+
+    /// Polls the status file, since a shared file system sends no notice of another host's writes.
+    async fn watch(&self, channel: &mut Channel, pod: PodFolder) -> Result<()> {
+        let mut sent = None;
+        loop {
+            let pod = pod.clone();
+            let poll = move || {
+                let version = Some(pod.version(pod_folder::STATUS)?);
+                Ok::<_, Error>((version, (version != sent).then(|| pod.read_records())))
+            };
+            let changed;
+            (sent, changed) = blocking(poll).await?;
+            if let Some(record) = changed {
+                frames::send(channel, &record).await?;
+            }
+            let period = MIN_WATCH_PERIOD.max(WATCH_PERIOD_PER_POD * self.watched.load(Ordering::Relaxed));
+            if tokio::time::timeout(period, closed(channel)).await.is_ok() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+async fn submit(pod: PodFolder, request: SbatchRequest) -> Result<SbatchOutcome> {
+    let (at, folder, settings) = (Timestamp::now(), pod.clone(), request.settings.clone());
+    let repeated = blocking(move || pod_folders::begin_submission(&folder, &settings, at)).await?;
+    let outcome = slurm_commands::sbatch(&pod, &request).await?;
+    blocking(move || pod_folders::finish_submission(&pod, &outcome, at, repeated).map(|()| outcome)).await
+}

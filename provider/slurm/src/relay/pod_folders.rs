@@ -1,0 +1,89 @@
+//! What the relay reads and writes in the pods' folders. Every call blocks.
+
+#![expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use outrigger_contract::{ContainerUsage, PodRef, PodUid, PodUsage, Result, Timestamp};
+
+use super::program_gc;
+use crate::paths::AtPath;
+use crate::protocol::job_settings::JobSettings;
+use crate::protocol::pod_folder::{self, PodFolder};
+use crate::protocol::records::{DesiredState, Owner, PodRecords, Submission};
+use crate::protocol::requests::SbatchOutcome;
+
+const OUTPUT_TAIL_BYTES: u64 = 1024;
+
+pub(super) fn list(node: &Path) -> Result<Vec<PodRef>> {
+    let mut pods = Vec::new();
+    for entry in fs::read_dir(node).if_present(node)?.into_iter().flatten() {
+        let entry = entry.at(node)?;
+        let Ok(uid) = PodUid::new(&entry.file_name().to_string_lossy()) else { continue };
+        // A pod whose record cannot be read is still there to be adopted or removed.
+        pods.push(match PodFolder(entry.path()).read(pod_folder::POD) {
+            Ok(Some(named)) => PodRef { uid, ..named },
+            _ => PodRef { namespace: "unknown".into(), name: uid.as_str().into(), uid },
+        });
+    }
+    Ok(pods)
+}
+
+pub(super) fn write_desired_state(pod: &PodFolder, order: &DesiredState) -> Result<()> {
+    if pod.version(pod_folder::POD)?.is_none() {
+        pod_folder::make_private(&pod.0)?;
+        pod.write(pod_folder::POD, order.manifest.id())?;
+    }
+    pod.write(pod_folder::DESIRED_STATE, order)
+}
+
+/// Writes what a job needs, and the submission, before `sbatch` runs. Returns whether there was an earlier submission.
+pub(super) fn begin_submission(pod: &PodFolder, settings: &JobSettings, at: Timestamp) -> Result<bool> {
+    let link = pod.path(pod_folder::AGENT);
+    if fs::symlink_metadata(&link).if_present(&link)?.is_none() {
+        pod.write(pod_folder::SETTINGS, settings)?;
+        symlink(program_gc::own_path()?, &link).at(&link)?;
+    }
+    let repeated = pod.read::<Submission>(pod_folder::SUBMISSION)?.is_some();
+    pod.write(pod_folder::SUBMISSION, &Submission { at, job: None, repeated })?;
+    Ok(repeated)
+}
+
+/// Adds the job's id to the submission, or deletes the submission if it is certain that no job exists.
+pub(super) fn finish_submission(pod: &PodFolder, outcome: &SbatchOutcome, at: Timestamp, repeated: bool) -> Result<()> {
+    match outcome {
+        SbatchOutcome::Job(id) => pod.write(pod_folder::SUBMISSION, &Submission { at, job: Some(*id), repeated }),
+        SbatchOutcome::Later(_) | SbatchOutcome::Refused(_) if !repeated => pod.delete(pod_folder::SUBMISSION),
+        _ => Ok(()),
+    }
+}
+
+/// Leaves out the pods whose usage cannot be read.
+pub(super) fn usage(pods: Vec<(PodUid, PodFolder)>) -> Vec<PodUsage> {
+    let of_pod = |(uid, pod): (PodUid, PodFolder)| {
+        let containers: Vec<ContainerUsage> = pod.read(pod_folder::USAGE).ok()??;
+        (!containers.is_empty()).then_some(PodUsage::new(uid, containers))
+    };
+    pods.into_iter().filter_map(of_pod).collect()
+}
+
+/// Keeps every job from starting the pod, unless one already has.
+pub(super) fn withdraw(pod: &PodFolder) -> Result<PodRecords> {
+    if pod.0.try_exists().at(&pod.0)? {
+        pod.try_set_owner(Owner::Withdrawn)?;
+    }
+    pod.read_records()
+}
+
+pub(super) fn job_output_tail(pod: &PodFolder) -> Result<String> {
+    let (path, mut tail) = (pod.path(pod_folder::OUTPUT), Vec::new());
+    let read = |mut file: File| {
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(OUTPUT_TAIL_BYTES)))?;
+        file.take(OUTPUT_TAIL_BYTES).read_to_end(&mut tail)
+    };
+    File::open(&path).and_then(read).if_present(&path)?;
+    Ok(String::from_utf8_lossy(&tail).trim().into())
+}

@@ -1,0 +1,147 @@
+//! Runs `sbatch`, `squeue`, `sinfo`, `sacct` and `scancel`. No shell is involved, and each value is one argument.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use outrigger_contract::{Error, PodUid, Result};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::slurm_output;
+use crate::paths::quoted;
+use crate::protocol::job::{self, Job};
+use crate::protocol::mode;
+use crate::protocol::pod_folder::{self, PodFolder};
+use crate::protocol::requests::{Capacity, JobFilter, SbatchOutcome, SbatchRequest};
+
+pub(super) const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_STDOUT_BYTES: u64 = 256 << 20;
+const MAX_STDERR_BYTES: u64 = 4 << 10;
+/// Variables of the account's profile that would hide jobs from us, or turn one job into many.
+const REMOVED_VARIABLES: [&str; 9] = [
+    "SQUEUE_",
+    "SINFO_",
+    "SCANCEL_",
+    "SACCT_",
+    "SBATCH_ARRAY",
+    "SBATCH_WAIT",
+    "SBATCH_ERROR",
+    "SBATCH_CLUSTERS",
+    "SLURM_CLUSTERS",
+];
+
+/// Limits the commands that many pods may need at once, because login hosts limit a user's processes.
+static COMMAND_PERMITS: Semaphore = Semaphore::const_new(8);
+
+pub(super) fn command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        if REMOVED_VARIABLES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command.env("SLURM_TIME_FORMAT", "%s").kill_on_drop(true);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+pub(super) fn spawn(command: &mut Command) -> Result<Child> {
+    command.spawn().map_err(|error| {
+        let program = command.as_std().get_program().display();
+        Error::retry(format!(
+            "cannot run {program} on the login host: {error}; it must be on PATH without a login shell"
+        ))
+        .with_source(error)
+    })
+}
+
+#[derive(Default)]
+struct CommandResult {
+    /// `None` if it was killed, or timed out.
+    code: Option<i32>,
+    output: String,
+    errors: String,
+}
+
+async fn run(command: &mut Command, input: &str) -> Result<CommandResult> {
+    let (mut child, mut result) = (spawn(command)?, CommandResult::default());
+    let (Some(mut stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
+    else {
+        return Ok(result);
+    };
+    let feed = async move {
+        // A command may fail before it reads.
+        let _ = stdin.write_all(input.as_bytes()).await;
+        Ok(())
+    };
+    let output = async {
+        let mut bytes = Vec::new();
+        stdout.take(MAX_STDOUT_BYTES).read_to_end(&mut bytes).await?;
+        result.output = String::from_utf8_lossy(&bytes).into();
+        Ok(())
+    };
+    let errors = async {
+        let mut lines = BufReader::new(stderr).split(b'\n');
+        while let Some(line) = lines.next_segment().await? {
+            let line = String::from_utf8_lossy(&line);
+            if ((result.errors.len() + line.len()) as u64) < MAX_STDERR_BYTES {
+                result.errors.extend([&*line, "\n"]);
+            }
+            if slurm_output::is_retry_notice(&line) {
+                return Err(std::io::ErrorKind::WouldBlock.into());
+            }
+        }
+        Ok::<_, std::io::Error>(())
+    };
+    let ended = timeout(COMMAND_TIMEOUT, async { tokio::try_join!(feed, output, errors, child.wait()) }).await;
+    result.code = ended.ok().and_then(|ended| ended.ok()?.3.code());
+    Ok(result)
+}
+
+async fn output(command: &mut Command) -> Result<String> {
+    let CommandResult { code, output, errors } = run(command, "").await?;
+    let cause = if errors.is_empty() { "no answer" } else { errors.trim() };
+    let failed = || Error::retry(format!("{} failed: {cause}", command.as_std().get_program().display()));
+    (code == Some(0)).then_some(output).ok_or_else(failed)
+}
+
+pub(super) async fn squeue() -> Result<Vec<Job>> {
+    let options = ["--me", "--all", "--states=all", "--noheader", "--format", slurm_output::SQUEUE_FORMAT];
+    Ok(slurm_output::parse_squeue(&output(command("squeue").args(options)).await?))
+}
+
+pub(super) async fn sinfo(partitions: Option<String>) -> Result<Capacity> {
+    let mut sinfo = command("sinfo");
+    sinfo.args(["--Node", "--noheader", "--format", slurm_output::SINFO_FORMAT]);
+    Ok(slurm_output::parse_sinfo(&output(sinfo.args(partitions.map(|names| format!("--partition={names}")))).await?))
+}
+
+/// `None` too where the site has no accounting.
+pub(super) async fn sacct(uid: &PodUid, id: u64) -> Result<Option<Job>> {
+    let _permit = COMMAND_PERMITS.acquire().await;
+    let mut sacct = command("sacct");
+    sacct.args(["--allocations", "--noheader", "--parsable2", "--format=JobName,State"]).arg(format!("--jobs={id}"));
+    let Ok(result) = run(&mut sacct, "").await else { return Ok(None) };
+    slurm_output::parse_sacct(id, job::name(uid), result.code, &result.output, &result.errors)
+}
+
+/// Cancels by name, because the id may be unknown, and a controller that has lost its state gives old ids to new jobs.
+pub(super) async fn scancel(uid: &PodUid, jobs: JobFilter) -> Result<()> {
+    let _permit = COMMAND_PERMITS.acquire().await;
+    let mut scancel = command("scancel");
+    scancel.args(["--quiet".into(), format!("--name={}", job::name(uid))]);
+    scancel.arg(format!("--user={}", rustix::process::getuid().as_raw()));
+    output(scancel.args((jobs == JobFilter::Queued).then_some("--state=PENDING"))).await.map(drop)
+}
+
+pub(super) async fn sbatch(pod: &PodFolder, request: &SbatchRequest) -> Result<SbatchOutcome> {
+    let (agent, pod_path) = (quoted(&pod.path(pod_folder::AGENT)), quoted(&pod.0));
+    let script = format!("#!/bin/bash\nset -e\n{}\nexec {agent} {} {pod_path}\n", request.setup, mode::JOB);
+    let mut sbatch = command("sbatch");
+    sbatch.args(["--parsable", "--no-requeue", "--nodes=1", "--ntasks=1", "--open-mode=append", "--chdir=/"]);
+    sbatch.arg(format!("--job-name={}", job::name(&request.uid))).arg("--output").arg(pod.path(pod_folder::OUTPUT));
+    let CommandResult { code, output, errors } = run(sbatch.args(&request.options), &script).await?;
+    Ok(slurm_output::classify_sbatch(code, &output, &errors))
+}
