@@ -6,18 +6,18 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-const QUIET: Duration = Duration::from_millis(500);
-/// A node that is never quiet tidies this often.
-const LONGEST_PERIOD: Duration = Duration::from_secs(30);
+const IDLE_TIME: Duration = Duration::from_millis(500);
+/// A node that is never idle trims its heap this often.
+const MAX_PERIOD: Duration = Duration::from_secs(30);
 
-/// Hands free pages back to the kernel after each spell of `activity`, and costs nothing between them.
-pub(crate) async fn tidy_after(activity: Arc<Notify>) {
+/// Hands free pages back to the kernel after each burst of `activity`, and costs nothing between them.
+pub(crate) async fn trim_after(activity: Arc<Notify>) {
     loop {
         activity.notified().await;
         let began = Instant::now();
         loop {
-            sleep(QUIET).await;
-            if timeout(QUIET, activity.notified()).await.is_err() || began.elapsed() > LONGEST_PERIOD {
+            sleep(IDLE_TIME).await;
+            if timeout(IDLE_TIME, activity.notified()).await.is_err() || began.elapsed() > MAX_PERIOD {
                 break;
             }
         }
@@ -25,9 +25,13 @@ pub(crate) async fn tidy_after(activity: Arc<Notify>) {
     }
 }
 
-/// Lets threads share one heap. Each that has blocked once would otherwise keep its own.
+// Alias: the former name, for src/pods.
+#[allow(unused_imports)]
+pub(crate) use self::trim_after as tidy_after;
+
+/// Makes all threads share one malloc arena. Otherwise each gets its own, which keeps its free pages.
 #[allow(unsafe_code, reason = "the C library's allocator has no safe interface")]
-pub(crate) fn share_heap() {
+pub(crate) fn use_one_arena() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` takes no pointers and locks what it changes.
     unsafe {

@@ -21,7 +21,6 @@ mod cli;
 mod client;
 mod config;
 mod controllers;
-mod durable;
 mod events;
 mod heap;
 mod inputs;
@@ -30,8 +29,8 @@ mod pods;
 mod server;
 mod telemetry;
 
-pub use cli::backends::Setup;
 pub use cli::{main, main_with};
+pub use config::Setup;
 pub use outrigger_contract as contract;
 pub use outrigger_engine::{Engine, Poller, kit, write_files};
 pub use {bytes, futures, k8s_openapi, serde, tokio};

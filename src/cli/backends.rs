@@ -1,37 +1,11 @@
-//! The built-in backends, and what any backend is opened with.
+//! The built-in backends.
 
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use outrigger_contract::{Error, Provider, Result};
-use serde::de::DeserializeOwned;
+use outrigger_contract::Provider;
 
-/// What the command line says to a backend.
-#[derive(Debug)]
-pub struct Setup {
-    pub(crate) node_name: String,
-    pub(crate) root_dir: PathBuf,
-    pub(crate) settings_file: Option<PathBuf>,
-}
-
-impl Setup {
-    /// The node's name.
-    pub fn node_name(&self) -> &str {
-        &self.node_name
-    }
-
-    /// The node's folder, which no other process uses. Keep your state in a folder of your own inside it.
-    pub fn root_dir(&self) -> &Path {
-        &self.root_dir
-    }
-
-    /// The file given as `--provider-config`, in JSON or YAML, or the defaults if there is none.
-    pub fn settings<T: DeserializeOwned + Default>(&self) -> Result<T> {
-        let read = |path| crate::config::settings::read(path).map_err(|error| Error::rejected(format!("{error:#}")));
-        self.settings_file.as_deref().map_or_else(|| Ok(T::default()), read)
-    }
-}
+use crate::config::Setup;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum BackendName {
@@ -71,6 +45,21 @@ impl BackendName {
     /// Whether it needs the root folder.
     pub(crate) fn keeps_state(self) -> bool {
         self != Self::Mock
+    }
+
+    /// What the backend will declare, for callers that must know before it is opened.
+    pub(crate) fn is_simulated(self) -> bool {
+        self == Self::Mock
+    }
+
+    /// What the backend will declare, for callers that must know before it is opened.
+    pub(crate) fn is_linux_only(self) -> bool {
+        matches!(self, Self::Local | Self::Slurm)
+    }
+
+    /// The settings that `outrigger dev` uses when it is given none.
+    pub(crate) fn dev_settings(self) -> Option<&'static str> {
+        (self == Self::Local).then_some("allowHostImage: true\n")
     }
 
     pub(crate) fn open(self, setup: &Setup) -> anyhow::Result<Arc<dyn Provider>> {

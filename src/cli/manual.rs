@@ -59,6 +59,7 @@ fn every_flag_has_one_row_with_its_default_and_its_variable() {
 }
 
 #[test]
+#[expect(clippy::disallowed_methods, reason = "a test")]
 fn no_other_page_has_a_table_of_flags() {
     for page in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs")).unwrap() {
         let path = page.unwrap().path();

@@ -26,7 +26,7 @@ pub(super) fn parse<T: Parser>() -> T {
         }
         let text = error.render().to_string();
         let cause = text.split("\nUsage:").next().and_then(|text| text.split("\nFor more information").next());
-        eprintln!("{} (see --help)", super::one_line(cause.unwrap_or(&text)));
+        eprintln!("{} (see --help)", crate::telemetry::one_line(cause.unwrap_or(&text)));
         std::process::exit(error.exit_code())
     })
 }

@@ -6,16 +6,16 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 /// Jittered pauses that double up to a cap, without end.
 pub(crate) struct Backoff {
-    plan: ExponentialBuilder,
+    builder: ExponentialBuilder,
     pauses: ExponentialBackoff,
 }
 
 impl Backoff {
     pub(crate) fn new(first: Duration, longest: Duration) -> Self {
         // Jitter adds up to as much again, hence the halves.
-        let plan = ExponentialBuilder::new().with_min_delay(first / 2).with_max_delay(longest / 2);
-        let plan = plan.with_jitter().without_max_times();
-        Self { plan, pauses: plan.build() }
+        let builder = ExponentialBuilder::new().with_min_delay(first / 2).with_max_delay(longest / 2);
+        let builder = builder.with_jitter().without_max_times();
+        Self { builder, pauses: builder.build() }
     }
 
     /// For the API server: quick at first, since its authorizer learns of a new pod a moment after the node does, and
@@ -38,6 +38,6 @@ impl Backoff {
     }
 
     pub(crate) fn reset(&mut self) {
-        self.pauses = self.plan.build();
+        self.pauses = self.builder.build();
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until};
 /// A token bucket. Callers pass in the order in which they came, and one that gives up takes no token.
 pub(crate) struct Throttle {
     interval: Duration,
-    /// The time that a full bucket stands for.
+    /// How long an empty bucket takes to fill.
     depth: Duration,
     full_at: Mutex<Instant>,
 }
@@ -20,14 +20,14 @@ impl Throttle {
         Self { interval, depth: interval * burst.into(), full_at: Mutex::new(Instant::now()) }
     }
 
-    /// A late lease would get the node's pods evicted, a late read of its Node a pod refused, and a watch is one request
-    /// for minutes.
-    pub(crate) fn spares(uri: &http::Uri) -> bool {
+    /// Leases, Nodes and watches are not throttled. A late lease gets the node's pods evicted, a late read of the Node
+    /// gets a pod rejected, and a watch is only one request in minutes.
+    pub(crate) fn is_exempt(uri: &http::Uri) -> bool {
         let is_watch = uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
         is_watch || ["/apis/coordination.k8s.io/", "/api/v1/nodes/"].iter().any(|start| uri.path().starts_with(start))
     }
 
-    pub(crate) async fn pass(&self) {
+    pub(crate) async fn acquire(&self) {
         let mut full_at = self.full_at.lock().await;
         let now = Instant::now();
         let next = now.max(*full_at) + self.interval;
@@ -48,7 +48,7 @@ mod tests {
         for _ in 0..2 {
             let (began, mut times) = (Instant::now(), Vec::new());
             for _ in 0..5 {
-                throttle.pass().await;
+                throttle.acquire().await;
                 times.push(began.elapsed().as_millis());
             }
             assert_eq!(times, [0, 0, 0, 100, 200]);
@@ -57,11 +57,11 @@ mod tests {
     }
 
     #[test]
-    fn only_leases_nodes_and_watches_are_spared() {
-        let spares = |uri: &str| Throttle::spares(&uri.parse().unwrap());
-        assert!(spares("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/n?"));
-        assert!(spares("/api/v1/pods?&watch=true&timeoutSeconds=290"));
-        assert!(spares("/api/v1/nodes/n"));
-        assert!(!spares("/api/v1/namespaces/n/pods/p/status?"));
+    fn only_leases_nodes_and_watches_are_exempt() {
+        let is_exempt = |uri: &str| Throttle::is_exempt(&uri.parse().unwrap());
+        assert!(is_exempt("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/n?"));
+        assert!(is_exempt("/api/v1/pods?&watch=true&timeoutSeconds=290"));
+        assert!(is_exempt("/api/v1/nodes/n"));
+        assert!(!is_exempt("/api/v1/namespaces/n/pods/p/status?"));
     }
 }

@@ -2,38 +2,15 @@
 
 use std::time::Duration;
 
-const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+const MAX: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
-/// Reads `90s`, `1h30m`, `1.5h`, `250ms` or `0`.
+/// Reads `90s`, `1h30m`, `1.5h`, `250ms` or `0`, up to ten years.
 pub(crate) fn parse(text: &str) -> Result<Duration, String> {
-    let duration = sum(text.strip_prefix('+').unwrap_or(text)).filter(|duration| *duration <= LONGEST);
+    // Unlike Go, kube takes an empty text, and a last `0` with no unit.
+    let is_complete = text.ends_with(char::is_alphabetic) || matches!(text, "0" | "+0");
+    let parsed = text.parse::<kube::core::Duration>().ok().filter(|parsed| is_complete && !parsed.is_negative());
+    let duration = parsed.map(Duration::from).filter(|duration| *duration <= MAX);
     duration.ok_or_else(|| "write a duration such as 30s or 1h30m".into())
-}
-
-/// Go allows a fraction on every term, and units in any order, which jiff does not.
-fn sum(mut rest: &str) -> Option<Duration> {
-    if rest == "0" {
-        return Some(Duration::ZERO);
-    }
-    let is_numeral = |c: char| c.is_ascii_digit() || c == '.';
-    let mut total = None;
-    while !rest.is_empty() {
-        let (number, after) = rest.split_at(rest.find(|c| !is_numeral(c))?);
-        let unit;
-        (unit, rest) = after.split_at(after.find(is_numeral).unwrap_or(after.len()));
-        let seconds = match unit {
-            "h" => 3600.0,
-            "m" => 60.0,
-            "s" => 1.0,
-            "ms" => 1e-3,
-            "us" | "\u{b5}s" | "\u{3bc}s" => 1e-6,
-            "ns" => 1e-9,
-            _ => return None,
-        };
-        let term = Duration::try_from_secs_f64(number.parse::<f64>().ok()? * seconds).ok()?;
-        total = Some(term.checked_add(total.unwrap_or_default())?);
-    }
-    total
 }
 
 #[cfg(test)]
@@ -47,7 +24,7 @@ mod tests {
         for (text, millis) in usual.into_iter().chain(rare) {
             assert_eq!(parse(text), Ok(Duration::from_millis(millis)), "{text}");
         }
-        for text in ["", "+", "5", "1m5", "-1s", "s", ".s", "1.2.3s", "1d", "1 s", "soon", "999999999h"] {
+        for text in ["", "+", "5", "1m5", "1m0", "-1s", "s", ".s", "1.2.3s", "1d", "1 s", "soon", "999999999h"] {
             assert!(parse(text).is_err(), "{text}");
         }
     }

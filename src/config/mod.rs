@@ -1,4 +1,7 @@
-//! Reads what users write: settings files and durations.
+//! What users configure: settings files, durations, and the [`Setup`] that a backend is opened with.
 
 pub(crate) mod duration;
 pub(crate) mod settings;
+mod setup;
+
+pub use self::setup::Setup;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use anyhow::{Context as _, anyhow, bail};
+use anyhow::{Context as _, bail};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -20,13 +20,14 @@ use tracing::{Instrument, info_span};
 
 use crate::client::retry::Backoff;
 use crate::events::Events;
+use crate::telemetry::error_chain;
 use crate::{client, telemetry};
 
 const PROVISIONER: &str = "outrigger/local";
 const NODE_LABEL: &str = "outrigger/node";
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
-const AT_ONCE: usize = 4;
-const RIGHTS: &str = "--provision-volumes needs get, list and watch on persistentvolumeclaims; get, list, watch, create and \
+const MAX_IN_FLIGHT: usize = 4;
+const RBAC_HINT: &str = "--provision-volumes needs get, list and watch on persistentvolumeclaims; get, list, watch, create and \
                       delete on persistentvolumes; and get on storageclasses";
 
 pub(crate) struct Provisioner {
@@ -35,15 +36,15 @@ pub(crate) struct Provisioner {
     events: Arc<Events>,
     /// For a fleet, the name that its nodes share.
     node: String,
-    members: HashSet<Arc<str>>,
-    turns: Semaphore,
+    node_names: HashSet<Arc<str>>,
+    permits: Semaphore,
 }
 
 /// Says what failed, and which rights to grant if they are the cause.
 async fn request<T>(what: &str, call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
-    client::in_time(call).await.map_err(|error| {
-        let remedy = if client::code(&error) == Some(403) { format!("; {RIGHTS}") } else { String::new() };
-        anyhow!("cannot {what}: {}{remedy}", client::explain(&error))
+    client::with_deadline(call).await.map_err(|error| {
+        let remedy = if client::status_code(&error) == Some(403) { format!("; {RBAC_HINT}") } else { String::new() };
+        client::describe_as(format!("cannot {what}: {}{remedy}", client::explain(&error)), error)
     })
 }
 
@@ -57,18 +58,21 @@ impl Provisioner {
         provider: Arc<dyn Provider>,
         events: Arc<Events>,
         node: String,
-        members: HashSet<Arc<str>>,
+        node_names: HashSet<Arc<str>>,
     ) {
         let ours = Config::default().labels(&format!("{NODE_LABEL}={node}"));
-        let this = Arc::new(Self { client, provider, events, node, members, turns: Semaphore::new(AT_ONCE) });
+        let this =
+            Arc::new(Self { client, provider, events, node, node_names, permits: Semaphore::new(MAX_IN_FLIGHT) });
         tokio::join!(
-            this.follow(Config::default(), Self::is_wanted, |this, claim, due| tokio::spawn(this.provide(claim, due))),
-            this.follow(ours, Self::is_spent, |this, volume, due| tokio::spawn(this.reclaim(volume, due))),
+            this.watch_due(Config::default(), Self::needs_volume, |this, claim, due| tokio::spawn(
+                this.provision(claim, due)
+            )),
+            this.watch_due(ours, Self::needs_deletion, |this, volume, due| tokio::spawn(this.reclaim(volume, due))),
         );
     }
 
     /// Starts `work` once for each object that `is_due`. Its receiver closes when the object is due no longer.
-    async fn follow<K, T>(
+    async fn watch_due<K, T>(
         self: &Arc<Self>,
         config: Config,
         is_due: fn(&Self, &K) -> bool,
@@ -76,7 +80,7 @@ impl Provisioner {
     ) where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let mut changes = client::changes(Api::<K>::all(self.client.clone()), config, Some(RIGHTS));
+        let mut changes = client::watch_logging_errors(Api::<K>::all(self.client.clone()), config, Some(RBAC_HINT));
         let (mut due, mut before_relist) = (HashMap::new(), HashMap::new());
         while let Some(change) = changes.next().await {
             match change {
@@ -99,25 +103,28 @@ impl Provisioner {
         }
     }
 
-    fn is_wanted(&self, claim: &PersistentVolumeClaim) -> bool {
-        annotation(claim, SELECTED_NODE).is_some_and(|node| self.members.contains(node))
+    fn needs_volume(&self, claim: &PersistentVolumeClaim) -> bool {
+        annotation(claim, SELECTED_NODE).is_some_and(|node| self.node_names.contains(node))
             && annotation(claim, "volume.kubernetes.io/storage-provisioner") == Some(PROVISIONER)
             && claim.metadata.deletion_timestamp.is_none()
             && claim.spec.as_ref().is_some_and(|spec| spec.volume_name.as_deref().unwrap_or_default().is_empty())
     }
 
-    fn is_spent(&self, volume: &PersistentVolume) -> bool {
+    fn needs_deletion(&self, volume: &PersistentVolume) -> bool {
         annotation(volume, "pv.kubernetes.io/provisioned-by") == Some(PROVISIONER)
             && volume.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Released")
             && volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref()) == Some("Delete")
     }
 
-    async fn provide(self: Arc<Self>, claim: PersistentVolumeClaim, due: watch::Receiver<()>) {
+    async fn provision(self: Arc<Self>, claim: PersistentVolumeClaim, due: watch::Receiver<()>) {
         // Named after the claim, so that a retry finds the folder and the volume of the try before.
         let name = format!("pvc-{}", claim.uid().unwrap_or_default());
         let span = || info_span!(parent: None, "volume.provision", k8s.node.name = self.node, k8s.volume.name = name, otel.status_description = Empty);
-        if self.insist(&claim, "ProvisioningFailed", due, || self.create(&claim, &name).instrument(span())).await {
-            self.tell(
+        if self
+            .retry_while_due(&claim, "ProvisioningFailed", due, || self.create(&claim, &name).instrument(span()))
+            .await
+        {
+            self.record_event(
                 &claim,
                 Event::normal("ProvisioningSucceeded", format!("Successfully provisioned volume {name}")),
             );
@@ -127,28 +134,28 @@ impl Provisioner {
     async fn reclaim(self: Arc<Self>, volume: PersistentVolume, due: watch::Receiver<()>) {
         let name = volume.name_any();
         let span = || info_span!(parent: None, "volume.delete", k8s.node.name = self.node, k8s.volume.name = name, otel.status_description = Empty);
-        if self.insist(&volume, "VolumeFailedDelete", due, || self.delete(&name).instrument(span())).await {
-            self.tell(&volume, Event::normal("VolumeDeleted", format!("Deleted volume {name} and its data")));
+        if self.retry_while_due(&volume, "VolumeFailedDelete", due, || self.delete(&name).instrument(span())).await {
+            self.record_event(&volume, Event::normal("VolumeDeleted", format!("Deleted volume {name} and its data")));
         }
     }
 
     /// Tries until it succeeds or is due no longer, and says whether it has succeeded.
-    async fn insist<K: Resource<DynamicType = ()>, F: Future<Output = anyhow::Result<()>>>(
+    async fn retry_while_due<K: Resource<DynamicType = ()>, F: Future<Output = anyhow::Result<()>>>(
         &self,
         object: &K,
-        failure: &str,
+        failure_reason: &str,
         mut due: watch::Receiver<()>,
         attempt: impl Fn() -> tracing::instrument::Instrumented<F>,
     ) -> bool {
         let mut backoff = Backoff::backend();
         loop {
-            let turn = self.turns.acquire().await;
+            let permit = self.permits.acquire().await;
             let attempt = attempt();
             let span = attempt.span().clone();
             let Err(error) = attempt.await else { return true };
-            telemetry::fail(&span, &format!("{error:#}"));
-            self.tell(object, Event::warning(failure, format!("{error:#}")));
-            drop((turn, span));
+            telemetry::fail(&span, &error_chain(&error));
+            self.record_event(object, Event::warning(failure_reason, error_chain(&error)));
+            drop((permit, span));
             tokio::select! {
                 () = backoff.pause() => {}
                 _ = due.changed() => return false,
@@ -156,7 +163,7 @@ impl Provisioner {
         }
     }
 
-    fn tell<K: Resource<DynamicType = ()>>(&self, object: &K, event: Event) {
+    fn record_event<K: Resource<DynamicType = ()>>(&self, object: &K, event: Event) {
         if let Ok(uid) = PodUid::new(&object.uid().unwrap_or_default()) {
             let id = PodRef {
                 uid,
@@ -180,7 +187,7 @@ impl Provisioner {
         let class_name = spec.storage_class_name.unwrap_or_default();
         let classes = Api::<StorageClass>::all(self.client.clone());
         let class = request(&format!("read StorageClass {class_name}"), classes.get(&class_name)).await?;
-        // The claim's annotation is its author's word; the class is the administrator's.
+        // Any user can write the claim's annotation, but only an administrator the StorageClass.
         anyhow::ensure!(
             class.provisioner == PROVISIONER,
             "the provisioner of StorageClass {class_name} is not {PROVISIONER}"
@@ -204,7 +211,7 @@ impl Provisioner {
         let volumes = Api::<PersistentVolume>::all(self.client.clone());
         let create = async {
             match volumes.create(&PostParams::default(), &volume).await {
-                Err(error) if client::code(&error) == Some(409) => Ok(()),
+                Err(error) if client::status_code(&error) == Some(409) => Ok(()),
                 outcome => outcome.map(drop),
             }
         };
@@ -213,9 +220,9 @@ impl Provisioner {
 
     async fn delete(&self, name: &str) -> anyhow::Result<()> {
         let volumes = Api::<PersistentVolume>::all(self.client.clone());
-        // Data goes on the word of a fresh read only: someone may have just changed the policy to save it.
+        // Read it again before deleting data: someone may have just changed the reclaim policy to save it.
         let current = request(&format!("read PersistentVolume {name}"), volumes.get_opt(name)).await?;
-        let volume = current.filter(|volume| self.is_spent(volume)).context("it is no longer to be deleted")?;
+        let volume = current.filter(|volume| self.needs_deletion(volume)).context("it is no longer to be deleted")?;
         self.provider.delete_volume(name).await.context("the backend cannot delete the folder")?;
         let this_one =
             DeleteParams::default().preconditions(Preconditions { uid: volume.uid(), resource_version: None });

@@ -1,10 +1,10 @@
-//! From a claim to the folder of its volume.
+//! Resolves a PersistentVolumeClaim to the folder of its volume.
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Client};
 use outrigger_contract::{Error, Manifest, Result, VolumeSource};
 
-pub(super) async fn folder(client: &Client, manifest: &Manifest, name: &str) -> Result<VolumeSource> {
+pub(super) async fn volume_source(client: &Client, manifest: &Manifest, name: &str) -> Result<VolumeSource> {
     let pod = manifest.id();
     let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &pod.namespace);
     let what = format!("PersistentVolumeClaim {}/{name}", pod.namespace);

@@ -11,7 +11,7 @@ use kube::{Api, Client};
 use outrigger_contract::{Result, ServiceAddress, ServicePort};
 use tokio::sync::watch;
 
-use super::Known;
+use super::cached::{self, Cached};
 use crate::client;
 
 const API_SERVICE: &str = "kubernetes";
@@ -43,7 +43,7 @@ impl FromStr for ApiAddress {
 pub(super) struct Services {
     client: Client,
     api_address: Option<ApiAddress>,
-    table: OnceLock<watch::Receiver<Known<Table>>>,
+    table: OnceLock<watch::Receiver<Cached<Table>>>,
 }
 
 impl Services {
@@ -54,11 +54,11 @@ impl Services {
     /// The API server's Service and those of `namespace`, one of which may take its name.
     pub(super) async fn visible_from(&self, namespace: Option<&str>) -> Result<Vec<ServiceAddress>> {
         let table = self.table.get_or_init(|| {
-            let (publisher, table) = watch::channel(Known::Unknown(None));
-            tokio::spawn(follow(Api::all(self.client.clone()), publisher));
+            let (publisher, table) = watch::channel(Cached::Unknown(None));
+            tokio::spawn(run_watch(Api::all(self.client.clone()), publisher));
             table
         });
-        super::read(table.clone(), "the cluster's Services", |table| {
+        cached::read(table.clone(), "the cluster's Services", |table| {
             let mut visible = namespace.and_then(|namespace| table.get(namespace)).cloned().unwrap_or_default();
             if let Some(ApiAddress { host, port }) = self.api_address.clone() {
                 let ports = vec![ServicePort { name: "https".into(), protocol: "TCP".into(), port }];
@@ -72,29 +72,29 @@ impl Services {
     }
 }
 
-async fn follow(api: Api<Service>, publisher: watch::Sender<Known<Table>>) {
+async fn run_watch(api: Api<Service>, publisher: watch::Sender<Cached<Table>>) {
     let mut events = client::watch(api, Config::default());
     let mut listed = Table::new();
     let change = |service: Service, exists: bool| {
-        publisher.send_modify(|known| {
-            if let Known::Value(table) = known {
-                enter(table, service, exists);
+        publisher.send_modify(|state| {
+            if let Cached::Value(table) = state {
+                update_table(table, service, exists);
             }
         });
     };
     while let Some(event) = events.next().await {
         match event {
             Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitApply(service)) => enter(&mut listed, service, true),
-            Ok(Event::InitDone) => drop(publisher.send_replace(Known::Value(std::mem::take(&mut listed)))),
+            Ok(Event::InitApply(service)) => update_table(&mut listed, service, true),
+            Ok(Event::InitDone) => drop(publisher.send_replace(Cached::Value(std::mem::take(&mut listed)))),
             Ok(Event::Apply(service)) => change(service, true),
             Ok(Event::Delete(service)) => change(service, false),
-            Err(error) => publisher.send_modify(|known| known.note_failure(error)),
+            Err(error) => publisher.send_modify(|state| state.note_failure(error)),
         }
     }
 }
 
-fn enter(table: &mut Table, service: Service, exists: bool) {
+fn update_table(table: &mut Table, service: Service, exists: bool) {
     let (Some(namespace), Some(name)) = (service.metadata.namespace, service.metadata.name) else { return };
     let spec = service.spec.unwrap_or_default();
     let services = table.entry(namespace.clone()).or_default();

@@ -13,14 +13,14 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 const DEFAULT_LIFETIME_SECONDS: i64 = 3600;
-const RENEW_AT_THE_LATEST: Duration = Duration::from_secs(24 * 3600);
+const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 pub(super) struct Token {
     pub(super) value: Sensitive<Bytes>,
     renew_at: Instant,
     expires_at: Instant,
-    _reminder: AbortOnDropHandle<()>,
+    _renewal_timer: AbortOnDropHandle<()>,
 }
 
 impl Token {
@@ -50,8 +50,13 @@ impl Token {
     fn new(value: Bytes, lifetime: Duration, changed: watch::Sender<()>) -> Self {
         let jitter = Duration::from_millis(fastrand::u64(..10_000));
         let now = Instant::now();
-        let renew_at = now + (lifetime * 4 / 5).min(RENEW_AT_THE_LATEST).saturating_sub(jitter);
-        Self { value: Sensitive(value), renew_at, expires_at: now + lifetime, _reminder: remind(renew_at, changed) }
+        let renew_at = now + (lifetime * 4 / 5).min(MAX_AGE).saturating_sub(jitter);
+        Self {
+            value: Sensitive(value),
+            renew_at,
+            expires_at: now + lifetime,
+            _renewal_timer: notify_at(renew_at, changed),
+        }
     }
 
     /// The token, unless it is due for renewal.
@@ -60,13 +65,13 @@ impl Token {
     }
 
     /// After a failed renewal: asks for another soon, and returns the token while it is valid.
-    pub(super) fn postpone(&mut self, changed: watch::Sender<()>) -> Option<Sensitive<Bytes>> {
-        self._reminder = remind(Instant::now() + RETRY_PAUSE, changed);
+    pub(super) fn retry_renewal_later(&mut self, changed: watch::Sender<()>) -> Option<Sensitive<Bytes>> {
+        self._renewal_timer = notify_at(Instant::now() + RETRY_PAUSE, changed);
         (Instant::now() < self.expires_at).then(|| self.value.clone())
     }
 }
 
-fn remind(at: Instant, changed: watch::Sender<()>) -> AbortOnDropHandle<()> {
+fn notify_at(at: Instant, changed: watch::Sender<()>) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(async move {
         tokio::time::sleep_until(at).await;
         changed.send_replace(());
@@ -88,7 +93,7 @@ mod tests {
         assert!((790..=800).contains(&began.elapsed().as_secs()));
         assert!(token.fresh().is_none());
 
-        while token.postpone(changed.clone()).is_some() {
+        while token.retry_renewal_later(changed.clone()).is_some() {
             changes.changed().await.unwrap();
         }
         assert!((1000..=1010).contains(&began.elapsed().as_secs()));

@@ -12,18 +12,18 @@ use tokio::time::{Instant, timeout};
 
 /// How long a read counts as fresh.
 const FRESH_FOR: Duration = Duration::from_secs(1);
-/// A pod that seems not to fit fails for good without the read, and the watch of pods waits for it.
-const READ_LIMIT: Duration = Duration::from_secs(5);
+/// Admission reads the Node before it rejects a pod for good. The watch of pods waits meanwhile, so the read is bounded.
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The Node as the API server has it, with what others have added.
 #[derive(Debug, PartialEq)]
-pub(crate) struct NodeView {
+pub(crate) struct NodeSnapshot {
     pub(crate) uid: String,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) allocatable: Resources,
 }
 
-impl NodeView {
+impl NodeSnapshot {
     pub(super) fn of(node: &Node) -> Arc<Self> {
         Arc::new(Self {
             uid: node.metadata.uid.clone().unwrap_or_default(),
@@ -36,23 +36,35 @@ impl NodeView {
 pub(crate) struct NodeHandle {
     pub(crate) name: Arc<str>,
     pub(super) api: Api<Node>,
-    pub(super) view: watch::Sender<Arc<NodeView>>,
-    pub(super) last_read: Mutex<Option<(Instant, Arc<NodeView>)>>,
+    pub(super) snapshot: watch::Sender<Arc<NodeSnapshot>>,
+    pub(super) last_read: Mutex<Option<(Instant, Arc<NodeSnapshot>)>>,
 }
 
 impl NodeHandle {
-    pub(crate) fn view(&self) -> Arc<NodeView> {
-        self.view.borrow().clone()
+    pub(crate) fn snapshot(&self) -> Arc<NodeSnapshot> {
+        self.snapshot.borrow().clone()
     }
 
     /// The Node as it was read just now, or as last seen if it cannot be read.
-    pub(crate) async fn fresh_view(&self) -> Arc<NodeView> {
+    pub(crate) async fn fresh_snapshot(&self) -> Arc<NodeSnapshot> {
         let mut last_read = self.last_read.lock().await;
-        if let Some((_, view)) = last_read.as_ref().filter(|(at, _)| at.elapsed() <= FRESH_FOR) {
-            return view.clone();
+        if let Some((_, snapshot)) = last_read.as_ref().filter(|(at, _)| at.elapsed() <= FRESH_FOR) {
+            return snapshot.clone();
         }
-        let read = timeout(READ_LIMIT, self.api.get(&self.name)).await.ok().and_then(Result::ok);
-        let view = read.map_or_else(|| self.view(), |node| NodeView::of(&node));
-        last_read.insert((Instant::now(), view)).1.clone()
+        let read = timeout(READ_TIMEOUT, self.api.get(&self.name)).await.ok().and_then(Result::ok);
+        let snapshot = read.map_or_else(|| self.snapshot(), |node| NodeSnapshot::of(&node));
+        last_read.insert((Instant::now(), snapshot)).1.clone()
+    }
+}
+
+// Alias: the former names, for src/pods.
+#[allow(dead_code)]
+impl NodeHandle {
+    pub(crate) fn view(&self) -> Arc<NodeSnapshot> {
+        self.snapshot()
+    }
+
+    pub(crate) async fn fresh_view(&self) -> Arc<NodeSnapshot> {
+        self.fresh_snapshot().await
     }
 }

@@ -7,36 +7,30 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use outrigger_contract::{NodeProfile, Pressure, Resources, quantity};
+use outrigger_contract::{Pressure, Resources, quantity};
 use serde_json::{Value, json};
 
-/// The release of the kubelet that pods behave as on.
+use super::BackendHealth;
+
+/// The release of the kubelet whose behaviour the node follows.
 const KUBELET_VERSION: &str = concat!("v1.34.3-outrigger-", env!("CARGO_PKG_VERSION"));
 pub(super) const REPORT_PERIOD: SignedDuration = SignedDuration::from_mins(5);
 const OUTAGE: &str = "BackendUnavailable";
 const NO_OUTAGE: &str = "BackendAvailable";
 
-/// What never changes while the process runs.
-pub(super) struct Blueprint {
-    pub(super) name: String,
+/// The parts of a Node that never change while the process runs.
+pub(crate) struct NodeTemplate {
+    pub(crate) name: String,
     /// Its number in a fleet.
-    pub(super) number: Option<u16>,
-    pub(super) backend: String,
-    pub(super) labels: BTreeMap<String, String>,
-    pub(super) taint: Option<Taint>,
-    pub(super) ips: Vec<IpAddr>,
-    pub(super) port: u16,
+    pub(crate) number: Option<u16>,
+    pub(crate) backend: String,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) taint: Option<Taint>,
+    pub(crate) ips: Vec<IpAddr>,
+    pub(crate) port: u16,
 }
 
-/// The backend's last word.
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Health {
-    /// `None` until it has first answered.
-    pub(super) profile: Option<NodeProfile>,
-    pub(super) outage: Option<String>,
-}
-
-impl Health {
+impl BackendHealth {
     fn architecture(&self) -> &str {
         let own = match std::env::consts::ARCH {
             "x86_64" => "amd64",
@@ -48,8 +42,8 @@ impl Health {
     }
 
     fn capacity(&self) -> Resources {
-        let usual = [("cpu", "20"), ("memory", "100Gi"), ("pods", "110")];
-        let mut capacity: Resources = usual.map(|(name, amount)| (name.to_owned(), Quantity(amount.into()))).into();
+        let defaults = [("cpu", "20"), ("memory", "100Gi"), ("pods", "110")];
+        let mut capacity: Resources = defaults.map(|(name, amount)| (name.to_owned(), Quantity(amount.into()))).into();
         capacity.extend(self.profile.iter().flat_map(|profile| profile.capacity.clone()));
         capacity
     }
@@ -89,27 +83,28 @@ impl Health {
     }
 }
 
-impl Blueprint {
-    fn labels(&self, health: &Health) -> BTreeMap<String, String> {
-        let usual = [
+impl NodeTemplate {
+    fn labels(&self, health: &BackendHealth) -> BTreeMap<String, String> {
+        let defaults = [
             ("type", "virtual-kubelet"),
             ("kubernetes.io/hostname", &self.name),
             ("kubernetes.io/arch", health.architecture()),
         ];
-        let mut labels: BTreeMap<String, String> = usual.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        let mut labels: BTreeMap<String, String> =
+            defaults.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
         labels.extend(health.profile.iter().flat_map(|profile| profile.labels.clone()));
         labels.extend(self.labels.clone());
         labels
     }
 
     /// Autoscalers take two nodes with one id for one machine.
-    fn provider_id(&self, health: &Health) -> Option<String> {
+    fn provider_id(&self, health: &BackendHealth) -> Option<String> {
         let id = health.profile.as_ref()?.provider_id.as_ref()?;
         Some(self.number.map_or_else(|| id.clone(), |number| format!("{id}-{number}")))
     }
 
     /// The whole object, for its first write: a node may set its taints only then.
-    pub(super) fn node(&self, health: &Health, now: Timestamp) -> Value {
+    pub(super) fn node(&self, health: &BackendHealth, now: Timestamp) -> Value {
         let provider_id = self.provider_id(health);
         json!({
             "metadata": {"name": self.name, "labels": self.labels(health)},
@@ -119,7 +114,7 @@ impl Blueprint {
     }
 
     /// Sets the labels and the provider id that `current` lacks, and removes none.
-    pub(super) fn label_patch(&self, health: &Health, current: &Node) -> Option<Value> {
+    pub(super) fn label_patch(&self, health: &BackendHealth, current: &Node) -> Option<Value> {
         let mut labels = self.labels(health);
         labels.retain(|key, value| current.metadata.labels.as_ref().and_then(|labels| labels.get(key)) != Some(value));
         let mut patch = json!({"metadata": {"labels": labels}});
@@ -132,7 +127,7 @@ impl Blueprint {
     /// A strategic merge patch of the status fields that the node owns, if one differs or a report is due.
     pub(super) fn status_patch(
         &self,
-        health: &Health,
+        health: &BackendHealth,
         current: &Node,
         reported: Timestamp,
         now: Timestamp,
@@ -140,7 +135,7 @@ impl Blueprint {
         let (mut wanted, mut has) = (self.status(health, current, now), json!(current.status));
         let mut compared = wanted.clone();
         [&mut compared, &mut has].into_iter().for_each(normalize);
-        if covers(&has, &compared)
+        if is_superset(&has, &compared)
             && has["addresses"] == compared["addresses"]
             && now.duration_since(reported) < REPORT_PERIOD
         {
@@ -150,7 +145,7 @@ impl Blueprint {
         Some(json!({"status": wanted}))
     }
 
-    fn status(&self, health: &Health, current: &Node, now: Timestamp) -> Value {
+    fn status(&self, health: &BackendHealth, current: &Node, now: Timestamp) -> Value {
         let existing = |name: &str| -> Option<&NodeCondition> {
             current.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == name)
         };
@@ -178,7 +173,7 @@ impl Blueprint {
                 "containerRuntimeVersion": format!("{}://{}", self.backend, env!("CARGO_PKG_VERSION")),
             },
         });
-        // A backend that is out from the start leaves the capacity as it was.
+        // A backend that is unavailable from the start leaves the capacity as it was.
         if health.profile.is_some() || current.status.is_none() {
             let own = health.capacity();
             // As on a kubelet, an extended resource that someone adds to the capacity becomes allocatable.
@@ -206,35 +201,39 @@ fn normalize(status: &mut Value) {
 }
 
 /// Whether `whole` has all that `part` has.
-fn covers(whole: &Value, part: &Value) -> bool {
+fn is_superset(whole: &Value, part: &Value) -> bool {
     match (whole, part) {
-        (_, Value::Object(fields)) => fields.iter().all(|(key, value)| covers(&whole[key], value)),
-        (Value::Array(all), Value::Array(items)) => items.iter().all(|item| all.iter().any(|one| covers(one, item))),
+        (_, Value::Object(fields)) => fields.iter().all(|(key, value)| is_superset(&whole[key], value)),
+        (Value::Array(all), Value::Array(items)) => {
+            items.iter().all(|item| all.iter().any(|one| is_superset(one, item)))
+        }
         _ => whole == part,
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use outrigger_contract::NodeProfile;
+
     use super::*;
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(second).unwrap()
     }
 
-    fn blueprint() -> Blueprint {
+    fn template() -> NodeTemplate {
         let (name, backend, ips) = ("n".into(), "mock".into(), vec!["10.0.0.1".parse().unwrap()]);
-        Blueprint { name, number: None, backend, labels: BTreeMap::new(), taint: None, ips, port: 10250 }
+        NodeTemplate { name, number: None, backend, labels: BTreeMap::new(), taint: None, ips, port: 10250 }
     }
 
-    fn healthy() -> Health {
-        Health { profile: Some(NodeProfile::default()), outage: None }
+    fn healthy() -> BackendHealth {
+        BackendHealth { profile: Some(NodeProfile::default()), outage: None }
     }
 
-    fn patch_after(health: &Health, second: i64, change: impl FnOnce(&mut Value)) -> Option<Value> {
-        let mut node = blueprint().node(&healthy(), at(0));
+    fn patch_after(health: &BackendHealth, second: i64, change: impl FnOnce(&mut Value)) -> Option<Value> {
+        let mut node = template().node(&healthy(), at(0));
         change(&mut node["status"]);
-        blueprint().status_patch(health, &serde_json::from_value(node).unwrap(), at(0), at(second))
+        template().status_patch(health, &serde_json::from_value(node).unwrap(), at(0), at(second))
     }
 
     #[test]
@@ -265,9 +264,10 @@ mod tests {
     }
 
     #[test]
-    fn a_backend_outage_leaves_the_node_ready_and_is_taken_back() {
+    fn a_backend_outage_leaves_the_node_ready_and_its_condition_is_cleared() {
         let out =
-            patch_after(&Health { profile: None, outage: Some("down".into()) }, 9, |_| ()).unwrap()["status"].take();
+            patch_after(&BackendHealth { profile: None, outage: Some("down".into()) }, 9, |_| ()).unwrap()["status"]
+                .take();
         assert_eq!([&out["conditions"][3]["status"], &out["conditions"][4]["status"]], ["True", "True"]);
         assert_eq!(out.get("capacity"), None);
         let back = patch_after(&healthy(), 19, |status| status["conditions"] = out["conditions"].clone()).unwrap();

@@ -1,4 +1,4 @@
-//! Answers that are kept for a while.
+//! A cache with a lifetime for each entry, for the results of reviews.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -24,7 +24,7 @@ impl<K: Eq + Hash, V: Clone> Cache<K, V> {
     /// `fetch` gives the value and how long it holds.
     pub(super) async fn get<E>(&self, key: K, fetch: impl Future<Output = Result<(V, Duration), E>>) -> Result<V, E> {
         let entry = self.entry(key);
-        let fetch = async || fetch.await.map(|(value, life)| (value, Instant::now() + life));
+        let fetch = async || fetch.await.map(|(value, lifetime)| (value, Instant::now() + lifetime));
         Ok(entry.get_or_try_init(fetch).await?.0.clone())
     }
 

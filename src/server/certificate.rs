@@ -9,20 +9,19 @@ use outrigger_api::Tls;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use x509_parser::extensions::GeneralName;
 
-/// TLS that stands in until the real certificate is known, and is never served.
+/// A TLS configuration with a throw-away certificate, which is replaced before anything is served.
 pub(super) fn placeholder() -> anyhow::Result<Tls> {
     let own = rcgen::generate_simple_self_signed([])?;
     Ok(Tls::new(own.cert.pem().as_bytes(), own.signing_key.serialize_pem().as_bytes())?)
 }
 
-/// What the node is dialled by.
-#[derive(Debug)]
-pub(super) struct Names {
+/// The names and addresses in the node's certificate.
+pub(super) struct SubjectNames {
     pub(super) node: String,
     pub(super) ips: Vec<IpAddr>,
 }
 
-impl Names {
+impl SubjectNames {
     /// The subject and names that the signer `kubernetes.io/kubelet-serving` demands.
     fn params(&self) -> anyhow::Result<CertificateParams> {
         let names: Vec<_> = [self.node.clone()].into_iter().chain(self.ips.iter().map(IpAddr::to_string)).collect();
@@ -72,7 +71,7 @@ mod tests {
 
     #[test]
     fn a_certificate_fits_only_its_own_node_and_addresses() {
-        let names = |node: &str, ip: &str| Names { node: node.into(), ips: vec![ip.parse().unwrap()] };
+        let names = |node: &str, ip: &str| SubjectNames { node: node.into(), ips: vec![ip.parse().unwrap()] };
         let pem = names("a", "fd00::1").params().unwrap().self_signed(&KeyPair::generate().unwrap()).unwrap().pem();
         assert!(names("a", "fd00::1").validity(pem.as_bytes()).unwrap().contains(&Timestamp::now()));
         assert!(names("a", "10.0.0.1").validity(pem.as_bytes()).is_err());

@@ -1,4 +1,4 @@
-//! The CA that vouches for callers' certificates.
+//! The CA that signs callers' certificates.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use kube::{Api, Client};
 use outrigger_api::Tls;
 use tracing::{info, warn};
 
-use super::files::Files;
+use super::tls_files::TlsFiles;
 use crate::client;
 use crate::client::retry::Backoff;
 use crate::telemetry::readiness::Readiness;
@@ -21,52 +21,52 @@ const NAME: &str = "extension-apiserver-authentication";
 const KEY: &str = "client-ca-file";
 
 pub(super) enum ClientCa {
-    File(Files<1>),
-    Cluster(Box<Published>),
+    File(TlsFiles<1>),
+    Cluster(Box<ClusterCa>),
 }
 
 impl ClientCa {
     /// Waits for the cluster's first answer, whatever it is: callers with tokens can be served without a CA.
     pub(super) async fn look_up(client: &Client, tls: &Arc<Tls>, readiness: &Readiness) -> Self {
-        let _awaited = readiness.wait_for("the cluster's client CA");
-        let mut published = Published {
+        let _pending = readiness.wait_for("the cluster's client CA");
+        let mut published = ClusterCa {
             api: Api::namespaced(client.clone(), NAMESPACE),
             tls: tls.clone(),
             versions: None,
             backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(60)),
-            known: false,
-            complaint: None,
+            is_loaded: false,
+            last_error: None,
         };
-        published.take_next().await;
+        published.apply_next_version().await;
         Self::Cluster(Box::new(published))
     }
 
-    pub(super) async fn follow(self) -> Infallible {
+    pub(super) async fn watch(self) -> Infallible {
         match self {
-            Self::File(file) => file.follow().await,
+            Self::File(file) => file.watch().await,
             Self::Cluster(mut published) => loop {
                 if published.versions.is_none() {
                     published.backoff.pause().await;
                 }
-                published.take_next().await;
+                published.apply_next_version().await;
             },
         }
     }
 }
 
 /// The CA as the API server publishes it.
-pub(super) struct Published {
+pub(super) struct ClusterCa {
     api: Api<ConfigMap>,
     tls: Arc<Tls>,
     /// `None` after a failure. A node may lack the right for good, so it asks again more slowly than a watch would.
     versions: Option<BoxStream<'static, Result<Option<ConfigMap>, String>>>,
     backoff: Backoff,
-    known: bool,
-    complaint: Option<String>,
+    is_loaded: bool,
+    last_error: Option<String>,
 }
 
-impl Published {
-    async fn take_next(&mut self) {
+impl ClusterCa {
+    async fn apply_next_version(&mut self) {
         let versions = self.versions.get_or_insert_with(|| client::watch_one(self.api.clone(), NAME).boxed());
         let outcome = match versions.next().await {
             Some(Ok(map)) => self.apply(map),
@@ -76,9 +76,9 @@ impl Published {
             }
         };
         match &outcome {
-            Ok(()) if !std::mem::replace(&mut self.known, true) => info!("the client CA is the cluster's"),
-            Err(error) if self.complaint.as_ref() == Some(error) => {}
-            Err(error) if self.known => {
+            Ok(()) if !std::mem::replace(&mut self.is_loaded, true) => info!("the client CA is the cluster's"),
+            Err(error) if self.last_error.as_ref() == Some(error) => {}
+            Err(error) if self.is_loaded => {
                 warn!(error, "the cluster's client CA cannot be read; the last one stays in use")
             }
             Err(error) => warn!(
@@ -88,7 +88,7 @@ impl Published {
             ),
             Ok(()) => {}
         }
-        self.complaint = outcome.err();
+        self.last_error = outcome.err();
     }
 
     fn apply(&mut self, map: Option<ConfigMap>) -> Result<(), String> {

@@ -18,26 +18,26 @@ use crate::telemetry::metrics::Metrics;
 use crate::telemetry::readiness::Readiness;
 
 /// One more is closed at once.
-const CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 256;
 /// A connection carries one request, and must be done with it in this time.
-const CONNECTION_TIME: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_HEAD_BYTES: usize = 16 << 10;
 
 pub(super) async fn serve(listener: TcpListener, metrics: &Metrics, readiness: &Readiness) -> Infallible {
-    let converse = |socket: TcpStream| {
+    let serve_connection = |socket: TcpStream| {
         let service = service_fn(async |request: http::Request<_>| {
-            Ok::<_, Infallible>(answer(request.method(), request.uri().path(), metrics, readiness))
+            Ok::<_, Infallible>(respond(request.method(), request.uri().path(), metrics, readiness))
         });
         let mut http = http1::Builder::new();
         http.keep_alive(false).max_buf_size(REQUEST_HEAD_BYTES);
-        timeout(CONNECTION_TIME, http.serve_connection(TokioIo::new(socket), service))
+        timeout(CONNECTION_TIMEOUT, http.serve_connection(TokioIo::new(socket), service))
     };
     let mut connections = FuturesUnordered::new();
     loop {
         tokio::select! {
             Some(_) = connections.next() => {}
             accepted = listener.accept() => match accepted {
-                Ok((socket, _)) if connections.len() < CONNECTIONS => connections.push(converse(socket)),
+                Ok((socket, _)) if connections.len() < MAX_CONNECTIONS => connections.push(serve_connection(socket)),
                 Ok(_) => {}
                 // No file descriptor is left, most likely.
                 Err(_) => sleep(Duration::from_millis(250)).await,
@@ -46,7 +46,7 @@ pub(super) async fn serve(listener: TcpListener, metrics: &Metrics, readiness: &
     }
 }
 
-fn answer(method: &Method, path: &str, metrics: &Metrics, readiness: &Readiness) -> Response {
+fn respond(method: &Method, path: &str, metrics: &Metrics, readiness: &Readiness) -> Response {
     match path {
         _ if !matches!(*method, Method::GET | Method::HEAD) => StatusCode::METHOD_NOT_ALLOWED.into_response(),
         "/metrics" => ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics.encode()).into_response(),

@@ -46,21 +46,21 @@ pub(super) enum CertificateSource {
     Cluster,
 }
 
-fn given(value: Option<&String>) -> Option<&str> {
+fn non_empty(value: Option<&String>) -> Option<&str> {
     value.map(String::as_str).filter(|value| !value.is_empty())
 }
 
 impl ServingOptions {
     pub(crate) fn client_ca_file(&self) -> Option<PathBuf> {
-        given(self.client_ca_file.as_ref()).map(PathBuf::from)
+        non_empty(self.client_ca_file.as_ref()).map(PathBuf::from)
     }
 
     pub(super) fn metrics_addr(&self) -> Option<&str> {
-        given(self.metrics_addr.as_ref())
+        non_empty(self.metrics_addr.as_ref())
     }
 
     pub(super) fn certificate_source(&self) -> anyhow::Result<CertificateSource> {
-        let files = (given(self.tls_cert_file.as_ref()), given(self.tls_private_key_file.as_ref()));
+        let files = (non_empty(self.tls_cert_file.as_ref()), non_empty(self.tls_private_key_file.as_ref()));
         Ok(match (files, self.rotate_server_certificates) {
             ((None, None), false) => CertificateSource::SelfSigned,
             ((None, None), true) => CertificateSource::Cluster,
@@ -73,12 +73,12 @@ impl ServingOptions {
     }
 
     /// These settings under their names in a kubelet's configuration.
-    pub(super) fn describe(&self, port: u16) -> serde_json::Value {
+    pub(super) fn configz(&self, port: u16) -> serde_json::Value {
         serde_json::json!({
             "address": self.address,
             "port": port,
-            "tlsCertFile": given(self.tls_cert_file.as_ref()),
-            "tlsPrivateKeyFile": given(self.tls_private_key_file.as_ref()),
+            "tlsCertFile": non_empty(self.tls_cert_file.as_ref()),
+            "tlsPrivateKeyFile": non_empty(self.tls_private_key_file.as_ref()),
             "serverTLSBootstrap": self.rotate_server_certificates,
             "streamingConnectionIdleTimeout": format!("{}s", self.stream_idle_timeout.as_secs_f64()),
             "authentication": {

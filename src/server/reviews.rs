@@ -1,4 +1,4 @@
-//! Asking the API server about callers.
+//! Authenticates and authorizes callers, with TokenReviews and SubjectAccessReviews.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -20,9 +20,9 @@ use crate::client;
 use crate::client::retry::Backoff;
 
 // How long answers hold: the kubelet's defaults.
-const TOKEN_LIFE: Duration = Duration::from_secs(2 * 60);
-const ALLOWED_LIFE: Duration = Duration::from_secs(5 * 60);
-const DENIED_LIFE: Duration = Duration::from_secs(30);
+const TOKEN_TTL: Duration = Duration::from_secs(2 * 60);
+const ALLOWED_TTL: Duration = Duration::from_secs(5 * 60);
+const DENIED_TTL: Duration = Duration::from_secs(30);
 
 /// Reviews of one kind in flight. The kinds count apart, so that strangers' tokens cannot hold up known callers.
 const IN_FLIGHT: usize = 8;
@@ -34,7 +34,7 @@ pub(super) struct Reviews {
     client: Client,
     /// By the token's hash, so that no token is kept.
     users: Cache<[u8; 32], Option<User>>,
-    verdicts: Cache<(User, Permission), bool>,
+    decisions: Cache<(User, Permission), bool>,
     token_reviews: Semaphore,
     access_reviews: Semaphore,
 }
@@ -42,27 +42,31 @@ pub(super) struct Reviews {
 impl Reviews {
     pub(super) fn new(client: Client) -> Self {
         let [token_reviews, access_reviews] = [IN_FLIGHT; 2].map(Semaphore::new);
-        Self { client, users: Cache::new(), verdicts: Cache::new(), token_reviews, access_reviews }
+        Self { client, users: Cache::new(), decisions: Cache::new(), token_reviews, access_reviews }
     }
 
-    async fn submit<R>(&self, review: R, turns: &Semaphore) -> Result<R>
+    async fn submit<R>(&self, review: R, permits: &Semaphore) -> Result<R>
     where
         R: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
-        let _turn = turns.acquire().await;
+        let _permit = permits.acquire().await;
         let (api, mut backoff, mut tries) = (Api::all(self.client.clone()), Backoff::api(), 1..TRIES);
         loop {
             match api.create(&PostParams::default(), &review).await {
-                Ok(answer) => return Ok(answer),
+                Ok(response) => return Ok(response),
                 Err(error) if client::is_outage(&error) && tries.next().is_some() => backoff.pause().await,
-                Err(error) => return Err(Error::retry(format!("{}: {}", R::kind(&()), client::explain(&error)))),
+                Err(error) => {
+                    return Err(
+                        Error::retry(format!("{}: {}", R::kind(&()), client::explain(&error))).with_source(error)
+                    );
+                }
             }
         }
     }
 }
 
-async fn before_deadline<T>(answer: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(DEADLINE, answer).await.map_err(|_| Error::retry("the API server did not answer in time"))?
+async fn before_deadline<T>(response: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(DEADLINE, response).await.map_err(|_| Error::retry("the API server did not answer in time"))?
 }
 
 #[async_trait]
@@ -78,7 +82,7 @@ impl Reviewer for Reviews {
                 (user.groups, user.extra) = (found.groups.unwrap_or_default(), found.extra.unwrap_or_default());
                 user
             });
-            Ok((user, TOKEN_LIFE))
+            Ok((user, TOKEN_TTL))
         };
         before_deadline(self.users.get(Sha256::digest(token).into(), fetch)).await
     }
@@ -102,8 +106,8 @@ impl Reviewer for Reviews {
             };
             let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
             let allowed = self.submit(review, &self.access_reviews).await?.status.is_some_and(|status| status.allowed);
-            Ok((allowed, if allowed { ALLOWED_LIFE } else { DENIED_LIFE }))
+            Ok((allowed, if allowed { ALLOWED_TTL } else { DENIED_TTL }))
         };
-        before_deadline(self.verdicts.get((user.clone(), permission.clone()), fetch)).await
+        before_deadline(self.decisions.get((user.clone(), permission.clone()), fetch)).await
     }
 }

@@ -1,13 +1,12 @@
-//! A serving certificate that the cluster signs.
+//! `--rotate-server-certificates`: requests the serving certificate from the cluster, and renews it.
 
 use std::convert::Infallible;
-
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
@@ -15,13 +14,15 @@ use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateS
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 use outrigger_api::Tls;
+use outrigger_fs::{Durability, WriteOptions, blocking, write_atomic};
 use rcgen::KeyPair;
 use sha2::{Digest, Sha256};
 use tracing::{debug, info, warn};
 
-use super::certificate::Names;
+use super::certificate::SubjectNames;
 use crate::client;
 use crate::client::retry::Backoff;
+use crate::telemetry::error_chain;
 
 const SIGNER: &str = "kubernetes.io/kubelet-serving";
 /// The certificate in use, followed by its key.
@@ -29,29 +30,27 @@ const CURRENT: &str = "serving.pem";
 /// The key of the open request, kept so that a restart does not ask for a second approval.
 const PENDING: &str = "serving-request.key";
 /// The monotonic clock stands still while the machine sleeps, so the wall clock is consulted this often.
-const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+const MAX_SLEEP: Duration = Duration::from_secs(600);
 
 pub(super) struct Rotation<'a> {
     requests: Api<CertificateSigningRequest>,
     tls: &'a Tls,
-    names: Names,
+    names: SubjectNames,
     folder: PathBuf,
 }
 
 impl<'a> Rotation<'a> {
-    pub(super) fn new(client: &Client, tls: &'a Tls, names: Names, root_dir: &Path) -> Self {
+    pub(super) fn new(client: &Client, tls: &'a Tls, names: SubjectNames, root_dir: &Path) -> Self {
         Self { requests: Api::all(client.clone()), tls, names, folder: root_dir.join("pki") }
     }
 
-    pub(super) async fn run(self) -> Infallible {
-        let mut renew_at = self.restore().map(renewal_time).unwrap_or_else(|error| {
-            debug!(error = format!("{error:#}"), "no stored serving certificate is of use");
-            Timestamp::MIN
-        });
+    /// Requests a certificate whenever one is due: at once, unless one was `restored`.
+    pub(super) async fn run(self, restored: Option<Range<Timestamp>>) -> Infallible {
+        let mut renew_at = restored.map_or(Timestamp::MIN, renewal_time);
         let mut backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(15 * 60));
         loop {
             while let Ok(rest) = Duration::try_from(Timestamp::now().duration_until(renew_at)) {
-                tokio::time::sleep(rest.min(LONGEST_SLEEP)).await;
+                tokio::time::sleep(rest.min(MAX_SLEEP)).await;
             }
             match self.renew().await {
                 Ok(validity) => {
@@ -61,16 +60,20 @@ impl<'a> Rotation<'a> {
                     backoff.reset();
                 }
                 Err(error) => {
-                    warn!(error = format!("{error:#}"), "no new serving certificate; the node will ask again");
+                    warn!(error = error_chain(&error), "no new serving certificate; the node will ask again");
                     backoff.pause().await;
                 }
             }
         }
     }
 
-    /// Blocks briefly, so that no caller sees the self-signed certificate after a restart.
-    fn restore(&self) -> anyhow::Result<Range<Timestamp>> {
-        self.install(&std::fs::read(self.folder.join(CURRENT))?)
+    /// Serves the stored certificate, if it is still valid for this node, and returns its validity.
+    pub(super) async fn restore(&self) -> Option<Range<Timestamp>> {
+        let stored = tokio::fs::read(self.folder.join(CURRENT)).await;
+        let installed = stored.map_err(Into::into).and_then(|pem| self.install(&pem));
+        installed
+            .inspect_err(|error| debug!(error = error_chain(error), "no stored serving certificate is of use"))
+            .ok()
     }
 
     fn install(&self, pem: &[u8]) -> anyhow::Result<Range<Timestamp>> {
@@ -104,7 +107,9 @@ impl<'a> Rotation<'a> {
 
     /// Creates the request unless it exists, and returns its name, which follows from the key and the names.
     async fn submit(&self, key: &KeyPair) -> anyhow::Result<String> {
-        let digest = Sha256::new().chain_update(key.public_key_raw()).chain_update(format!("{:?}", self.names));
+        // This exact text names the requests that release 0.1 left open. Another would ask for a second approval.
+        let names = format!("Names {{ node: {:?}, ips: {:?} }}", self.names.node, self.names.ips);
+        let digest = Sha256::new().chain_update(key.public_key_raw()).chain_update(names);
         let suffix: String = digest.finalize().iter().take(6).map(|byte| format!("{byte:02x}")).collect();
         let name = format!("{}-serving-{suffix}", self.names.node);
         let request = CertificateSigningRequest {
@@ -117,21 +122,23 @@ impl<'a> Rotation<'a> {
             },
             status: None,
         };
-        match client::in_time(self.requests.create(&PostParams::default(), &request)).await {
-            Err(error) if client::code(&error) != Some(409) => Err(anyhow!(client::explain(&error))),
+        match client::with_deadline(self.requests.create(&PostParams::default(), &request)).await {
+            Err(error) if client::status_code(&error) != Some(409) => {
+                Err(client::describe_as(client::explain(&error), error))
+            }
             _ => Ok(name),
         }
     }
 
     async fn wait_for_signature(&self, name: &str) -> anyhow::Result<Vec<u8>> {
         let mut versions = pin!(client::watch_one(self.requests.clone(), name));
-        let mut complained = false;
+        let mut has_warned = false;
         while let Some(version) = versions.next().await {
             let status = match version {
                 Ok(Some(request)) => request.status.unwrap_or_default(),
                 Ok(None) => break,
                 Err(error) => {
-                    if !std::mem::replace(&mut complained, true) {
+                    if !std::mem::replace(&mut has_warned, true) {
                         warn!(error, "the CertificateSigningRequest {name} cannot be watched; the node keeps trying");
                     }
                     continue;
@@ -150,12 +157,12 @@ impl<'a> Rotation<'a> {
 
     /// Replaces a file that only the owner can read. A failure costs no more than another approval after a restart.
     async fn store(&self, name: &str, content: Vec<u8>) {
-        let (folder, path) = (self.folder.clone(), self.folder.join(name));
-        let write = move || {
-            std::fs::create_dir_all(&folder)?;
-            crate::durable::replace(&path, &content)
+        let path = self.folder.join(name);
+        let write = async {
+            tokio::fs::create_dir_all(&self.folder).await?;
+            blocking(move || write_atomic(&path, &content, WriteOptions::private(Durability::Full))).await
         };
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(write).await {
+        if let Err(error) = write.await {
             warn!(%error, "{name} cannot be kept in {}", self.folder.display());
         }
     }
@@ -163,8 +170,8 @@ impl<'a> Rotation<'a> {
 
 /// A moment between 70% and 90% of the way, so that nodes which started together do not renew together.
 fn renewal_time(validity: Range<Timestamp>) -> Timestamp {
-    let life = validity.start.duration_until(validity.end);
-    validity.start.checked_add(life.mul_f64(0.7 + 0.2 * fastrand::f64())).unwrap_or(validity.end)
+    let lifetime = validity.start.duration_until(validity.end);
+    validity.start.checked_add(lifetime.mul_f64(0.7 + 0.2 * fastrand::f64())).unwrap_or(validity.end)
 }
 
 #[cfg(test)]

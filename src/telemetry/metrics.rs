@@ -5,7 +5,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
-const SECONDS: [f64; 13] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0];
+const BUCKET_SECONDS: [f64; 13] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0];
 
 pub(crate) struct Metrics {
     registry: Registry,
@@ -25,7 +25,7 @@ impl Metrics {
             Ok(metric)
         }
         let registry = Registry::new_custom(Some("outrigger".into()), None)?;
-        let timing = |name: &str, help: &str| HistogramOpts::new(name, help).buckets(SECONDS.into());
+        let timing = |name: &str, help: &str| HistogramOpts::new(name, help).buckets(BUCKET_SECONDS.into());
         let queues = Opts::new("queue_depth", "Pods that wait for a worker (backend) or for a write (api).");
         let start = timing("pod_start_duration_seconds", "Time from first seeing a pod until it left Pending.");
         let calls = timing("provider_call_duration_seconds", "Calls to the backend.");

@@ -1,4 +1,6 @@
-//! Keeps all the steps of one pod in one trace, with nothing stored.
+//! Keeps all the spans of one pod in one trace. The trace's id follows from the pod, so it survives a restart.
+//!
+//! A step is a span at the top of that trace, such as `pod.create`. The backend's spans go beneath the latest step.
 
 use std::collections::HashMap;
 
@@ -47,7 +49,7 @@ impl PodTrace {
                 let parent = Some((caller.span_id(), caller.trace_flags()));
                 Self { id: caller.trace_id().to_bytes(), caller: parent, latest: parent }
             }
-            None => Self { id: id_of(uid).to_be_bytes(), caller: None, latest: None },
+            None => Self { id: trace_id_of(uid).to_be_bytes(), caller: None, latest: None },
         }
     }
 
@@ -55,11 +57,11 @@ impl PodTrace {
     pub(crate) fn step(&self, span: Span, pod: &PodRef, node: &str) -> Span {
         span.record("pod", format_args!("{}/{}", pod.namespace, pod.name));
         span.record("trace_id", format_args!("{}", TraceId::from_bytes(self.id)));
-        self.place(span, self.caller, pod, node)
+        self.start_span(span, self.caller, pod, node)
     }
 
     /// Makes `step` the parent of the backend's spans from now on.
-    pub(crate) fn lead_with(&mut self, step: &Span) {
+    pub(crate) fn set_latest_step(&mut self, step: &Span) {
         if super::is_exporting() {
             let context = step.context();
             let span = context.span();
@@ -68,12 +70,12 @@ impl PodTrace {
     }
 
     /// Starts a backend's span beneath the latest step.
-    pub(crate) fn adopt(&self, span: Span, pod: &PodRef, node: &str) -> Span {
-        self.place(span, self.latest, pod, node)
+    pub(crate) fn start_child(&self, span: Span, pod: &PodRef, node: &str) -> Span {
+        self.start_span(span, self.latest, pod, node)
     }
 
     /// Exports a span that another process has timed, beneath the latest step.
-    pub(crate) fn adopt_past(&self, past: PastSpan, pod: &PodRef, node: &str) {
+    pub(crate) fn export_child(&self, past: PastSpan, pod: &PodRef, node: &str) {
         let Some(tracer) = super::TRACER.get() else { return };
         let own = past.attributes.into_iter().map(|(key, value)| KeyValue::new(key, value));
         let attributes = own.chain(identity(pod, node).map(|(key, value)| KeyValue::new(key, value)));
@@ -102,13 +104,29 @@ impl PodTrace {
         })
     }
 
-    fn place(&self, span: Span, parent: Option<Parent>, pod: &PodRef, node: &str) -> Span {
+    fn start_span(&self, span: Span, parent: Option<Parent>, pod: &PodRef, node: &str) -> Span {
         if super::is_exporting() {
             // It fails only for a span that is disabled or has been entered, which then keeps its own place.
             let _ = span.set_parent(self.context(parent));
             super::sampling::with_trace_id(TraceId::from_bytes(self.id), || span.context());
         }
         identify(span, pod, node)
+    }
+}
+
+// Alias: the former names, for src/pods.
+#[allow(dead_code)]
+impl PodTrace {
+    pub(crate) fn lead_with(&mut self, step: &Span) {
+        self.set_latest_step(step);
+    }
+
+    pub(crate) fn adopt(&self, span: Span, pod: &PodRef, node: &str) -> Span {
+        self.start_child(span, pod, node)
+    }
+
+    pub(crate) fn adopt_past(&self, past: PastSpan, pod: &PodRef, node: &str) {
+        self.export_child(past, pod, node);
     }
 }
 
@@ -129,8 +147,8 @@ pub(crate) fn identify(span: Span, pod: &PodRef, node: &str) -> Span {
     span
 }
 
-/// The UID's own digits; for one that is no UUID, a number that follows from it.
-fn id_of(uid: &PodUid) -> u128 {
+/// The 128 bits of the UID, or a hash of it if it is not a UUID.
+fn trace_id_of(uid: &PodUid) -> u128 {
     let folded = || uid.as_str().bytes().fold(1u128, |id, byte| id.wrapping_mul(257).wrapping_add(byte.into())) | 1;
     u128::from_str_radix(&uid.as_str().replace('-', ""), 16).ok().filter(|id| *id != 0).unwrap_or_else(folded)
 }

@@ -9,13 +9,17 @@ use parking_lot::Mutex;
 #[derive(Clone, Default)]
 pub(crate) struct Readiness(Arc<Mutex<BTreeSet<&'static str>>>);
 
+// Alias: the former name, for src/pods.
+#[allow(unused_imports)]
+pub(crate) use self::PendingTask as Awaited;
+
 /// Outstanding until it is dropped.
-pub(crate) struct Awaited(Readiness, &'static str);
+pub(crate) struct PendingTask(Readiness, &'static str);
 
 impl Readiness {
-    pub(crate) fn wait_for(&self, what: &'static str) -> Awaited {
+    pub(crate) fn wait_for(&self, what: &'static str) -> PendingTask {
         self.0.lock().insert(what);
-        Awaited(self.clone(), what)
+        PendingTask(self.clone(), what)
     }
 
     pub(crate) fn waiting_for(&self) -> Vec<String> {
@@ -23,7 +27,7 @@ impl Readiness {
     }
 }
 
-impl Drop for Awaited {
+impl Drop for PendingTask {
     fn drop(&mut self) {
         self.0.0.lock().remove(self.1);
     }

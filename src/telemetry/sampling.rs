@@ -8,23 +8,23 @@ use opentelemetry::{Context, KeyValue, SpanId, TraceId};
 use opentelemetry_sdk::trace::{Config, IdGenerator, RandomIdGenerator, Sampler, SamplingResult, ShouldSample};
 
 thread_local! {
-    static CHOSEN: Cell<Option<TraceId>> = const { Cell::new(None) };
+    static NEXT_TRACE_ID: Cell<Option<TraceId>> = const { Cell::new(None) };
 }
 
 /// Root spans that start inside `start` get `id`. The SDK offers no other way to choose it.
 pub(super) fn with_trace_id<T>(id: TraceId, start: impl FnOnce() -> T) -> T {
-    CHOSEN.set(Some(id));
+    NEXT_TRACE_ID.set(Some(id));
     let started = start();
-    CHOSEN.set(None);
+    NEXT_TRACE_ID.set(None);
     started
 }
 
 #[derive(Debug, Default)]
-pub(super) struct ChosenIds(RandomIdGenerator);
+pub(super) struct PodIdGenerator(RandomIdGenerator);
 
-impl IdGenerator for ChosenIds {
+impl IdGenerator for PodIdGenerator {
     fn new_trace_id(&self) -> TraceId {
-        CHOSEN.get().unwrap_or_else(|| self.0.new_trace_id())
+        NEXT_TRACE_ID.get().unwrap_or_else(|| self.0.new_trace_id())
     }
 
     fn new_span_id(&self) -> SpanId {
@@ -33,18 +33,18 @@ impl IdGenerator for ChosenIds {
 }
 
 /// Ratio samplers read the top of an id's lower half, where a UUID has its two fixed variant bits: a ratio under 0.5
-/// would keep no pod at all. This shows them the random bits that follow.
+/// would keep no pod at all. This wrapper shifts the id, so that they read random bits.
 #[derive(Clone, Debug)]
-pub(super) struct Evenly(Arc<dyn ShouldSample>);
+pub(super) struct UuidSampler(Arc<dyn ShouldSample>);
 
-impl Evenly {
+impl UuidSampler {
     /// With no sampler, the one that the variables name.
     pub(super) fn new(sampler: Option<Sampler>) -> Self {
         Self(sampler.map_or_else(|| Config::default().sampler.into(), |sampler| Arc::new(sampler) as _))
     }
 }
 
-impl ShouldSample for Evenly {
+impl ShouldSample for UuidSampler {
     fn should_sample(
         &self,
         parent: Option<&Context>,
@@ -67,7 +67,7 @@ mod tests {
 
     #[test]
     fn a_ratio_keeps_its_share_of_uuids() {
-        let sampler = Evenly(Arc::new(Sampler::TraceIdRatioBased(0.1)));
+        let sampler = UuidSampler(Arc::new(Sampler::TraceIdRatioBased(0.1)));
         let mut random = fastrand::Rng::with_seed(1);
         let kept = (0..10_000)
             .map(|_| TraceId::from(random.u128(..) & !(0b11 << 62) | 0b10 << 62))

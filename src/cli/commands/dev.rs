@@ -1,7 +1,7 @@
 //! `outrigger dev`: a throw-away cluster on loopback, with a node in it.
 
 use std::ffi::OsString;
-use std::fs::{self, Permissions};
+use std::fs::Permissions;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
@@ -10,18 +10,21 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use clap::ValueEnum;
 use outrigger_contract::NodeIdentity;
 use outrigger_control_plane::{ControlPlane, Launch, Options, Program, ports};
+use outrigger_fs::{blocking, remove_tree};
+use tokio::fs;
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cli::backends::{BackendName, Setup};
-use crate::node::startup::cluster_id;
+use crate::cli::backends::BackendName;
+use crate::cli::signals::{INTERRUPTED, interrupted};
+use crate::config::Setup;
+use crate::node::facts::cluster_id;
 
 const NODE_NAME: &str = "outrigger";
 /// How long the node may take to flush its spans and exit.
-const NODE_EXIT_LIMIT: Duration = Duration::from_secs(10);
+const NODE_EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub(crate) struct DevOptions {
@@ -37,23 +40,25 @@ pub(crate) struct DevOptions {
 }
 
 pub(crate) async fn run(options: DevOptions) -> Result<ExitCode> {
-    let interrupted = crate::cli::interrupted()?;
+    let interrupted = interrupted()?;
     let mut hangups = signal(SignalKind::hangup())?;
-    let folder = tempfile::Builder::new().prefix("outrigger-dev-").permissions(Permissions::from_mode(0o700)).tempdir();
+    let folder = blocking(|| {
+        tempfile::Builder::new().prefix("outrigger-dev-").permissions(Permissions::from_mode(0o700)).tempdir()
+    })
+    .await;
     let folder = folder.context("cannot create a temporary folder; set TMPDIR")?;
-    let mut cluster = Cluster::plan(folder.path(), &options)?;
+    let mut cluster = Cluster::new(folder.path(), &options).await?;
     // Stopping a cluster is its usual end, but a command that was cut short has not succeeded.
-    let stopped = if options.command.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(130) };
+    let stopped = if options.command.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(INTERRUPTED) };
     let outcome = tokio::select! {
         outcome = cluster.serve(&options.command) => outcome,
         () = interrupted => Ok(stopped),
         _ = hangups.recv() => Ok(stopped),
     };
-    let cleared = cluster.clear().await;
-    unlock(folder.path());
-    let removed = folder.close().context("cannot remove the cluster's folder");
+    let torn_down = cluster.tear_down().await;
+    let removed = blocking(move || remove_tree(&folder.keep())).await.context("cannot remove the cluster's folder");
     let code = outcome?;
-    cleared.and(removed).map(|()| code)
+    torn_down.and(removed).map(|()| code)
 }
 
 struct Cluster {
@@ -66,16 +71,16 @@ struct Cluster {
 }
 
 impl Cluster {
-    fn plan(folder: &Path, options: &DevOptions) -> Result<Self> {
+    async fn new(folder: &Path, options: &DevOptions) -> Result<Self> {
         let mut settings_file = None;
         if let Some(given) = &options.provider_config {
-            // A copy: the pods must be cleared up with the settings that they were started with.
+            // A copy: the pods must be removed with the settings that they were started with.
             let copy = folder.join("given").join(given.file_name().unwrap_or_default());
-            fs::create_dir(folder.join("given"))?;
-            fs::copy(given, &copy).with_context(|| format!("cannot read {}", given.display()))?;
+            fs::create_dir(folder.join("given")).await?;
+            fs::copy(given, &copy).await.with_context(|| format!("cannot read {}", given.display()))?;
             settings_file = Some(copy);
-        } else if options.provider == BackendName::Local {
-            fs::write(settings_file.insert(folder.join("settings.yaml")), "allowHostImage: true\n")?;
+        } else if let Some(settings) = options.provider.dev_settings() {
+            fs::write(settings_file.insert(folder.join("settings.yaml")), settings).await?;
         }
         let setup = Setup { node_name: NODE_NAME.into(), root_dir: folder.join("node"), settings_file };
         Ok(Self { folder: folder.into(), provider: options.provider, setup, plane: None, node: None, identity: None })
@@ -83,7 +88,7 @@ impl Cluster {
 
     async fn serve(&mut self, command: &[OsString]) -> Result<ExitCode> {
         let logs = self.folder.join("logs");
-        fs::create_dir(&logs)?;
+        fs::create_dir(&logs).await?;
         let ([api_port, etcd_port, peer_port, node_port], _reserved) = ports::reserve()?;
         eprintln!("Starting etcd, the API server, the scheduler and the controller manager...");
         let options = Options {
@@ -96,9 +101,8 @@ impl Cluster {
         let plane = self.plane.insert(ControlPlane::start(&options).await?);
 
         let credentials = plane.issuer.client(&format!("system:node:{NODE_NAME}"), "system:nodes")?;
-        let provider = self.provider.to_possible_value().context("a backend without a name")?;
         let mut launch = Launch::new(std::env::current_exe()?, logs.join("node.log"))
-            .flag("provider", provider.get_name())
+            .flag("provider", self.provider.name())
             .flag("nodename", NODE_NAME)
             .flag("root-dir", &self.setup.root_dir)
             .flag("kubeconfig", plane.issuer.kubeconfig(&credentials)?)
@@ -131,9 +135,9 @@ impl Cluster {
     }
 
     /// Ends the programs and then the pods, which by design outlive their node.
-    async fn clear(self) -> Result<()> {
+    async fn tear_down(self) -> Result<()> {
         if let Some(node) = &self.node
-            && tokio::time::timeout(NODE_EXIT_LIMIT, node.terminate()).await.is_err()
+            && tokio::time::timeout(NODE_EXIT_TIMEOUT, node.terminate()).await.is_err()
         {
             node.kill().await;
         }
@@ -154,18 +158,5 @@ async fn first_failure(programs: &[&Program]) -> anyhow::Error {
             return failure;
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
-    }
-}
-
-/// Lets the owner into every folder: image layers hold some that nobody may write to. Links are not followed.
-fn unlock(top: &Path) {
-    let mut folders = vec![top.to_owned()];
-    while let Some(folder) = folders.pop() {
-        // What stays locked makes the removal fail, which is reported.
-        let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
-        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-        folders.extend(
-            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
-        );
     }
 }

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use outrigger_local::Local;
 
-use crate::cli::backends::Setup;
-use crate::node::root;
+use crate::config::Setup;
+use crate::node::RootDir;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum ImageCommand {
@@ -28,7 +28,7 @@ pub(crate) enum ImageCommand {
 
 pub(crate) async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
     let ImageCommand::Import { file, nodename, root_dir, provider_config } = command;
-    let root_dir = root_dir.unwrap_or_else(|| root::default_path(&nodename));
+    let root_dir = root_dir.unwrap_or_else(|| RootDir::default_path(&nodename));
     let setup = Setup { node_name: nodename, root_dir, settings_file: provider_config };
     for name in Local::import_image(&setup.root_dir.join("local"), setup.settings()?, &file).await? {
         println!("{name}");

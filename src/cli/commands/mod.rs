@@ -1,7 +1,11 @@
-//! The subcommands.
+//! One module for each command.
 
+pub(super) mod completion;
 pub(super) mod dev;
 pub(super) mod doctor;
+pub(super) mod failover;
 #[cfg(feature = "local")]
 pub(super) mod image;
+pub(super) mod man_pages;
+pub(super) mod node;
 pub(super) mod run;

@@ -1,19 +1,26 @@
-//! A deserializer for which a scalar is whatever its reader expects, quoted or not.
+//! A deserializer that takes a quoted number or boolean where one is expected, and an unquoted one where text is.
 
 use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
 use serde_json::{Error, Value};
 
-/// A value, and its [spelling](super::spelling) if that is known.
-pub(super) struct Lenient<'a>(pub(super) Value, pub(super) &'a Value);
+use super::tree::{Tree, text_at};
+
+pub(super) struct Lenient<'a> {
+    pub(super) tree: Tree,
+    /// The text that `tree` was parsed from.
+    pub(super) file: &'a str,
+}
 
 impl Lenient<'_> {
+    /// An error names the key.
     pub(super) fn read<T: DeserializeOwned>(self) -> anyhow::Result<T> {
-        serde_path_to_error::deserialize(self).map_err(|error| anyhow::anyhow!("{error}"))
+        Ok(serde_path_to_error::deserialize(self)?)
     }
 
+    /// Takes `"5"` and `5.0` for `5`, and `"True"` for `true`.
     fn unquoted(self) -> Value {
-        let value = match self.0 {
+        let value = match self.tree.into() {
             Value::String(text) => match serde_json::from_str(&text.to_ascii_lowercase()) {
                 Ok(scalar @ (Value::Number(_) | Value::Bool(_))) => scalar,
                 _ => Value::String(text),
@@ -26,8 +33,8 @@ impl Lenient<'_> {
         }
     }
 
-    fn or_empty(self, empty: Value) -> Self {
-        if self.0.is_null() { Self(empty, self.1) } else { self }
+    fn or_empty(self, empty: Tree) -> Self {
+        if self.tree.is_null() { Self { tree: empty, ..self } } else { self }
     }
 }
 
@@ -51,16 +58,14 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::Array(items) => {
-                let items = items.into_iter().enumerate().map(|(at, item)| Self(item, &self.1[at]));
-                SeqDeserializer::new(items).deserialize_any(visitor)
+        let file = self.file;
+        match self.tree {
+            Tree::List(items) => {
+                SeqDeserializer::new(items.into_iter().map(|tree| Self { tree, file })).deserialize_any(visitor)
             }
-            Value::Object(fields) => {
-                let fields = fields.into_iter().map(|(key, value)| (key.clone(), Self(value, &self.1[key])));
-                MapDeserializer::new(fields).deserialize_any(visitor)
-            }
-            scalar => scalar.deserialize_any(visitor),
+            Tree::Map(fields) => MapDeserializer::new(fields.into_iter().map(|(key, tree)| (key, Self { tree, file })))
+                .deserialize_any(visitor),
+            Tree::Scalar(value, _) => value.deserialize_any(visitor),
         }
     }
 
@@ -70,11 +75,12 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            scalar @ (Value::Number(_) | Value::Bool(_)) => {
-                visitor.visit_string(self.1.as_str().map_or_else(|| scalar.to_string(), String::from))
+        match self.tree {
+            Tree::Scalar(value @ (Value::Number(_) | Value::Bool(_)), span) => {
+                let written = span.and_then(|span| text_at(self.file, span));
+                visitor.visit_string(written.map_or_else(|| value.to_string(), String::from))
             }
-            other => other.deserialize_string(visitor),
+            other => Value::from(other).deserialize_string(visitor),
         }
     }
 
@@ -83,7 +89,7 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        if self.0.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
+        if self.tree.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &'static str, visitor: V) -> Result<V::Value, Error> {
@@ -91,11 +97,11 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        self.or_empty(Value::Array(Vec::new())).deserialize_any(visitor)
+        self.or_empty(Tree::List(Vec::new())).deserialize_any(visitor)
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        self.or_empty(Value::Object(Default::default())).deserialize_any(visitor)
+        self.or_empty(Tree::Map(Default::default())).deserialize_any(visitor)
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
@@ -105,10 +111,10 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
         visitor: V,
     ) -> Result<V::Value, Error> {
         // serde would fill a struct from a list, field by field.
-        if self.0.is_array() {
+        if matches!(self.tree, Tree::List(_)) {
             return Err(serde::de::Error::invalid_type(serde::de::Unexpected::Seq, &"keys with values"));
         }
-        if let Value::Object(fields) = &mut self.0 {
+        if let Tree::Map(fields) = &mut self.tree {
             // A key with no value keeps its default. An unknown one stays, to be refused.
             fields.retain(|key, value| !value.is_null() || !keys.contains(&key.as_str()));
         }
@@ -121,7 +127,7 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.0.deserialize_enum(name, variants, visitor)
+        Value::from(self.tree).deserialize_enum(name, variants, visitor)
     }
 
     serde::forward_to_deserialize_any! { char bytes byte_buf unit unit_struct tuple tuple_struct identifier ignored_any }

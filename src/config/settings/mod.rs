@@ -1,74 +1,59 @@
 //! Reads the files that users write: JSON or YAML, as any editor saves them.
 
 mod lenient;
-mod spelling;
+mod tree;
 
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context as _, anyhow, ensure};
-use serde::de::{DeserializeOwned, DeserializeSeed};
+use anyhow::{Context as _, ensure};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use self::lenient::Lenient;
-use self::spelling::Spelling;
+use self::tree::Tree;
 
-const MOST_BYTES: u64 = 4 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
-/// The settings in the file at `path`. An empty file holds the defaults.
+/// The settings in the file at `path`. An empty file holds the defaults. It blocks.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    text(path).and_then(|text| settings(&text)).with_context(|| format!("settings file {}", path.display()))
+    let read = || {
+        let file = read_text(path)?;
+        let mut documents = parse(&file)?;
+        ensure!(documents.len() <= 1, "it holds {} documents, not one", documents.len());
+        let tree = documents.pop().unwrap_or(Tree::Map(Default::default()));
+        Lenient { tree, file: &file }.read()
+    };
+    read().with_context(|| format!("settings file {}", path.display()))
 }
 
-/// Every document in the file at `path` that is not empty.
-pub(crate) fn documents(path: &Path) -> anyhow::Result<Vec<Value>> {
-    parse(&text(path)?)
+/// Every document in the file at `path` that is not empty. It blocks.
+pub(crate) fn read_documents(path: &Path) -> anyhow::Result<Vec<Value>> {
+    Ok(parse(&read_text(path)?)?.into_iter().map(Value::from).collect())
 }
 
 /// Reads `document` as a `T`, taking numbers and booleans quoted or not. An error names the key.
-pub(crate) fn interpret<T: DeserializeOwned>(document: Value) -> anyhow::Result<T> {
-    Lenient(document, &Value::Null).read()
+pub(crate) fn from_value<T: DeserializeOwned>(document: Value) -> anyhow::Result<T> {
+    Lenient { tree: document.into(), file: "" }.read()
 }
 
-fn text(path: &Path) -> anyhow::Result<String> {
+#[expect(
+    clippy::disallowed_methods,
+    reason = "`Setup::settings` is synchronous public API, which a backend calls as it is opened"
+)]
+fn read_text(path: &Path) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MOST_BYTES, "it is larger than {} MiB", MOST_BYTES >> 20);
+    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!malformed, "it is not text: save it as UTF-8");
     Ok(text.into_owned())
 }
 
-fn settings<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
-    let mut documents = parse(text)?;
-    ensure!(documents.len() <= 1, "it holds {} documents, not one", documents.len());
-    let document = documents.pop().unwrap_or(Value::Object(Default::default()));
-    let mut spelling = Value::Null;
-    // This reader objects to empty documents after the first, by which time that one has been read.
-    let _ = serde_saphyr::with_deserializer_from_str_with_options(text, options(), |source| {
-        Spelling(&document).deserialize(source).map(|read| spelling = read)
-    });
-    Lenient(document, &spelling).read()
-}
-
-/// No excerpt in errors: the file may hold secrets. A mode such as 0644 is octal, as it is to kubectl.
-fn options() -> serde_saphyr::Options {
-    serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true }
-}
-
-fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
-    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options())
-        .map_err(|error| anyhow!("it is neither JSON nor YAML: {error}{}", likely_cause(text).unwrap_or_default()))?;
-    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
-}
-
-/// The parser blames a later line for these two.
-fn likely_cause(text: &str) -> Option<String> {
-    text.lines().zip(1..).find_map(|(line, number)| match line {
-        _ if line.contains('\u{a0}') => Some(format!("; line {number} has a non-breaking space")),
-        _ if line.trim_start().starts_with("//") => Some(format!("; line {number}: begin a comment with #")),
-        _ => None,
-    })
+fn parse(text: &str) -> anyhow::Result<Vec<Tree>> {
+    // No excerpt in errors: the file may hold secrets. A mode such as 0644 is octal, as it is to kubectl.
+    let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true };
+    serde_saphyr::from_multiple_with_options(text, options).context("it is neither JSON nor YAML")
 }
 
 #[cfg(test)]
@@ -85,6 +70,7 @@ mod tests {
         words: Vec<String>,
     }
 
+    #[expect(clippy::disallowed_methods, reason = "a test")]
     fn sample(bytes: &[u8]) -> anyhow::Result<Sample> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, bytes)?;
@@ -117,12 +103,26 @@ mod tests {
     }
 
     #[test]
+    fn the_original_text_is_found_through_anchors_merges_and_wide_characters() {
+        let forms = [
+            "# é€\r\ncpu: 0123 # note\r\nwords:\r\n- 0123\r\n",
+            "cpu: &account 0123\nwords: [*account]",
+            "<<: {cpu: 0123, words: [ 0123 ]}",
+            "cpu: !!int 0123\nwords: [0123]",
+            "---\n---\ncpu: 0123\nwords: [0123]",
+            "\u{feff}cpu: 0123\nwords: [0123]",
+            "\u{feff}\u{feff}cpu: 0123\nwords: [0123]",
+        ];
+        for form in forms {
+            let read = sample(form.as_bytes()).unwrap();
+            assert_eq!([read.cpu, read.words.join(" ")], ["0123", "0123"], "{form:?}");
+        }
+    }
+
+    #[test]
     fn an_error_names_the_key_or_the_line() {
         let keys = [("podz: 1", "podz"), ("podz:", "podz"), ("pods: many", "pods"), ("ports: [70000]", "ports[0]")];
-        let lines = [
-            ("pods:\u{a0}1\ncpu: 2", "line 1 has a non-breaking"),
-            ("// a\n{\n\"pods\": 1}", "line 1: begin a comment"),
-        ];
+        let lines = [("pods:\u{a0}1\ncpu: 2", "line 2"), ("// a\n{\n\"pods\": 1}", "line 3")];
         for (text, key) in keys.into_iter().chain(lines) {
             let error = format!("{:#}", sample(text.as_bytes()).unwrap_err());
             assert!(error.contains(key), "{error}");

@@ -39,9 +39,13 @@ pub struct Authority {
 }
 
 impl Authority {
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "the few small files of a throw-away cluster, in a process that serves no pods"
+    )]
     pub(crate) fn create(folder: &Path) -> Result<Self> {
         fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        let mut params = subject("outrigger-dev-ca", None, &[])?;
+        let mut params = certificate_params("outrigger-dev-ca", None, &[])?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
         let key = KeyPair::generate()?;
@@ -51,7 +55,7 @@ impl Authority {
 
     /// A certificate for a client, and for a server with these addresses or DNS `names`.
     pub fn issue(&self, common_name: &str, organization: Option<&str>, names: &[String]) -> Result<Pair> {
-        let mut params = subject(common_name, organization, names)?;
+        let mut params = certificate_params(common_name, organization, names)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth, ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
@@ -61,7 +65,7 @@ impl Authority {
     }
 }
 
-fn subject(common_name: &str, organization: Option<&str>, names: &[String]) -> Result<CertificateParams> {
+fn certificate_params(common_name: &str, organization: Option<&str>, names: &[String]) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(names)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
@@ -78,6 +82,10 @@ pub(crate) fn signing_key(stem: &Path) -> Result<Pair> {
 }
 
 /// Writes a file that only its owner can read.
+#[expect(
+    clippy::disallowed_methods,
+    reason = "the few small files of a throw-away cluster, in a process that serves no pods"
+)]
 pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
     let file = fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
     file.and_then(|mut file| file.write_all(text.as_bytes()))

@@ -52,6 +52,10 @@ impl Launch {
         Ok(program)
     }
 
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "the few small files of a throw-away cluster, in a process that serves no pods"
+    )]
     fn command(&self) -> Result<Command> {
         let log = File::options().create(true).append(true).open(&self.log);
         let log = log.with_context(|| format!("cannot open {}", self.log.display()))?;
@@ -83,7 +87,7 @@ impl Program {
         // The death signal comes when the forking thread ends, and the runtime's workers end last.
         let child = tokio::spawn(async move { command.spawn() }).await?.map_err(|error| match error.kind() {
             ErrorKind::NotFound => anyhow!("{} is not on PATH; {HOW_TO_INSTALL}", self.name()),
-            _ => anyhow!("cannot start {}: {error}", self.name()),
+            _ => anyhow::Error::new(error).context(format!("cannot start {}", self.name())),
         })?;
         *self.child.lock() = Some(child);
         Ok(())
@@ -127,16 +131,17 @@ impl Program {
     }
 
     /// All that it has written, over all of its starts.
+    #[expect(clippy::disallowed_methods, reason = "read only by tests, and once a program has failed")]
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.launch.log).unwrap_or_default()).into_owned()
     }
 
-    /// Fails, with the program's last words, if it has ended.
+    /// Fails, with the last line of the program's log, if it has ended.
     pub fn ensure_running(&self) -> Result<()> {
         self.status().map_or(Ok(()), |status| Err(self.failure(&format!("ended ({status})"))))
     }
 
-    /// Waits for `ready`, unless one of `programs` ends first. The last of them is blamed for a time-out.
+    /// Waits for `ready`, unless one of `programs` ends first. A time-out names the last of them.
     pub async fn wait_until(programs: &[&Self], ready: impl AsyncFn() -> bool) -> Result<()> {
         let deadline = Instant::now() + START_TIMEOUT;
         while Instant::now() < deadline {

@@ -18,7 +18,7 @@ pub(super) fn timeout(annotation: &str) -> Result<Duration, String> {
 }
 
 /// Why a container of `required` will never have its image.
-pub(super) fn hopeless_image(report: &PodReport, required: impl Fn(&str) -> bool, tries: u8) -> Option<Cause> {
+pub(super) fn permanent_image_failure(report: &PodReport, required: impl Fn(&str) -> bool, tries: u8) -> Option<Cause> {
     report.containers.iter().filter(|container| required(&container.name)).find_map(|container| {
         let ContainerState::Waiting(Some(Cause { reason, message })) = &container.state else { return None };
         let reason = match &**reason {
@@ -49,7 +49,7 @@ mod tests {
             report.containers =
                 vec![ContainerReport::new("main", ContainerState::Waiting(Some(Cause::new(reason, ""))))];
             report.containers[0].failed_pulls = failed_pulls;
-            hopeless_image(&report, |_| required, 3).map(|cause| cause.reason.to_string())
+            permanent_image_failure(&report, |_| required, 3).map(|cause| cause.reason.to_string())
         };
         assert_eq!(verdict("ImagePullBackOff", 2, true), None);
         assert_eq!(verdict("ImagePullBackOff", 3, true).as_deref(), Some("ErrImagePull"));

@@ -10,7 +10,7 @@ use crate::config::duration;
 
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Runs")]
-pub(crate) struct RunOptions {
+pub(crate) struct ReportOptions {
     /// Where each change of a run is posted, as a CloudEvent.
     #[arg(long, value_name = "URL")]
     pub(super) report_url: Option<String>,
@@ -37,7 +37,7 @@ pub(crate) struct RunOptions {
     pub(super) cleanup_after: Option<Duration>,
 }
 
-impl RunOptions {
+impl ReportOptions {
     /// Reports wait in the root folder.
     pub(crate) fn keeps_state(&self) -> bool {
         self.report_url.is_some()

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context as _, ensure};
 use jiff::Timestamp;
 use outrigger_contract::{Event, PodUid};
+use outrigger_fs::{Durability, WriteOptions, blocking, write_atomic};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Semaphore, watch};
 use tracing::Instrument;
@@ -21,11 +22,11 @@ use crate::telemetry::metrics::Metrics;
 use crate::telemetry::{self, PodTrace, pod_span};
 
 const FORMAT: u32 = 1;
-const POSTS_AT_ONCE: usize = 4;
-/// After a failure a poster rests this long, which bounds the rate of retries however many reports wait.
-const FAILURE_REST: Duration = Duration::from_millis(250);
+const MAX_IN_FLIGHT: usize = 4;
+/// A failed post keeps its permit this long, which bounds the rate of retries however many reports wait.
+const FAILURE_PAUSE: Duration = Duration::from_millis(250);
 /// Reports of deleted pods wait for so many pods at most. Those of the others are bounded by the node's capacity.
-const MOST_DELETED: usize = 10_000;
+const MAX_DELETED: usize = 10_000;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -40,15 +41,15 @@ pub(super) struct Outbox {
     node: String,
     events: Arc<Events>,
     metrics: Arc<Metrics>,
-    posters: Semaphore,
+    permits: Semaphore,
     deleted: AtomicUsize,
     is_failing: AtomicBool,
     /// What an earlier process left, until each pod is seen again or is known to be gone.
-    inherited: parking_lot::Mutex<HashMap<PodUid, Arc<Mailbox>>>,
+    recovered: parking_lot::Mutex<HashMap<PodUid, Arc<PodReports>>>,
 }
 
 /// One pod's reports.
-pub(super) struct Mailbox {
+pub(super) struct PodReports {
     outbox: Arc<Outbox>,
     path: PathBuf,
     record: Mutex<Option<Record>>,
@@ -57,39 +58,41 @@ pub(super) struct Mailbox {
 
 impl Outbox {
     /// Opens `folder` and takes up the deliveries that wait in it.
-    pub(super) fn open(
+    pub(super) async fn open(
         folder: PathBuf,
         receiver: Receiver,
         node: &str,
         events: &Arc<Events>,
         metrics: &Arc<Metrics>,
     ) -> anyhow::Result<Arc<Self>> {
-        let records = load(&folder).with_context(|| format!("the reports in {}", folder.display()))?;
+        let path = folder.clone();
+        let records =
+            blocking(move || load(&path)).await.with_context(|| format!("the reports in {}", folder.display()))?;
         let outbox = Arc::new(Self {
             folder,
             receiver,
             node: node.to_owned(),
             events: events.clone(),
             metrics: metrics.clone(),
-            posters: Semaphore::new(POSTS_AT_ONCE),
+            permits: Semaphore::new(MAX_IN_FLIGHT),
             deleted: records.iter().filter(|record| record.latest.state == RunState::Cleanup).count().into(),
             is_failing: AtomicBool::new(false),
-            inherited: Default::default(),
+            recovered: Default::default(),
         });
         for record in records {
             let (uid, must_deliver) = (record.latest.pod.uid.clone(), !record.undelivered.is_empty());
-            let mailbox = outbox.new_mailbox(&uid, Some(record));
+            let reports = outbox.new_pod_reports(&uid, Some(record));
             if must_deliver {
-                mailbox.start_delivery();
+                reports.start_delivery();
             }
-            outbox.inherited.lock().insert(uid, mailbox);
+            outbox.recovered.lock().insert(uid, reports);
         }
         Ok(outbox)
     }
 
-    fn new_mailbox(self: &Arc<Self>, uid: &PodUid, record: Option<Record>) -> Arc<Mailbox> {
+    fn new_pod_reports(self: &Arc<Self>, uid: &PodUid, record: Option<Record>) -> Arc<PodReports> {
         let path = self.folder.join(format!("{uid}.json"));
-        Arc::new(Mailbox {
+        Arc::new(PodReports {
             outbox: self.clone(),
             path,
             record: Mutex::new(record),
@@ -97,25 +100,26 @@ impl Outbox {
         })
     }
 
-    /// The mailbox of a pod that an earlier process has reported on.
-    pub(super) fn inherit(&self, uid: &PodUid) -> Option<Arc<Mailbox>> {
-        self.inherited.lock().remove(uid)
+    /// The reports of a pod that an earlier process has reported on.
+    pub(super) fn take_recovered(&self, uid: &PodUid) -> Option<Arc<PodReports>> {
+        self.recovered.lock().remove(uid)
     }
 
-    pub(super) fn mailbox(self: &Arc<Self>, uid: &PodUid) -> Arc<Mailbox> {
-        self.new_mailbox(uid, None)
+    pub(super) fn create(self: &Arc<Self>, uid: &PodUid) -> Arc<PodReports> {
+        self.new_pod_reports(uid, None)
     }
 
     /// Ends the reports of the pods that the first list did not have.
     pub(super) async fn close_vanished(self: Arc<Self>) {
-        let vanished = std::mem::take(&mut *self.inherited.lock());
-        for mailbox in vanished.into_values() {
-            mailbox.add(|latest| Some(latest?.vanished(Timestamp::now()))).await;
-            mailbox.close().await;
+        let vanished = std::mem::take(&mut *self.recovered.lock());
+        for reports in vanished.into_values() {
+            reports.add(|latest| Some(latest?.vanished(Timestamp::now()))).await;
+            reports.close().await;
         }
     }
 }
 
+#[expect(clippy::disallowed_methods, reason = "it is called through `blocking`")]
 fn load(folder: &Path) -> anyhow::Result<Vec<Record>> {
     #[derive(Deserialize)]
     struct Versioned {
@@ -140,19 +144,19 @@ fn load(folder: &Path) -> anyhow::Result<Vec<Record>> {
     Ok(records)
 }
 
-impl Mailbox {
+impl PodReports {
     /// Stores the report that `make` gives, unless one of its stage has been stored, and delivers it in the background.
     pub(super) async fn add(self: &Arc<Self>, make: impl FnOnce(Option<&Report>) -> Option<Report>) {
         let mut slot = self.record.lock().await;
         let latest = slot.as_ref().map(|record| &record.latest);
-        let is_news = |report: &Report| latest.is_none_or(|latest| latest.state.stage() < report.state.stage());
-        let Some(report) = make(latest).filter(is_news) else { return };
+        let is_later_stage = |report: &Report| latest.is_none_or(|latest| latest.state.stage() < report.state.stage());
+        let Some(report) = make(latest).filter(is_later_stage) else { return };
         let mut undelivered = slot.take().map(|record| record.undelivered).unwrap_or_default();
         let is_idle = undelivered.is_empty();
         undelivered.push_back(report.clone());
-        if report.state == RunState::Cleanup && self.outbox.deleted.fetch_add(1, Ordering::Relaxed) >= MOST_DELETED {
+        if report.state == RunState::Cleanup && self.outbox.deleted.fetch_add(1, Ordering::Relaxed) >= MAX_DELETED {
             tracing::error!(
-                "the reports of pod {} are dropped: those of {MOST_DELETED} deleted pods wait already",
+                "the reports of pod {} are dropped: those of {MAX_DELETED} deleted pods wait already",
                 report.pod.name
             );
             self.outbox.metrics.count_error("report_dropped");
@@ -181,8 +185,13 @@ impl Mailbox {
             self.outbox.deleted.fetch_sub(1, Ordering::Relaxed);
         }
         let (path, bytes) = (self.path.clone(), serde_json::to_vec(record));
-        let write = move || if is_over { std::fs::remove_file(&path) } else { crate::durable::replace(&path, &bytes?) };
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(write).await {
+        let outcome = match is_over {
+            true => tokio::fs::remove_file(path).await,
+            false => {
+                blocking(move || write_atomic(&path, &bytes?, WriteOptions::private(Durability::Full)).map(drop)).await
+            }
+        };
+        if let Err(error) = outcome {
             self.outbox.metrics.count_error("report_store");
             tracing::error!(
                 "cannot write {}, so a restart could lose or repeat a report: {error}",
@@ -220,7 +229,7 @@ impl Mailbox {
 impl Outbox {
     /// Says whether the receiver has the report now.
     async fn post(&self, report: &Report) -> bool {
-        let _turn = self.posters.acquire().await;
+        let _permit = self.permits.acquire().await;
         let step = PodTrace::new(&report.pod.uid, Some(&report.traceparent)).step(
             pod_span!("run.report"),
             &report.pod,
@@ -229,7 +238,8 @@ impl Outbox {
         let outcome = self.receiver.post(report, &self.node).instrument(step.clone()).await;
         let was_failing = self.is_failing.swap(outcome.is_err(), Ordering::Relaxed);
         let Err(error) = outcome else { return true };
-        let message = format!("A report could not be delivered, and is tried again: {error:#}");
+        let message =
+            format!("A report could not be delivered, and is tried again: {}", telemetry::error_chain(&error));
         telemetry::fail(&step, &message);
         self.metrics.count_error("report");
         if !was_failing {
@@ -237,7 +247,7 @@ impl Outbox {
         }
         drop(step);
         self.events.record(&report.pod, None, None, Event::warning("ReportFailed", message));
-        tokio::time::sleep(FAILURE_REST).await;
+        tokio::time::sleep(FAILURE_PAUSE).await;
         false
     }
 }

@@ -3,13 +3,14 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, anyhow, ensure};
+use anyhow::{Context as _, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderValue, StatusCode};
 use reqwest::{Client, Url};
 use ring::hmac;
 
-use super::RunOptions;
+use super::ReportOptions;
 use super::report::Report;
 use crate::client;
 
@@ -23,13 +24,15 @@ pub(super) struct Receiver {
 /// A secret from a file, without the line end or byte order mark that an editor adds.
 async fn secret(path: &Path) -> anyhow::Result<Vec<u8>> {
     let bytes = tokio::fs::read(path).await.with_context(|| format!("cannot read {}", path.display()))?;
-    let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+    // Not decoded, since a key may be any bytes.
+    let bom = Encoding::for_bom(&bytes).filter(|(encoding, _)| *encoding == UTF_8);
+    let secret = bytes[bom.map_or(0, |(_, length)| length)..].trim_ascii();
     ensure!(!secret.is_empty(), "{} is empty", path.display());
     Ok(secret.to_vec())
 }
 
 impl Receiver {
-    pub(super) async fn new(url: &str, options: &RunOptions) -> anyhow::Result<Self> {
+    pub(super) async fn new(url: &str, options: &ReportOptions) -> anyhow::Result<Self> {
         // No error shows the URL: a webhook's often holds its secret.
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.context("--report-url must be an http or https URL")?;
@@ -57,7 +60,8 @@ impl Receiver {
             request = request.header("x-outrigger-signature-256", signature(&secret(path).await?, &body));
         }
         let reply = request.header("traceparent", &report.traceparent).body(body).send().await;
-        let status = reply.map_err(|error| anyhow!(client::explain(&error.without_url())))?.status();
+        let reply = reply.map_err(reqwest::Error::without_url);
+        let status = reply.map_err(|error| client::describe_as(client::explain(&error), error))?.status();
         ensure!(status.is_success() || status == StatusCode::CONFLICT, "the receiver answered {status}");
         Ok(())
     }

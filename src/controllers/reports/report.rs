@@ -96,7 +96,7 @@ impl Report {
         }
     }
 
-    /// The end of a run whose pod went while no process of the node ran.
+    /// The end of a run whose pod was deleted while the node was down.
     pub(super) fn vanished(&self, now: Timestamp) -> Self {
         let message = Some("The pod was deleted while its node was down".to_owned());
         Self { state: RunState::Unknown, time: now, reason: Some("PodGone".into()), message, ..self.clone() }

@@ -15,9 +15,11 @@ use tokio::sync::watch;
 
 use super::Report;
 use crate::Engine;
+use crate::node::facts::machine_facts;
+use crate::telemetry::error_chain;
 
 const NAME: &str = "doctor";
-const PATIENCE: Duration = Duration::from_secs(60);
+const POD_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report: &Report) {
     let means = match outrigger_local::examine() {
@@ -34,7 +36,7 @@ pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report
         return report.skip("runtime", "no container can be tried without a root folder");
     };
 
-    // Plugins would make a bridge and hand out an address, so the trial has no network, and they are only looked for.
+    // CNI plugins would create a bridge and take an address. So the test pod has no network, and they are only looked for.
     let (root, network) = (scratch.join(NAME), settings.network);
     (settings.allow_host_image, settings.image_dir) = (true, None);
     let mut offline = settings.clone();
@@ -52,40 +54,42 @@ pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report
         return report.ok("CNI", "not needed for this network setting");
     }
     let found = format!("{} has a network, whose plugins are there", settings.cni_conf_dir.display());
-    report.tell("CNI", Local::open(&root, settings).map(|_| found).map_err(Into::into));
+    report.record("CNI", Local::open(&root, settings).map(|_| found).map_err(Into::into));
 }
 
 async fn try_container(local: Local, means: &Means, report: &Report) {
-    let latest = Arc::new(Latest::default());
+    let latest = Arc::new(LatestReport::default());
     let outcome = run_pod(&Engine::new(local), &latest).await;
     let namespaces = if means.rootless { "user namespaces" } else { "namespaces" };
     match outcome {
         Err(error) if !latest.had_sandbox() => {
             let hint = "see the sysctls user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns";
-            report.fail(namespaces, if means.rootless { format!("{error:#}; {hint}") } else { format!("{error:#}") });
+            let cause = error_chain(&error);
+            report.fail(namespaces, if means.rootless { format!("{cause}; {hint}") } else { cause });
             return report.skip("runtime", "no container can be tried without a pod");
         }
         _ => report.ok(namespaces, "a pod got its own"),
     }
+    let exists = async |path| tokio::fs::try_exists(path).await.unwrap_or(false);
     let runtime = means.runtime.as_ref().map_or("the built-in runtime".into(), |path| path.to_string_lossy());
     match outcome {
         Ok(()) => report.ok("runtime", format!("{runtime} has run a container")),
-        Err(_) if !["/bin/true", "/usr/bin/true"].iter().any(|path| Path::new(path).exists()) => {
+        Err(_) if !exists("/bin/true").await && !exists("/usr/bin/true").await => {
             report.skip("runtime", format!("there is no program `true` to try {runtime} with"));
         }
         Err(error) => {
             let needs = "it needs Linux 5.12 and a --root-dir that overlayfs can write to";
-            report.fail("runtime", format!("{runtime} cannot run a container: {error:#}; {needs}"));
+            report.fail("runtime", format!("{runtime} cannot run a container: {}; {needs}", error_chain(&error)));
         }
     }
 }
 
-async fn run_pod(engine: &Engine<Local>, latest: &Arc<Latest>) -> anyhow::Result<()> {
+async fn run_pod(engine: &Engine<Local>, latest: &Arc<LatestReport>) -> anyhow::Result<()> {
     let manifest = Manifest::new(serde_json::from_value(json!({
         "metadata": {"name": NAME, "namespace": "default", "uid": format!("{NAME}-{:016x}", fastrand::u64(..))},
         "spec": {"restartPolicy": "Never", "containers": [{"name": NAME, "image": Image::HOST, "command": ["true"]}]},
     }))?)?;
-    let (uid, inputs) = (manifest.id().uid.clone(), MemoryInputs::new(crate::node::machine_facts(NAME, None)?));
+    let (uid, inputs) = (manifest.id().uid.clone(), MemoryInputs::new(machine_facts(NAME, None).await?));
     engine.recover(&NodeIdentity::new(NAME, NAME)).await?;
     let run = async {
         engine.apply(DesiredPod::new(manifest, Timestamp::now(), Arc::new(inputs), latest.clone())).await?;
@@ -95,7 +99,7 @@ async fn run_pod(engine: &Engine<Local>, latest: &Arc<Latest>) -> anyhow::Result
         }
         anyhow::Ok(())
     };
-    let outcome = tokio::time::timeout(PATIENCE, run).await.context("it has not ended in time").flatten();
+    let outcome = tokio::time::timeout(POD_TIMEOUT, run).await.context("it has not ended in time").flatten();
     outcome.and(engine.remove(&uid).await.context("cannot remove the pod"))
 }
 
@@ -114,9 +118,9 @@ fn has_succeeded(report: &PodReport) -> anyhow::Result<bool> {
 }
 
 #[derive(Default)]
-struct Latest(watch::Sender<PodReport>);
+struct LatestReport(watch::Sender<PodReport>);
 
-impl Latest {
+impl LatestReport {
     /// A pod that has ended has no sandbox any more, but its container has been tried.
     fn had_sandbox(&self) -> bool {
         let report = self.0.borrow();
@@ -125,7 +129,7 @@ impl Latest {
     }
 }
 
-impl Reporter for Latest {
+impl Reporter for LatestReport {
     fn report(&self, report: PodReport) {
         self.0.send_replace(report);
     }

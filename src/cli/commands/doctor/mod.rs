@@ -2,9 +2,9 @@
 
 #[cfg(feature = "local")]
 mod containers;
+mod permissions;
 mod port;
 mod report;
-mod rights;
 
 use std::cell::Cell;
 use std::path::Path;
@@ -16,13 +16,16 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
+use outrigger_fs::blocking;
 use tempfile::TempDir;
 
 use self::report::Report;
-use crate::cli::backends::{BackendName, Setup};
-use crate::cli::interrupted;
-use crate::client::{self, in_time};
-use crate::node::{NodeOptions, Root, marks, startup};
+use crate::cli::backends::BackendName;
+use crate::cli::commands::node::NodeOptions;
+use crate::cli::signals::{INTERRUPTED, interrupted};
+use crate::client::{self, with_deadline};
+use crate::config::Setup;
+use crate::node::{RootDir, dry_run_create, facts};
 use crate::telemetry::metrics::Metrics;
 
 #[derive(clap::Args)]
@@ -36,7 +39,7 @@ pub(crate) struct DoctorOptions {
 }
 
 /// An API server that has accepted the node's credentials.
-struct Session {
+struct Connection {
     client: Client,
     server: http::Uri,
     user: String,
@@ -44,7 +47,7 @@ struct Session {
 
 pub(crate) async fn run(options: DoctorOptions) -> anyhow::Result<ExitCode> {
     let (report, is_stopping, first) = (Report::default(), Cell::new(false), interrupted()?);
-    let impatience = async {
+    let second_interrupt = async {
         first.await;
         is_stopping.set(true);
         eprintln!("finishing this check, so that it leaves nothing behind; Ctrl-C again ends it now");
@@ -52,28 +55,28 @@ pub(crate) async fn run(options: DoctorOptions) -> anyhow::Result<ExitCode> {
         anyhow::Ok(())
     };
     tokio::select! {
-        outcome = examine(&options, &report, &is_stopping) => outcome?,
-        outcome = impatience => outcome?,
+        outcome = run_checks(&options, &report, &is_stopping) => outcome?,
+        outcome = second_interrupt => outcome?,
     }
-    Ok(if is_stopping.get() { ExitCode::from(crate::cli::commands::run::INTERRUPTED) } else { report.conclude() })
+    Ok(if is_stopping.get() { ExitCode::from(INTERRUPTED) } else { report.exit_code() })
 }
 
-async fn examine(options: &DoctorOptions, report: &Report, is_stopping: &Cell<bool>) -> anyhow::Result<()> {
+async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell<bool>) -> anyhow::Result<()> {
     let DoctorOptions { provider, node } = options;
-    report.tell("flags", check_flags(node, provider.name()).await.map(|()| "go together".into()));
+    report.record("flags", check_flags(node, *provider).await.map(|()| "go together".into()));
     let mut cluster_id = None;
-    match sign_in(node).await {
-        Ok(session) => {
-            report.ok("kubeconfig", format!("{} knows this node as {}", session.server, session.user));
-            cluster_id = in_time(startup::cluster_id(&session.client)).await.ok();
-            rights::check(&session, node, *provider, report).await;
-            report.tell("Node", rehearse_registration(&session, node, provider.name()).await);
+    match authenticate(node).await {
+        Ok(connection) => {
+            report.ok("kubeconfig", format!("{} knows this node as {}", connection.server, connection.user));
+            cluster_id = with_deadline(facts::cluster_id(&connection.client)).await.ok();
+            permissions::check(&connection, node, *provider, report).await;
+            report.record("Node", check_registration(&connection, node, provider.name()).await);
             if !is_stopping.get() {
-                port::check(&session, node, report).await;
+                port::check(&connection, node, report).await;
             }
         }
         Err(error) => {
-            report.tell("kubeconfig", Err(error));
+            report.record("kubeconfig", Err(error));
             report.skip("cluster", "the rights and the port cannot be checked without the API server");
         }
     }
@@ -86,47 +89,50 @@ async fn examine(options: &DoctorOptions, report: &Report, is_stopping: &Cell<bo
         root_dir: node.root_dir()?,
         settings_file: node.provider_config.clone(),
     };
-    let scratch = node.needs_root(provider.keeps_state()).then(|| check_root(&setup, cluster_id.as_deref(), report));
-    let scratch = scratch.flatten();
+    let scratch = match node.needs_root(provider.keeps_state()) {
+        true => check_root(&setup, cluster_id.as_deref(), report).await,
+        false => None,
+    };
     if let Err(error) = check_backend(*provider, &setup, scratch.as_ref().map(TempDir::path), report).await {
-        report.tell("settings", Err(error));
+        report.record("settings", Err(error));
     }
     Ok(())
 }
 
-async fn check_flags(node: &NodeOptions, backend: &str) -> anyhow::Result<()> {
-    node.suit(backend)?;
-    node.members()?;
-    marks::taint(node, backend)?;
-    startup::facts(node)?;
-    crate::controllers::reports::check(&node.runs).await
+async fn check_flags(node: &NodeOptions, backend: BackendName) -> anyhow::Result<()> {
+    node.check_backend(backend.name(), backend.is_simulated(), backend.is_linux_only())?;
+    node.node_names()?;
+    node.taint(backend.name())?;
+    node.facts().await?;
+    crate::controllers::reports::check(&node.reports).await
 }
 
-async fn sign_in(node: &NodeOptions) -> anyhow::Result<Session> {
-    let config = client::configuration(node.kubeconfig.as_deref()).await?;
+async fn authenticate(node: &NodeOptions) -> anyhow::Result<Connection> {
+    let config = client::load_config(node.kubeconfig.as_deref()).await?;
     let server = config.cluster_url.clone();
     let client = client::connect(config, Arc::new(Metrics::new()?), None)?;
     let reviews = Api::<SelfSubjectReview>::all(client.clone());
-    let review = in_time(reviews.create(&PostParams::default(), &SelfSubjectReview::default())).await;
+    let review = with_deadline(reviews.create(&PostParams::default(), &SelfSubjectReview::default())).await;
     let review = review.map_err(|error| {
-        let remedy = match client::code(&error) {
+        let remedy = match client::status_code(&error) {
             Some(401 | 403) => "give the kubeconfig's user a current certificate or token of this cluster",
             _ => "check the kubeconfig's server and certificate-authority, and the way from this machine",
         };
-        anyhow!("{server}: {}; {remedy}", client::explain(&error))
+        client::describe_as(format!("{server}: {}; {remedy}", client::explain(&error)), error)
     })?;
     let user = review.status.and_then(|status| status.user_info?.username).unwrap_or_default();
-    Ok(Session { client, server, user })
+    Ok(Connection { client, server, user })
 }
 
-async fn rehearse_registration(session: &Session, node: &NodeOptions, backend: &str) -> anyhow::Result<String> {
+async fn check_registration(connection: &Connection, node: &NodeOptions, backend: &str) -> anyhow::Result<String> {
     let name = first_node(node);
-    let (labels, taint) = (node.node_labels.iter().cloned().collect(), marks::taint(node, backend).ok().flatten());
-    in_time(marks::rehearse(&session.client, &name, labels, taint)).await.map_err(|error| {
-        anyhow!("{}; change --nodename, --node-labels or the taint, or use another identity", client::explain(&error))
+    let (labels, taint) = (node.node_labels.iter().cloned().collect(), node.taint(backend).ok().flatten());
+    with_deadline(dry_run_create(&connection.client, &name, labels, taint)).await.map_err(|error| {
+        let remedy = "change --nodename, --node-labels or the taint, or use another identity";
+        client::describe_as(format!("{}; {remedy}", client::explain(&error)), error)
     })?;
     // A lack of the right to read it has its own line.
-    if let Ok(Some(found)) = in_time(Api::<Node>::all(session.client.clone()).get_opt(&name)).await {
+    if let Ok(Some(found)) = with_deadline(Api::<Node>::all(connection.client.clone()).get_opt(&name)).await {
         let is_virtual = found.labels().get("type").is_some_and(|kind| kind == "virtual-kubelet");
         let version = found.status.and_then(|status| status.node_info).map(|info| info.kubelet_version);
         let version = version.unwrap_or_default();
@@ -140,24 +146,35 @@ async fn rehearse_registration(session: &Session, node: &NodeOptions, backend: &
 
 /// The node, or the first of a fleet.
 fn first_node(node: &NodeOptions) -> String {
-    let first = node.members().ok().and_then(|members| members.into_iter().next());
+    let first = node.node_names().ok().and_then(|members| members.into_iter().next());
     first.map_or_else(|| node.nodename.clone(), |(name, _)| name)
 }
 
 /// Returns a temporary folder on the root folder's file system, if one can be made.
-fn check_root(setup: &Setup, cluster: Option<&str>, report: &Report) -> Option<TempDir> {
+async fn check_root(setup: &Setup, cluster: Option<&str>, report: &Report) -> Option<TempDir> {
     let path = &setup.root_dir;
-    let standing = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
-    let scratch = tempfile::Builder::new().prefix(".outrigger-doctor-").tempdir_in(standing);
+    let existing = nearest_existing(path).await;
+    let parent = existing.to_owned();
+    let scratch = blocking(|| tempfile::Builder::new().prefix(".outrigger-doctor-").tempdir_in(parent)).await;
     let outcome = match &scratch {
-        Ok(_) => Root::inspect(path, &setup.node_name, cluster),
+        Ok(_) => RootDir::check_owner(path, &setup.node_name, cluster).await,
         Err(error) => {
-            Err(anyhow!("cannot write to {}: {}; choose another --root-dir", standing.display(), error.kind()))
+            Err(anyhow!("cannot write to {}: {}; choose another --root-dir", existing.display(), error.kind()))
         }
     };
     let outcome = outcome.with_context(|| path.display().to_string());
-    report.tell("root folder", outcome.map(|()| format!("{} can be this node's", path.display())));
+    report.record("root folder", outcome.map(|()| format!("{} can be this node's", path.display())));
     scratch.ok()
+}
+
+/// `path`, or the closest folder above it that exists.
+async fn nearest_existing(path: &Path) -> &Path {
+    for folder in path.ancestors() {
+        if tokio::fs::try_exists(folder).await.unwrap_or(false) {
+            return folder;
+        }
+    }
+    path
 }
 
 /// An error is one in the backend's settings.
@@ -173,8 +190,9 @@ async fn check_backend(
         BackendName::Local => containers::check(setup.settings()?, scratch, report).await,
         #[cfg(feature = "slurm")]
         BackendName::Slurm => {
-            let tell = |check, outcome: outrigger_contract::Result<_>| report.tell(check, outcome.map_err(Into::into));
-            outrigger_slurm::examine(&setup.settings()?, tell).await;
+            let record =
+                |check, outcome: outrigger_contract::Result<_>| report.record(check, outcome.map_err(Into::into));
+            outrigger_slurm::examine(&setup.settings()?, record).await;
             report.skip("runtime", "only a job can tell what the compute nodes have: try a pod with `outrigger run`");
         }
         _ => {

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::io::Write;
 use std::process::ExitCode;
 
+use crate::telemetry::error_chain;
+
 #[derive(Default)]
 pub(super) struct Report {
     failures: Cell<usize>,
@@ -29,14 +31,14 @@ impl Report {
         print("FAIL", check, problem.as_ref());
     }
 
-    pub(super) fn tell(&self, check: &str, outcome: anyhow::Result<String>) {
+    pub(super) fn record(&self, check: &str, outcome: anyhow::Result<String>) {
         match outcome {
             Ok(found) => self.ok(check, found),
-            Err(error) => self.fail(check, format!("{error:#}")),
+            Err(error) => self.fail(check, error_chain(&error)),
         }
     }
 
-    pub(super) fn conclude(self) -> ExitCode {
+    pub(super) fn exit_code(self) -> ExitCode {
         match self.failures.get() {
             0 => return ExitCode::SUCCESS,
             1 => eprintln!("1 check has failed"),
@@ -48,5 +50,5 @@ impl Report {
 
 fn print(verdict: &str, check: &str, text: &str) {
     // A reader that has gone must not keep a check from clearing up.
-    let _ = writeln!(std::io::stdout(), "{verdict:<5} {check:<16} {}", crate::cli::one_line(text));
+    let _ = writeln!(std::io::stdout(), "{verdict:<5} {check:<16} {}", crate::telemetry::one_line(text));
 }

@@ -1,4 +1,4 @@
-//! Tells on standard error what happens to the pod.
+//! Prints on standard error what happens to the pod.
 
 use std::sync::Arc;
 
@@ -10,14 +10,14 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::Halt;
+use super::StopCause;
 use crate::pods::status::{self, Phase};
 
 /// Lines past this many are dropped while the terminal is stalled: reporting must not block.
 const QUEUED_LINES: usize = 1024;
 
 /// The reasons for which a container waits on something that only a change to the file or the machine would bring.
-const DEAD_ENDS: [&str; 6] = [
+const FATAL_REASONS: [&str; 6] = [
     "CreateContainerConfigError",
     "CreateContainerError",
     "ErrImageNeverPull",
@@ -30,7 +30,7 @@ pub(super) struct Console {
     spec: PodSpec,
     opened: Instant,
     reports: watch::Sender<PodReport>,
-    halt: watch::Sender<Option<Halt>>,
+    stop_cause: watch::Sender<Option<StopCause>>,
     lines: Mutex<Option<mpsc::Sender<String>>>,
 }
 
@@ -54,13 +54,13 @@ impl Console {
                 let _ = stderr.write_all(line.as_bytes()).await.and(stderr.flush().await);
             }
         });
-        let (reports, halt) = Default::default();
-        let console = Arc::new(Self { spec, opened: Instant::now(), reports, halt, lines: Some(sender).into() });
-        console.say("pod", Phase::Pending.name());
+        let (reports, stop_cause) = Default::default();
+        let console = Arc::new(Self { spec, opened: Instant::now(), reports, stop_cause, lines: Some(sender).into() });
+        console.print_line("pod", Phase::Pending.name());
         (console.clone(), Printer(console, task))
     }
 
-    pub(super) fn say(&self, subject: &str, text: &str) {
+    pub(super) fn print_line(&self, subject: &str, text: &str) {
         let line = format!("{:7.3}s {subject}: {}\n", self.opened.elapsed().as_secs_f64(), text.trim_end());
         self.lines.lock().as_ref().map(|lines| lines.try_send(line));
     }
@@ -70,17 +70,17 @@ impl Console {
     }
 
     /// Asks for the pod to be stopped. The first cause stands.
-    pub(super) fn halt(&self, cause: Halt) {
-        self.halt.send_modify(|halt| *halt = halt.take().or(Some(cause)));
+    pub(super) fn request_stop(&self, cause: StopCause) {
+        self.stop_cause.send_modify(|first| *first = first.take().or(Some(cause)));
     }
 
-    pub(super) async fn halted(&self) {
+    pub(super) async fn stop_requested(&self) {
         // The sender is this console's own, so it outlives the wait.
-        let _ = self.halt.subscribe().wait_for(Option::is_some).await;
+        let _ = self.stop_cause.subscribe().wait_for(Option::is_some).await;
     }
 
-    pub(super) fn halt_cause(&self) -> Option<Halt> {
-        self.halt.borrow().clone()
+    pub(super) fn stop_cause(&self) -> Option<StopCause> {
+        self.stop_cause.borrow().clone()
     }
 }
 
@@ -90,31 +90,34 @@ impl Reporter for Console {
         for container in &report.containers {
             let was = before.containers.iter().find(|was| was.name == container.name);
             for change in changes(was, container) {
-                self.say(&format!("container {}", container.name), &change);
+                self.print_line(&format!("container {}", container.name), &change);
             }
             if let ContainerState::Waiting(Some(cause)) = &container.state
-                && DEAD_ENDS.contains(&&*cause.reason)
+                && FATAL_REASONS.contains(&&*cause.reason)
             {
-                self.halt(Halt::Stuck(format!("container {}: {}: {}", container.name, cause.reason, cause.message)));
+                self.request_stop(StopCause::CannotStart(format!(
+                    "container {}: {}: {}",
+                    container.name, cause.reason, cause.message
+                )));
             }
         }
         if let Some(fault) = report.fault.as_ref().filter(|_| !report.finished) {
-            self.halt(Halt::Stuck(fault.message.to_string()));
+            self.request_stop(StopCause::CannotStart(fault.message.to_string()));
         }
         let phase = status::phase(&self.spec, &report);
         if phase != status::phase(&self.spec, &before) {
-            self.say("pod", phase.name());
+            self.print_line("pod", phase.name());
         }
     }
 
     fn event(&self, Event { kind, cause, container, .. }: Event) {
         if &*cause.reason == "FailedMount" {
-            self.halt(Halt::Stuck(cause.message.to_string()));
+            self.request_stop(StopCause::CannotStart(cause.message.to_string()));
         }
         // The other Normal events repeat what the reports say.
         if kind == EventKind::Warning || matches!(&*cause.reason, "Pulling" | "Killing") {
             let subject = container.map_or("pod".into(), |name| format!("container {name}"));
-            self.say(&subject, &format!("{}: {}", cause.reason, cause.message));
+            self.print_line(&subject, &format!("{}: {}", cause.reason, cause.message));
         }
     }
 }
@@ -125,15 +128,15 @@ fn changes(was: Option<&ContainerReport>, is: &ContainerReport) -> Vec<String> {
         let message = if exit.message.is_empty() { String::new() } else { format!(": {}", exit.message) };
         format!("{}, exit code {}{message}", exit.reason, exit.code)
     };
-    let was_told = |exit| {
+    let was_printed = |exit| {
         was.is_some_and(|was| was.last.as_ref() == Some(exit) || was.state == ContainerState::Terminated(exit.clone()))
     };
-    changes.extend(is.last.iter().filter(|last| !was_told(last)).map(|last| ended(last)));
-    let is_news = was.is_none_or(|was| was.state != is.state);
+    changes.extend(is.last.iter().filter(|last| !was_printed(last)).map(|last| ended(last)));
+    let has_changed = was.is_none_or(|was| was.state != is.state);
     match &is.state {
-        ContainerState::Waiting(Some(cause)) if is_news => changes.push(cause.reason.to_string()),
-        ContainerState::Terminated(exit) if !was_told(exit) => changes.push(ended(exit)),
-        ContainerState::Running { .. } if is_news => {
+        ContainerState::Waiting(Some(cause)) if has_changed => changes.push(cause.reason.to_string()),
+        ContainerState::Terminated(exit) if !was_printed(exit) => changes.push(ended(exit)),
+        ContainerState::Running { .. } if has_changed => {
             let restart = if is.attempt == 0 { String::new() } else { format!(", restart {}", is.attempt) };
             changes.push(format!("Running{restart}{}", if is.ready { "" } else { ", not ready" }));
         }

@@ -8,14 +8,14 @@ pub(super) fn apply(pod: &mut Pod, node: &str) {
     if let Some(prefix) = &metadata.generate_name {
         metadata.name.get_or_insert_with(|| format!("{prefix}{}", random(5)));
     }
-    text(&mut metadata.namespace, "default");
+    default_to(&mut metadata.namespace, "default");
     metadata.uid = Some([8, 4, 4, 4, 12].map(random).join("-"));
 
     let spec = pod.spec.get_or_insert_default();
     spec.node_name = Some(node.into());
-    text(&mut spec.restart_policy, "Always");
-    text(&mut spec.dns_policy, "ClusterFirst");
-    text(&mut spec.service_account_name, spec.service_account.as_deref().unwrap_or("default"));
+    default_to(&mut spec.restart_policy, "Always");
+    default_to(&mut spec.dns_policy, "ClusterFirst");
+    default_to(&mut spec.service_account_name, spec.service_account.as_deref().unwrap_or("default"));
     let grace = spec.termination_grace_period_seconds.get_or_insert(30);
     if *grace < 0 {
         *grace = 1;
@@ -25,15 +25,15 @@ pub(super) fn apply(pod: &mut Pod, node: &str) {
             volume.empty_dir = Some(Default::default());
         }
     }
-    spec.init_containers.iter_mut().flatten().chain(&mut spec.containers).for_each(container);
+    spec.init_containers.iter_mut().flatten().chain(&mut spec.containers).for_each(default_container);
 }
 
-fn container(container: &mut Container) {
-    text(&mut container.image_pull_policy, pull_policy(container.image.as_deref().unwrap_or_default()));
-    text(&mut container.termination_message_path, "/dev/termination-log");
-    text(&mut container.termination_message_policy, "File");
+fn default_container(container: &mut Container) {
+    default_to(&mut container.image_pull_policy, pull_policy(container.image.as_deref().unwrap_or_default()));
+    default_to(&mut container.termination_message_path, "/dev/termination-log");
+    default_to(&mut container.termination_message_policy, "File");
     for port in container.ports.iter_mut().flatten() {
-        text(&mut port.protocol, "TCP");
+        default_to(&mut port.protocol, "TCP");
     }
     if let Some(resources) = &mut container.resources {
         for (name, limit) in resources.limits.iter().flatten() {
@@ -41,9 +41,9 @@ fn container(container: &mut Container) {
         }
     }
     let probes = [&mut container.startup_probe, &mut container.liveness_probe, &mut container.readiness_probe];
-    probes.into_iter().flatten().for_each(probe);
+    probes.into_iter().flatten().for_each(default_probe);
     let hooks = container.lifecycle.iter_mut().flat_map(|hooks| [&mut hooks.post_start, &mut hooks.pre_stop]);
-    hooks.flatten().flat_map(|hook| &mut hook.http_get).for_each(http);
+    hooks.flatten().flat_map(|hook| &mut hook.http_get).for_each(default_http_get);
 }
 
 fn pull_policy(image: &str) -> &'static str {
@@ -55,7 +55,7 @@ fn pull_policy(image: &str) -> &'static str {
     }
 }
 
-fn probe(probe: &mut Probe) {
+fn default_probe(probe: &mut Probe) {
     let numbers = [
         (&mut probe.timeout_seconds, 1),
         (&mut probe.period_seconds, 10),
@@ -65,15 +65,15 @@ fn probe(probe: &mut Probe) {
     for (number, default) in numbers {
         *number = number.filter(|number| *number != 0).or(Some(default));
     }
-    probe.http_get.iter_mut().for_each(http);
+    probe.http_get.iter_mut().for_each(default_http_get);
 }
 
-fn http(request: &mut HTTPGetAction) {
-    text(&mut request.path, "/");
-    text(&mut request.scheme, "HTTP");
+fn default_http_get(request: &mut HTTPGetAction) {
+    default_to(&mut request.path, "/");
+    default_to(&mut request.scheme, "HTTP");
 }
 
-fn text(field: &mut Option<String>, default: &str) {
+fn default_to(field: &mut Option<String>, default: &str) {
     if field.as_deref().is_none_or(str::is_empty) {
         *field = Some(default.into());
     }

@@ -5,10 +5,10 @@ use std::io::Write;
 use futures::TryStreamExt;
 use outrigger_contract::{AttemptId, ContainerState, ErrorKind, LogRequest, PodReport, PodUid, Provider, Result};
 
-use super::Halt;
+use super::StopCause;
 use super::console::Console;
 
-/// Prints each attempt of the container `name` in turn, until the pod has finished.
+/// Prints each attempt of the container `name` in order, until the pod has finished.
 pub(super) async fn print(provider: &dyn Provider, uid: &PodUid, name: &str, labelled: bool, console: &Console) {
     let mut reports = console.reports();
     for number in 0.. {
@@ -25,7 +25,7 @@ pub(super) async fn print(provider: &dyn Provider, uid: &PodUid, name: &str, lab
         match follow(provider, uid, &attempt, labelled, console).await {
             // An attempt that could not be started has no log.
             Err(error) if error.kind() != ErrorKind::NotFound => {
-                console.say(&format!("container {name}"), &format!("cannot read its output: {error}"));
+                console.print_line(&format!("container {name}"), &format!("cannot read its output: {error}"));
             }
             _ => {}
         }
@@ -68,6 +68,6 @@ async fn write(text: Vec<u8>, console: &Console) {
         stdout.write_all(&text).and_then(|()| stdout.flush())
     });
     if !matches!(written.await, Ok(Ok(()))) {
-        console.halt(Halt::Interrupted);
+        console.request_stop(StopCause::Interrupted);
     }
 }

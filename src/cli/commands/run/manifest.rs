@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{defaults, validation};
-use crate::inputs::{of_config_map, of_secret};
+use crate::inputs::{config_map_data, secret_data};
 
 /// A pod as an API server would have stored it, and the objects beside it.
 #[derive(Debug, Default)]
@@ -28,14 +28,14 @@ impl Objects {
     pub(super) fn of(documents: Vec<Value>, node: &str) -> anyhow::Result<Self> {
         let (mut pods, mut config_maps, mut secrets) =
             (Vec::<Pod>::new(), Vec::<ConfigMap>::new(), Vec::<Secret>::new());
-        for (index, object) in documents.into_iter().flat_map(items).enumerate() {
+        for (index, object) in documents.into_iter().flat_map(list_items).enumerate() {
             let kind = object["kind"].as_str().unwrap_or_default();
             let name =
                 object["metadata"]["name"].as_str().map_or_else(|| format!("number {}", index + 1), String::from);
             match kind {
-                "Pod" => exactly(&object).map(|pod| pods.push(pod)),
-                "ConfigMap" => exactly(&object).map(|map| config_maps.push(map)),
-                "Secret" => exactly(&object).map(|secret| secrets.push(secret)),
+                "Pod" => read_strictly(&object).map(|pod| pods.push(pod)),
+                "ConfigMap" => read_strictly(&object).map(|map| config_maps.push(map)),
+                "Secret" => read_strictly(&object).map(|secret| secrets.push(secret)),
                 "" => bail!("object {name} has no kind: begin it with `apiVersion: v1` and `kind: Pod`"),
                 _ => bail!("object {name} has the kind {kind:?}: with no cluster, only Pod, ConfigMap and Secret work"),
             }
@@ -56,12 +56,12 @@ impl Objects {
             Ok(())
         };
         for mut map in config_maps {
-            add(&mut objects.config_maps, "ConfigMap", take(&mut map.metadata), of_config_map(map))?;
+            add(&mut objects.config_maps, "ConfigMap", take(&mut map.metadata), config_map_data(map))?;
         }
         for mut secret in secrets {
             let written = secret.string_data.take().into_iter().flatten();
             secret.data.get_or_insert_default().extend(written.map(|(key, text)| (key, ByteString(text.into()))));
-            add(&mut objects.secrets, "Secret", take(&mut secret.metadata), of_secret(secret))?;
+            add(&mut objects.secrets, "Secret", take(&mut secret.metadata), secret_data(secret))?;
         }
         Ok(objects)
     }
@@ -74,22 +74,22 @@ impl Objects {
     }
 }
 
-fn items(mut document: Value) -> Vec<Value> {
+fn list_items(mut document: Value) -> Vec<Value> {
     let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
     match document.get_mut("items").filter(|_| is_list) {
-        Some(Value::Array(items)) => take(items),
+        Some(Value::Array(list_items)) => take(list_items),
         _ => vec![document],
     }
 }
 
 /// Reads an object, refusing as kubectl does whatever would be dropped or read as something else.
-fn exactly<T: DeserializeOwned + Serialize>(object: &Value) -> anyhow::Result<T> {
-    let read = crate::config::settings::interpret(object.clone())?;
-    compare(object, &serde_json::to_value(&read)?, &mut Vec::new())?;
+fn read_strictly<T: DeserializeOwned + Serialize>(object: &Value) -> anyhow::Result<T> {
+    let read = crate::config::settings::from_value(object.clone())?;
+    check_nothing_lost(object, &serde_json::to_value(&read)?, &mut Vec::new())?;
     Ok(read)
 }
 
-fn compare(written: &Value, read: &Value, path: &mut Vec<String>) -> anyhow::Result<()> {
+fn check_nothing_lost(written: &Value, read: &Value, path: &mut Vec<String>) -> anyhow::Result<()> {
     let is_quantity = match path.as_slice() {
         [first, ..] if first != "spec" => false,
         [.., parent, key] => {
@@ -106,14 +106,14 @@ fn compare(written: &Value, read: &Value, path: &mut Vec<String>) -> anyhow::Res
             bail!("{} must be text: put it in quotes", path.join("."))
         }
         (Value::Object(fields), _) => fields.iter().map(|(key, value)| (key.clone(), value, &read[key])).collect(),
-        (Value::Array(items), _) => {
-            items.iter().enumerate().map(|(at, item)| (at.to_string(), item, &read[at])).collect()
+        (Value::Array(list_items), _) => {
+            list_items.iter().enumerate().map(|(at, item)| (at.to_string(), item, &read[at])).collect()
         }
         _ => Vec::new(),
     };
     for (key, written, read) in children {
         path.push(key);
-        compare(written, read, path)?;
+        check_nothing_lost(written, read, path)?;
         path.pop();
     }
     Ok(())
@@ -130,10 +130,11 @@ mod tests {
     const POD: &str =
         "apiVersion: v1\nkind: Pod\nmetadata: {name: p}\nspec:\n  containers:\n  - name: a\n    image: b\n";
 
+    #[expect(clippy::disallowed_methods, reason = "a test")]
     fn read(text: &str) -> Result<Objects, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
-        let documents = crate::config::settings::documents(file.path());
+        let documents = crate::config::settings::read_documents(file.path());
         documents.and_then(|documents| Objects::of(documents, "node")).map_err(|error| format!("{error:#}"))
     }
 

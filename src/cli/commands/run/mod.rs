@@ -14,20 +14,22 @@ use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, bail};
 use futures::future::join_all;
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::{BoxStream, StreamExt};
 use k8s_openapi::api::core::v1::PodSpec;
+use outrigger_contract::resources::is_sidecar;
 use outrigger_contract::{ContainerState, DesiredPod, Manifest, NodeIdentity, PodReport, Provider, Stop, Timestamp};
-use tokio::signal::unix::{SignalKind, signal};
+use outrigger_fs::{blocking, remove_tree};
 
 use self::console::Console;
-use crate::cli::backends::{BackendName, Setup};
-use crate::node::{self, Root};
+use crate::cli::backends::BackendName;
+use crate::cli::signals::{INTERRUPTED, interrupts};
+use crate::config::{Setup, settings};
+use crate::node::RootDir;
+use crate::node::facts::machine_facts;
 use crate::pods::status::{self, Phase};
 
 /// The name of the node, and of the cluster, that own the root folder.
 const NODE: &str = "run";
-/// A shell's code for a program that Ctrl-C ended.
-pub(crate) const INTERRUPTED: u8 = 130;
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct RunOptions {
@@ -46,29 +48,29 @@ pub(crate) struct RunOptions {
 
 /// Why a pod was stopped before its own end.
 #[derive(Clone)]
-enum Halt {
+enum StopCause {
     Interrupted,
     /// It cannot start. A node would keep trying, as the cluster may change; here nothing will.
-    Stuck(String),
+    CannotStart(String),
 }
 
 pub(crate) async fn run(options: RunOptions) -> anyhow::Result<ExitCode> {
-    let file = if options.file == Path::new("-") { Path::new("/dev/stdin") } else { &options.file };
+    let file = if options.file == Path::new("-") { "/dev/stdin".into() } else { options.file.clone() };
     let in_file = || format!("manifest {}", options.file.display());
-    let documents = crate::config::settings::documents(file).with_context(in_file)?;
+    let documents = blocking(move || settings::read_documents(&file)).await.with_context(in_file)?;
     let objects = manifest::Objects::of(documents, NODE).with_context(in_file)?;
 
     let mut interrupts = interrupts()?;
     let (root_dir, mut temporary) = match &options.root_dir {
         Some(path) => (std::path::absolute(path)?, None),
         None => {
-            let folder = tempfile::Builder::new().prefix("outrigger-run-").tempdir();
+            let folder = blocking(|| tempfile::Builder::new().prefix("outrigger-run-").tempdir()).await;
             let folder = folder.context("cannot create a temporary folder; pass --root-dir")?;
             (folder.path().join(NODE), Some(folder))
         }
     };
-    let (root, identity) = (Root::lock(&root_dir, NODE)?, NodeIdentity::new(NODE, NODE));
-    root.claim(&identity)?;
+    let (root, identity) = (RootDir::lock(&root_dir, NODE).await?, NodeIdentity::new(NODE, NODE));
+    root.set_owner(&identity).await?;
     let setup = Setup { node_name: NODE.into(), root_dir, settings_file: options.provider_config };
     let provider = options.provider.open(&setup)?;
     let spec = objects.pod.spec.clone().unwrap_or_default();
@@ -78,14 +80,14 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<ExitCode> {
         provider.remove(&left.uid).await?;
     }
 
-    let mut facts = node::machine_facts(NODE, None)?;
+    let mut facts = machine_facts(NODE, None).await?;
     (facts.ips, facts.cluster_domain) = (vec![Ipv4Addr::LOCALHOST.into()], "cluster.local".into());
     facts.allocatable = provider.profile().await?.capacity;
     let (inputs, manifest) = (objects.inputs(facts), Manifest::new(objects.pod)?);
     let (console, printer) = Console::open(spec.clone());
     let pod = DesiredPod::new(manifest, Timestamp::now(), Arc::new(inputs), console.clone());
 
-    // While the pod exists the folder may have the user's own mounted in it, which must not be deleted with it.
+    // While the pod exists the folder may have the user's own folders mounted in it, which must not be deleted with it.
     temporary.iter_mut().for_each(|folder| folder.disable_cleanup(true));
     let outcome = supervise(&*provider, &pod, &spec, &console, &mut interrupts).await;
     let removed = provider.remove(&pod.manifest.id().uid).await;
@@ -94,11 +96,14 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<ExitCode> {
         .with_context(|| format!("cannot remove the pod; run again with --root-dir {}", setup.root_dir.display()))?;
     drop((provider, root));
     if let Some(folder) = temporary {
-        delete(folder.path()).with_context(|| format!("cannot delete {}", folder.path().display()))?;
+        let path = folder.path().to_owned();
+        // A cancelled pull may still be writing to its own folder, which fails the first try.
+        let removed = blocking(move || remove_tree(&path).or_else(|_| remove_tree(&path))).await;
+        removed.with_context(|| format!("cannot delete {}", folder.path().display()))?;
     }
     match outcome? {
-        Some(Halt::Interrupted) => Ok(INTERRUPTED.into()),
-        Some(Halt::Stuck(cause)) => Err(anyhow!("pod {} cannot start: {cause}", pod.manifest.id().name)),
+        Some(StopCause::Interrupted) => Ok(INTERRUPTED.into()),
+        Some(StopCause::CannotStart(cause)) => Err(anyhow!("pod {} cannot start: {cause}", pod.manifest.id().name)),
         None => exit_code(&spec, &console.reports().borrow()),
     }
 }
@@ -110,7 +115,7 @@ async fn supervise(
     spec: &PodSpec,
     console: &Console,
     interrupts: &mut BoxStream<'static, ()>,
-) -> anyhow::Result<Option<Halt>> {
+) -> anyhow::Result<Option<StopCause>> {
     provider.apply(pod.clone()).await?;
     let names: Vec<_> = spec.init_containers.iter().flatten().chain(&spec.containers).map(|one| &one.name).collect();
     let uid = &pod.manifest.id().uid;
@@ -121,13 +126,13 @@ async fn supervise(
         pod.stop = Some(Stop::by(deadline.unwrap_or(Timestamp::MAX)));
         provider.apply(pod).await
     };
-    let halting = async {
+    let stopping = async {
         tokio::select! {
-            _ = interrupts.next() => console.halt(Halt::Interrupted),
-            () = console.halted() => {}
+            _ = interrupts.next() => console.request_stop(StopCause::Interrupted),
+            () = console.stop_requested() => {}
         }
         let grace = spec.termination_grace_period_seconds.unwrap_or_default();
-        console.say("pod", &format!("Stopping within {grace} s; Ctrl-C kills it now"));
+        console.print_line("pod", &format!("Stopping within {grace} s; Ctrl-C kills it now"));
         stop(grace).await?;
         interrupts.next().await;
         stop(0).await?;
@@ -137,19 +142,9 @@ async fn supervise(
     };
     tokio::select! {
         _ = printing => {}
-        outcome = halting => outcome?,
+        outcome = stopping => outcome?,
     }
-    Ok(console.halt_cause())
-}
-
-/// Ctrl-C, SIGTERM, and the terminal going away.
-fn interrupts() -> anyhow::Result<BoxStream<'static, ()>> {
-    let mut all = stream::SelectAll::new();
-    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let mut signal = signal(kind)?;
-        all.push(stream::poll_fn(move |context| signal.poll_recv(context)).boxed());
-    }
-    Ok(all.boxed())
+    Ok(console.stop_cause())
 }
 
 /// The code of the first container that failed, in the order of the spec. Sidecars do not count.
@@ -160,29 +155,11 @@ fn exit_code(spec: &PodSpec, report: &PodReport) -> anyhow::Result<ExitCode> {
     if status::phase(spec, report) == Phase::Succeeded {
         return Ok(ExitCode::SUCCESS);
     }
-    let counted =
-        spec.init_containers.iter().flatten().chain(&spec.containers).filter(|one| one.restart_policy.is_none());
+    let counted = spec.init_containers.iter().flatten().filter(|init| !is_sidecar(init)).chain(&spec.containers);
     let reported = counted.filter_map(|one| report.containers.iter().find(|reported| *reported.name == one.name));
     let mut codes = reported.filter_map(|container| match &container.state {
         ContainerState::Terminated(exit) => u8::try_from(exit.code).ok(),
         _ => None,
     });
     Ok(codes.find(|code| *code != 0).map_or(ExitCode::FAILURE, ExitCode::from))
-}
-
-/// Deletes a tree. Images hold folders that even their owner may not write to.
-fn delete(root: &Path) -> std::io::Result<()> {
-    use std::os::unix::fs::PermissionsExt;
-    if std::fs::remove_dir_all(root).is_ok() {
-        return Ok(());
-    }
-    let mut folders = vec![root.to_owned()];
-    while let Some(folder) = folders.pop() {
-        // A pull that was called off may still be clearing its own folder.
-        let _ = std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o700));
-        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-            folders.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entry.path()));
-        }
-    }
-    std::fs::remove_dir_all(root)
 }

@@ -8,18 +8,22 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, Probe, SeccompProfile}
 
 pub(super) fn check(pod: &Pod) -> anyhow::Result<()> {
     let name = pod.metadata.name.as_deref().context("metadata.name is missing")?;
-    ensure!(name.len() <= 253 && name.split('.').all(is_plain), "{}", bad_name(name));
+    ensure!(name.len() <= 253 && name.split('.').all(is_dns_label), "{}", bad_name(name));
     let spec = pod.spec.as_ref().filter(|spec| !spec.containers.is_empty()).context("spec.containers is empty")?;
     for name in [&pod.metadata.namespace, &spec.hostname, &spec.subdomain] {
-        names(name.iter().filter(|name| !name.is_empty()))?;
+        check_names(name.iter().filter(|name| !name.is_empty()))?;
     }
     let containers = || spec.init_containers.iter().flatten().chain(&spec.containers);
-    names(containers().map(|container| &container.name))?;
-    names(spec.volumes.iter().flatten().map(|volume| &volume.name))?;
+    check_names(containers().map(|container| &container.name))?;
+    check_names(spec.volumes.iter().flatten().map(|volume| &volume.name))?;
     ensure!(spec.ephemeral_containers.iter().all(Vec::is_empty), "ephemeralContainers cannot be set on a new pod");
     ensure!(spec.active_deadline_seconds.is_none_or(|seconds| seconds > 0), "activeDeadlineSeconds must be above 0");
-    one_of("restartPolicy", spec.restart_policy.as_ref(), &["Always", "OnFailure", "Never"])?;
-    one_of("dnsPolicy", spec.dns_policy.as_ref(), &["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"])?;
+    check_one_of("restartPolicy", spec.restart_policy.as_ref(), &["Always", "OnFailure", "Never"])?;
+    check_one_of(
+        "dnsPolicy",
+        spec.dns_policy.as_ref(),
+        &["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"],
+    )?;
     for host in spec.volumes.iter().flatten().flat_map(|volume| &volume.host_path) {
         let path = Path::new(&host.path);
         let is_direct = path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
@@ -27,8 +31,8 @@ pub(super) fn check(pod: &Pod) -> anyhow::Result<()> {
     }
     if let Some(context) = &spec.security_context {
         let groups = context.supplemental_groups.iter().flatten().chain(&context.fs_group);
-        ids(groups.chain(&context.run_as_user).chain(&context.run_as_group))?;
-        seccomp(&context.seccomp_profile)?;
+        check_ids(groups.chain(&context.run_as_user).chain(&context.run_as_group))?;
+        check_seccomp(&context.seccomp_profile)?;
     }
     for container in containers() {
         check_container(spec, container).with_context(|| format!("container {}", container.name))?;
@@ -38,7 +42,7 @@ pub(super) fn check(pod: &Pod) -> anyhow::Result<()> {
 
 fn check_container(spec: &PodSpec, container: &Container) -> anyhow::Result<()> {
     ensure!(container.image.as_ref().is_some_and(|image| !image.is_empty()), "image is missing");
-    one_of("imagePullPolicy", container.image_pull_policy.as_ref(), &["Always", "IfNotPresent", "Never"])?;
+    check_one_of("imagePullPolicy", container.image_pull_policy.as_ref(), &["Always", "IfNotPresent", "Never"])?;
     for variable in container.env.iter().flatten() {
         let is_printable = variable.name.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'=');
         ensure!(is_printable && !variable.name.is_empty(), "{:?} cannot name a variable", variable.name);
@@ -49,15 +53,15 @@ fn check_container(spec: &PodSpec, container: &Container) -> anyhow::Result<()> 
         ensure!(!mount.mount_path.is_empty(), "the mount of {} has no mountPath", mount.name);
     }
     if let Some(context) = &container.security_context {
-        ids(context.run_as_user.iter().chain(&context.run_as_group))?;
-        seccomp(&context.seccomp_profile)?;
+        check_ids(context.run_as_user.iter().chain(&context.run_as_group))?;
+        check_seccomp(&context.seccomp_profile)?;
     }
-    probe("startupProbe", &container.startup_probe)?;
-    probe("livenessProbe", &container.liveness_probe)?;
-    probe("readinessProbe", &container.readiness_probe)
+    check_probe("startupProbe", &container.startup_probe)?;
+    check_probe("livenessProbe", &container.liveness_probe)?;
+    check_probe("readinessProbe", &container.readiness_probe)
 }
 
-fn probe(field: &str, probe: &Option<Probe>) -> anyhow::Result<()> {
+fn check_probe(field: &str, probe: &Option<Probe>) -> anyhow::Result<()> {
     let Some(probe) = probe else { return Ok(()) };
     let handlers = [probe.exec.is_some(), probe.http_get.is_some(), probe.tcp_socket.is_some(), probe.grpc.is_some()];
     let count = handlers.into_iter().filter(|given| *given).count();
@@ -68,34 +72,34 @@ fn probe(field: &str, probe: &Option<Probe>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn seccomp(profile: &Option<SeccompProfile>) -> anyhow::Result<()> {
+fn check_seccomp(profile: &Option<SeccompProfile>) -> anyhow::Result<()> {
     let kind = profile.as_ref().map(|profile| &profile.type_);
-    one_of("seccompProfile.type", kind, &["RuntimeDefault", "Unconfined", "Localhost"])
+    check_one_of("seccompProfile.type", kind, &["RuntimeDefault", "Unconfined", "Localhost"])
 }
 
-fn ids<'a>(mut ids: impl Iterator<Item = &'a i64>) -> anyhow::Result<()> {
+fn check_ids<'a>(mut ids: impl Iterator<Item = &'a i64>) -> anyhow::Result<()> {
     let in_range = ids.all(|id| (0..=i32::MAX.into()).contains(id));
     ensure!(in_range, "runAsUser, runAsGroup, fsGroup and supplementalGroups must be from 0 to {}", i32::MAX);
     Ok(())
 }
 
-fn one_of(field: &str, value: Option<&String>, allowed: &[&str]) -> anyhow::Result<()> {
+fn check_one_of(field: &str, value: Option<&String>, allowed: &[&str]) -> anyhow::Result<()> {
     let Some(value) = value else { return Ok(()) };
     ensure!(allowed.contains(&value.as_str()), "{field} {value:?} must be one of {}", allowed.join(", "));
     Ok(())
 }
 
 /// Backends make file names of these.
-fn names<'a>(names: impl Iterator<Item = &'a String>) -> anyhow::Result<()> {
+fn check_names<'a>(names: impl Iterator<Item = &'a String>) -> anyhow::Result<()> {
     let mut seen = BTreeSet::new();
     for name in names {
-        ensure!(name.len() <= 63 && is_plain(name), "{}", bad_name(name));
+        ensure!(name.len() <= 63 && is_dns_label(name), "{}", bad_name(name));
         ensure!(seen.insert(name), "the name {name:?} is used twice");
     }
     Ok(())
 }
 
-fn is_plain(name: &str) -> bool {
+fn is_dns_label(name: &str) -> bool {
     let is_allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
     !name.is_empty() && name.trim_matches('-') == name && name.bytes().all(is_allowed)
 }

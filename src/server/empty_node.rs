@@ -1,4 +1,4 @@
-//! The kubelet API of a node with no pods, for `outrigger doctor` to be called on.
+//! The kubelet API of a node with no pods, which `outrigger doctor` serves to see whether the API server reaches it.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use outrigger_api::{Node, Server};
 use outrigger_contract::Access;
 
-use super::certificate::Names;
+use super::certificate::SubjectNames;
 use super::client_ca::ClientCa;
 use super::reviews::Reviews;
 use super::{Certificate, Listeners};
@@ -16,28 +16,28 @@ use crate::telemetry::readiness::Readiness;
 
 impl Listeners {
     /// Checks callers as the node would. It requests no certificate from the cluster, and signs one itself instead.
-    pub(crate) async fn serve_trial(
+    pub(crate) async fn serve_empty_node(
         self,
         client: &kube::Client,
         node: &str,
         ips: &[IpAddr],
     ) -> anyhow::Result<Infallible> {
         if !matches!(self.certificate, Certificate::Files(_)) {
-            Names { node: node.into(), ips: ips.into() }.self_sign(&self.tls)?;
+            SubjectNames { node: node.into(), ips: ips.into() }.self_sign(&self.tls)?;
         }
         if self.client_ca_file.is_none() {
             ClientCa::look_up(client, &self.tls, &Readiness::default()).await;
         }
-        let server = Server::new(Arc::new(Vacant(node.into())), Arc::new(Reviews::new(client.clone())), self.tls);
+        let server = Server::new(Arc::new(EmptyNode(node.into())), Arc::new(Reviews::new(client.clone())), self.tls);
         Ok(server.serve(self.api).await)
     }
 }
 
-struct Vacant(String);
+struct EmptyNode(String);
 
-impl Access for Vacant {}
+impl Access for EmptyNode {}
 
-impl Node for Vacant {
+impl Node for EmptyNode {
     fn name(&self) -> &str {
         &self.0
     }

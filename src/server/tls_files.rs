@@ -10,6 +10,8 @@ use outrigger_api::{Tls, TlsError};
 use tokio::io::AsyncReadExt;
 use tracing::{info, warn};
 
+use crate::telemetry::error_chain;
+
 /// Files are polled, which also sees a swapped symlink and works on network filesystems.
 const PERIOD: Duration = Duration::from_secs(5);
 const MAX_BYTES: usize = 4 << 20;
@@ -17,7 +19,7 @@ const MAX_BYTES: usize = 4 << 20;
 type Apply<const N: usize> = fn(&Tls, &[Vec<u8>; N]) -> Result<(), TlsError>;
 
 /// `N` files that are only of use together.
-pub(super) struct Files<const N: usize> {
+pub(super) struct TlsFiles<const N: usize> {
     what: &'static str,
     paths: [PathBuf; N],
     tls: Arc<Tls>,
@@ -25,7 +27,7 @@ pub(super) struct Files<const N: usize> {
     in_use: Option<[Vec<u8>; N]>,
 }
 
-impl<const N: usize> Files<N> {
+impl<const N: usize> TlsFiles<N> {
     pub(super) async fn load(
         what: &'static str,
         paths: [PathBuf; N],
@@ -38,11 +40,11 @@ impl<const N: usize> Files<N> {
     }
 
     /// Applies each change. Content that cannot be used, as when one file of a pair is new, leaves the old in use.
-    pub(super) async fn follow(mut self) -> Infallible {
+    pub(super) async fn watch(mut self) -> Infallible {
         let mut last_error = None;
         loop {
             tokio::time::sleep(PERIOD).await;
-            let outcome = self.refresh().await.map_err(|error| format!("{error:#}"));
+            let outcome = self.refresh().await.map_err(|error| error_chain(&error));
             match &outcome {
                 Ok(true) => info!("the {} has been read again", self.what),
                 Err(error) if last_error.as_ref() != Some(error) => warn!(error, "the old {} stays in use", self.what),

@@ -1,4 +1,4 @@
-//! What the controller keeps of the cluster's nodes and pods, and what follows from that alone.
+//! The controller's cache of nodes and pods, and the decisions that need nothing else.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -10,37 +10,37 @@ use kube::runtime::watcher::Event;
 use kube::{Resource, ResourceExt};
 use outrigger_contract::{PodRef, PodUid};
 
-/// A digest of each watched object that has one, by UID.
-pub(super) struct Mirror<V> {
+/// A summary of each watched object that has one, by UID.
+pub(super) struct Store<V> {
     current: HashMap<String, V>,
-    /// A list under way. Half of one would misjudge the share of nodes that are down.
+    /// A list in progress. Using half of one would misjudge the share of nodes that are down.
     listed: HashMap<String, V>,
 }
 
-impl<V> Default for Mirror<V> {
+impl<V> Default for Store<V> {
     fn default() -> Self {
         Self { current: HashMap::new(), listed: HashMap::new() }
     }
 }
 
-impl<V> Mirror<V> {
-    pub(super) fn apply<K: Resource>(&mut self, event: Event<K>, digest: fn(&K) -> Option<V>) {
-        let put = |digests: &mut HashMap<_, _>, object: K, value| {
+impl<V> Store<V> {
+    pub(super) fn apply<K: Resource>(&mut self, event: Event<K>, summarize: fn(&K) -> Option<V>) {
+        let put = |summaries: &mut HashMap<_, _>, object: K, value| {
             let uid = object.uid().unwrap_or_default();
             match value {
-                Some(value) => digests.insert(uid, value),
-                None => digests.remove(&uid),
+                Some(value) => summaries.insert(uid, value),
+                None => summaries.remove(&uid),
             };
         };
         match event {
             Event::Init => self.listed.clear(),
             Event::InitApply(object) => {
-                let value = digest(&object);
+                let value = summarize(&object);
                 put(&mut self.listed, object, value);
             }
             Event::InitDone => self.current = std::mem::take(&mut self.listed),
             Event::Apply(object) => {
-                let value = digest(&object);
+                let value = summarize(&object);
                 put(&mut self.current, object, value);
             }
             Event::Delete(object) => put(&mut self.current, object, None),
@@ -48,13 +48,13 @@ impl<V> Mirror<V> {
     }
 }
 
-pub(super) struct Health {
+pub(super) struct NodeReadiness {
     name: String,
     /// When its Ready condition last turned False or Unknown, if it is either.
     down_since: Option<Timestamp>,
 }
 
-impl Health {
+impl NodeReadiness {
     /// None for a node whose Ready condition tells nothing yet.
     pub(super) fn of(node: &Node) -> Option<Self> {
         let ready = node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")?;
@@ -62,9 +62,10 @@ impl Health {
         Some(Self { name: node.name_any(), down_since })
     }
 
-    /// The start of its outage, if that has lasted `long`.
-    pub(super) fn down_for(&self, long: Duration, now: Timestamp) -> Option<Timestamp> {
-        self.down_since.filter(|since| Duration::try_from(now.duration_since(*since)).is_ok_and(|down| down >= long))
+    /// The start of its outage, if that has lasted `at_least`.
+    pub(super) fn down_for(&self, at_least: Duration, now: Timestamp) -> Option<Timestamp> {
+        self.down_since
+            .filter(|since| Duration::try_from(now.duration_since(*since)).is_ok_and(|down| down >= at_least))
     }
 }
 
@@ -110,21 +111,21 @@ impl Candidate {
 }
 
 #[derive(Default)]
-pub(super) struct View {
-    pub(super) nodes: Mirror<Health>,
-    pub(super) pods: Mirror<Arc<Candidate>>,
+pub(super) struct Cache {
+    pub(super) nodes: Store<NodeReadiness>,
+    pub(super) pods: Store<Arc<Candidate>>,
 }
 
-impl View {
+impl Cache {
     /// Many nodes down at once are more likely cut off than dead, with their pods still writing.
-    pub(super) fn is_braked(&self, most_percent: u8) -> bool {
+    pub(super) fn is_mass_outage(&self, max_percent: u8) -> bool {
         let down = self.nodes.current.values().filter(|node| node.down_since.is_some()).count();
-        down > 1 && down * 100 > self.nodes.current.len() * usize::from(most_percent)
+        down > 1 && down * 100 > self.nodes.current.len() * usize::from(max_percent)
     }
 
-    /// The candidates on nodes that have been down for `long`.
-    pub(super) fn stranded(&self, now: Timestamp, long: Duration) -> Vec<Arc<Candidate>> {
-        let down = self.nodes.current.values().filter(|node| node.down_for(long, now).is_some());
+    /// The candidates on nodes that have been down for `at_least`.
+    pub(super) fn on_dead_nodes(&self, now: Timestamp, at_least: Duration) -> Vec<Arc<Candidate>> {
+        let down = self.nodes.current.values().filter(|node| node.down_for(at_least, now).is_some());
         let down: HashSet<_> = down.map(|node| &node.name).collect();
         if down.is_empty() {
             return Vec::new();
@@ -161,24 +162,24 @@ mod tests {
         from_value(pod).unwrap()
     }
 
-    fn view(readiness: &[&str]) -> View {
-        let mut view = View::default();
+    fn cache(readiness: &[&str]) -> Cache {
+        let mut cache = Cache::default();
         for (index, ready) in readiness.iter().enumerate() {
-            view.nodes.apply(Event::Apply(node(&format!("n{index}"), ready)), Health::of);
+            cache.nodes.apply(Event::Apply(node(&format!("n{index}"), ready)), NodeReadiness::of);
         }
-        view.pods.apply(Event::Apply(pod(|_| {})), Candidate::of);
-        view
+        cache.pods.apply(Event::Apply(pod(|_| {})), Candidate::of);
+        cache
     }
 
     #[test]
-    fn a_pod_is_stranded_once_its_own_node_has_been_down_long_enough() {
-        let stranded =
-            |readiness, second| view(readiness).stranded(Timestamp::from_second(second).unwrap(), MINUTE).len();
-        assert_eq!(stranded(&["Unknown"], -600), 0);
-        assert_eq!(stranded(&["Unknown"], 59), 0);
-        assert_eq!(stranded(&["Unknown"], 60), 1);
-        assert_eq!(stranded(&["False"], 60), 1);
-        assert_eq!(stranded(&["True", "Unknown"], 600), 0);
+    fn a_pod_qualifies_once_its_own_node_has_been_down_long_enough() {
+        let on_dead_nodes =
+            |readiness, second| cache(readiness).on_dead_nodes(Timestamp::from_second(second).unwrap(), MINUTE).len();
+        assert_eq!(on_dead_nodes(&["Unknown"], -600), 0);
+        assert_eq!(on_dead_nodes(&["Unknown"], 59), 0);
+        assert_eq!(on_dead_nodes(&["Unknown"], 60), 1);
+        assert_eq!(on_dead_nodes(&["False"], 60), 1);
+        assert_eq!(on_dead_nodes(&["True", "Unknown"], 600), 0);
     }
 
     #[test]
@@ -209,20 +210,20 @@ mod tests {
     }
 
     #[test]
-    fn the_brake_needs_several_nodes_and_more_than_the_share() {
-        assert!(!view(&["Unknown"]).is_braked(0));
-        assert!(!view(&["Unknown", "False", "True", "True"]).is_braked(50));
-        assert!(view(&["Unknown", "False", "True"]).is_braked(50));
-        assert!(!view(&["Unknown", "False"]).is_braked(100));
+    fn a_mass_outage_needs_several_nodes_and_more_than_the_share() {
+        assert!(!cache(&["Unknown"]).is_mass_outage(0));
+        assert!(!cache(&["Unknown", "False", "True", "True"]).is_mass_outage(50));
+        assert!(cache(&["Unknown", "False", "True"]).is_mass_outage(50));
+        assert!(!cache(&["Unknown", "False"]).is_mass_outage(100));
     }
 
     #[test]
     fn a_relist_takes_effect_whole_and_drops_what_it_lacks() {
-        let mut view = view(&["Unknown", "Unknown", "True"]);
-        view.nodes.apply(Event::Init, Health::of);
-        view.nodes.apply(Event::InitApply(node("n2", "True")), Health::of);
-        assert!(view.is_braked(50));
-        view.nodes.apply(Event::InitDone, Health::of);
-        assert!(!view.is_braked(50));
+        let mut cache = cache(&["Unknown", "Unknown", "True"]);
+        cache.nodes.apply(Event::Init, NodeReadiness::of);
+        cache.nodes.apply(Event::InitApply(node("n2", "True")), NodeReadiness::of);
+        assert!(cache.is_mass_outage(50));
+        cache.nodes.apply(Event::InitDone, NodeReadiness::of);
+        assert!(!cache.is_mass_outage(50));
     }
 }

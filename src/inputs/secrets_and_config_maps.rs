@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Known;
+use super::cached::{self, Cached};
 use crate::client;
 
 /// Nearly every pod mounts this ConfigMap, so its watch outlasts a namespace's last pod, for the next one.
@@ -34,9 +34,9 @@ struct Key {
     name: Arc<str>,
 }
 
-type Content = Known<Option<Arc<Data>>>;
+type Content = Cached<Option<Arc<Data>>>;
 
-struct Watched {
+struct SharedWatch {
     content: watch::Receiver<Content>,
     pods: HashMap<PodUid, watch::Sender<()>>,
     _task: AbortOnDropHandle<()>,
@@ -48,7 +48,7 @@ pub(super) struct Objects {
     client: Client,
     /// A backend may drop a pod on a thread of its own.
     runtime: tokio::runtime::Handle,
-    watched: Mutex<HashMap<Key, Watched>>,
+    watched: Mutex<HashMap<Key, SharedWatch>>,
 }
 
 /// One pod's interest in one object. The watch ends with the last.
@@ -74,29 +74,29 @@ impl Objects {
         let key = Key { kind, namespace: pod.namespace.clone(), name: name.into() };
         let mut all = self.watched.lock();
         let watched = all.entry(key.clone()).or_insert_with(|| {
-            let (publisher, content) = watch::channel(Known::Unknown(None));
-            let task = tokio::spawn(self.clone().follow(key.clone(), publisher));
-            Watched { content, pods: HashMap::new(), _task: AbortOnDropHandle::new(task), expiry: None }
+            let (publisher, content) = watch::channel(Cached::Unknown(None));
+            let task = tokio::spawn(self.clone().run_watch(key.clone(), publisher));
+            SharedWatch { content, pods: HashMap::new(), _task: AbortOnDropHandle::new(task), expiry: None }
         });
         watched.pods.insert(pod.uid.clone(), changed);
         watched.expiry = None;
         Subscription { objects: self.clone(), key, pod: pod.uid.clone(), content: watched.content.clone() }
     }
 
-    async fn follow(self: Arc<Self>, key: Key, publisher: watch::Sender<Content>) {
+    async fn run_watch(self: Arc<Self>, key: Key, publisher: watch::Sender<Content>) {
         let began = tokio::time::Instant::now();
         let mut versions = self.versions(&key);
         while let Some(version) = versions.next().await {
             let content = match version {
-                Ok(data) => Known::Value(data.map(Arc::new)),
+                Ok(data) => Cached::Value(data.map(Arc::new)),
                 Err(error) => {
-                    publisher.send_modify(|known| known.note_failure(error));
+                    publisher.send_modify(|state| state.note_failure(error));
                     continue;
                 }
             };
             let before = publisher.send_replace(content.clone());
-            // A prompt first answer is no change: those who asked are still waiting for it.
-            let awaited = matches!(before, Known::Unknown(_)) && began.elapsed() < super::FIRST_ANSWER_LIMIT / 2;
+            // A prompt first value needs no notification: its readers are still waiting for it.
+            let awaited = matches!(before, Cached::Unknown(_)) && began.elapsed() < cached::FIRST_VALUE_TIMEOUT / 2;
             if before != content && !awaited {
                 let all = self.watched.lock();
                 all.get(&key).iter().flat_map(|watched| watched.pods.values()).for_each(|pod| pod.send_replace(()));
@@ -116,10 +116,10 @@ impl Objects {
         let client = self.client.clone();
         match key.kind {
             Kind::ConfigMap => client::watch_one(Api::<ConfigMap>::namespaced(client, &key.namespace), &key.name)
-                .map_ok(|found| found.map(of_config_map))
+                .map_ok(|found| found.map(config_map_data))
                 .boxed(),
             Kind::Secret => client::watch_one(Api::<Secret>::namespaced(client, &key.namespace), &key.name)
-                .map_ok(|found| found.map(of_secret))
+                .map_ok(|found| found.map(secret_data))
                 .boxed(),
         }
     }
@@ -128,7 +128,7 @@ impl Objects {
 impl Subscription {
     pub(super) async fn current(&self) -> Result<Option<Arc<Data>>> {
         let what = format!("{:?} {}/{}", self.key.kind, self.key.namespace, self.key.name);
-        super::read(self.content.clone(), &what, Clone::clone).await
+        cached::read(self.content.clone(), &what, Clone::clone).await
     }
 }
 
@@ -153,14 +153,14 @@ fn entries<T>(map: Option<BTreeMap<String, T>>, bytes: fn(T) -> Bytes) -> BTreeM
     map.into_iter().flatten().map(|(key, value)| (key, Sensitive(bytes(value)))).collect()
 }
 
-pub(crate) fn of_config_map(map: ConfigMap) -> Data {
+pub(crate) fn config_map_data(map: ConfigMap) -> Data {
     let mut data = Data::default();
     data.entries = entries(map.data, Bytes::from);
     data.binary = entries(map.binary_data, |value| value.0.into());
     data
 }
 
-pub(crate) fn of_secret(secret: Secret) -> Data {
+pub(crate) fn secret_data(secret: Secret) -> Data {
     let mut data = Data::default();
     data.entries = entries(secret.data, |value| value.0.into());
     data

@@ -4,10 +4,15 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::cli::retired::RetiredFlags;
+use k8s_openapi::api::core::v1::Taint;
+use outrigger_contract::NodeFacts;
+
+use super::ignored_flags::IgnoredFlags;
 use crate::client::throttle::Throttle;
 use crate::config::duration;
+use crate::controllers::reports::ReportOptions;
 use crate::inputs::ApiAddress;
+use crate::node::{RootDir, facts, taint};
 use crate::server::ServingOptions;
 use crate::telemetry::TraceOptions;
 
@@ -82,16 +87,16 @@ pub(crate) struct NodeOptions {
     #[command(flatten)]
     pub(crate) serving: ServingOptions,
     #[command(flatten)]
-    pub(crate) runs: crate::controllers::reports::RunOptions,
+    pub(crate) reports: ReportOptions,
     #[command(flatten)]
     pub(crate) trace: TraceOptions,
     #[command(flatten)]
-    pub(crate) retired: RetiredFlags,
+    ignored: IgnoredFlags,
 }
 
 impl NodeOptions {
     /// The name of each node, and in a fleet its number.
-    pub(crate) fn members(&self) -> anyhow::Result<Vec<(String, Option<u16>)>> {
+    pub(crate) fn node_names(&self) -> anyhow::Result<Vec<(String, Option<u16>)>> {
         let Some(count) = self.nodes else { return Ok(vec![(self.nodename.clone(), None)]) };
         let member = |number| {
             let name = format!("{}-{number}", self.nodename);
@@ -107,28 +112,45 @@ impl NodeOptions {
 
     /// The root folder, as an absolute path.
     pub(crate) fn root_dir(&self) -> std::io::Result<PathBuf> {
-        std::path::absolute(self.root_dir.clone().unwrap_or_else(|| super::root::default_path(&self.nodename)))
+        std::path::absolute(self.root_dir.clone().unwrap_or_else(|| RootDir::default_path(&self.nodename)))
     }
 
     /// A backend that does not keep state gets a root folder only if one is named, or reports need it.
     pub(crate) fn needs_root(&self, keeps_state: bool) -> bool {
-        keeps_state || self.runs.keeps_state() || self.root_dir.is_some()
+        keeps_state || self.reports.keeps_state() || self.root_dir.is_some()
     }
 
     pub(crate) fn traces(&self, backend: Option<&str>) -> TraceOptions {
         self.trace.of_node(&self.nodename, self.os.name(), backend)
     }
 
-    /// Refuses the flags that do not go with `backend`.
-    pub(crate) fn suit(&self, backend: &str) -> anyhow::Result<()> {
-        anyhow::ensure!(self.nodes.is_none() || backend == "mock", "--nodes needs --provider mock");
-        let runs_linux = matches!(backend, "local" | "slurm");
-        anyhow::ensure!(self.os == Os::Linux || !runs_linux, "--provider {backend} runs Linux only: leave out --os");
+    /// Refuses the flags that do not go with what the backend `name` declares.
+    pub(crate) fn check_backend(&self, name: &str, is_simulated: bool, is_linux_only: bool) -> anyhow::Result<()> {
+        anyhow::ensure!(self.nodes.is_none() || is_simulated, "--nodes needs --provider mock");
+        anyhow::ensure!(self.os == Os::Linux || !is_linux_only, "--provider {name} runs Linux only: leave out --os");
         Ok(())
     }
 
+    /// The node's taint, unless it is disabled.
+    pub(crate) fn taint(&self, backend: &str) -> anyhow::Result<Option<Taint>> {
+        (!self.disable_taint).then(|| taint::from_env(&self.taint, backend)).transpose()
+    }
+
+    /// All facts but the node's addresses and allocatable resources, which are known later.
+    pub(crate) async fn facts(&self) -> anyhow::Result<NodeFacts> {
+        let mut facts = facts::machine_facts(&self.nodename, self.resolv_conf.as_deref()).await?;
+        facts.cluster_dns = self.cluster_dns.clone();
+        facts.cluster_domain = self.cluster_domain.clone();
+        Ok(facts)
+    }
+
+    /// A warning for each flag that was given and has no effect.
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.ignored.0.iter().cloned().chain(self.trace.warnings())
+    }
+
     /// The settings for `/configz`, under a kubelet's names where it has them.
-    pub(super) fn describe(&self, provider: &str) -> serde_json::Value {
+    pub(super) fn configz(&self, provider: &str) -> serde_json::Value {
         serde_json::json!({
             "provider": provider,
             "clusterDNS": self.cluster_dns,

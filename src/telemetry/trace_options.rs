@@ -18,11 +18,11 @@ pub(crate) struct TraceOptions {
     #[arg(long, value_name = "RATE", value_parser = sampler)]
     pub(super) trace_sample_rate: Option<Sampler>,
     #[arg(long, hide = true, value_enum, value_delimiter = ',')]
-    trace_exporter: Vec<RetiredExporter>,
+    trace_exporter: Vec<IgnoredExporter>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum RetiredExporter {
+enum IgnoredExporter {
     Jaeger,
     Ocagent,
     Zpages,
@@ -38,12 +38,12 @@ impl TraceOptions {
     }
 
     /// What replaces each exporter that was asked for.
-    pub(crate) fn notices(&self) -> impl Iterator<Item = String> {
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         self.trace_exporter.iter().map(|exporter| {
             let (name, variables, target) = match exporter {
-                RetiredExporter::Jaeger => ("jaeger", "JAEGER_*", "Jaeger's OTLP port, as in http://jaeger:4318"),
-                RetiredExporter::Ocagent => ("ocagent", "OCAGENT_*", "an OpenTelemetry Collector"),
-                RetiredExporter::Zpages => ("zpages", "ZPAGES_PORT", "a trace viewer such as Jaeger"),
+                IgnoredExporter::Jaeger => ("jaeger", "JAEGER_*", "Jaeger's OTLP port, as in http://jaeger:4318"),
+                IgnoredExporter::Ocagent => ("ocagent", "OCAGENT_*", "an OpenTelemetry Collector"),
+                IgnoredExporter::Zpages => ("zpages", "ZPAGES_PORT", "a trace viewer such as Jaeger"),
             };
             format!(
                 "--trace-exporter {name} and {variables} have no effect: set OTEL_EXPORTER_OTLP_ENDPOINT to {target}"

@@ -1,0 +1,39 @@
+//! `outrigger` with no subcommand: runs a node.
+
+mod ignored_flags;
+mod options;
+mod startup;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use outrigger_contract::Provider;
+
+pub(crate) use self::options::NodeOptions;
+use crate::cli::signals::interrupted;
+use crate::config::Setup;
+
+/// Runs a node until SIGTERM or SIGINT. Its pods keep running.
+///
+/// `keeps_state` says whether the backend that `open` makes needs the root folder.
+pub(crate) async fn run(
+    options: NodeOptions,
+    keeps_state: bool,
+    open: impl FnOnce(&Setup) -> anyhow::Result<Arc<dyn Provider>>,
+) -> anyhow::Result<ExitCode> {
+    for warning in options.warnings() {
+        tracing::warn!("{warning}");
+    }
+    let mut stop = std::pin::pin!(interrupted()?);
+    let mut node = tokio::select! {
+        node = startup::start(options, keeps_state, open) => node?,
+        () = &mut stop => return Ok(ExitCode::SUCCESS),
+    };
+    let outcome = tokio::select! {
+        Some(ended) = node.tasks.join_next() => ended?,
+        () = stop => Ok(()),
+    };
+    node.tasks.shutdown().await;
+    node.pods.close_spans();
+    outcome.map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,129 @@
+//! Starts a node: opens the backend, registers, and starts the pod synchronizer, the controllers and the kubelet API.
+
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use outrigger_contract::{NodeIdentity, Provider};
+use tokio::sync::watch;
+
+use super::options::{EventLevel, NodeOptions};
+use crate::config::Setup;
+use crate::controllers::reports::RunTracker;
+use crate::controllers::{Groups, Hold, Provisioner};
+use crate::events::Events;
+use crate::inputs::SharedInputs;
+use crate::node::{
+    BackendHealth, LeaseGate, NodeTemplate, Registration, RootDir, StartupRetry, Tasks, facts, infallible, labels,
+};
+use crate::pods::{Parts, Synchronizer};
+use crate::telemetry::metrics::Metrics;
+use crate::telemetry::readiness::Readiness;
+use crate::{client, server};
+
+/// Dropping it stops the node and leaves its pods running.
+pub(super) struct RunningNode {
+    pub(super) tasks: Tasks,
+    pub(super) pods: Arc<Synchronizer>,
+    _root: Option<RootDir>,
+}
+
+pub(super) async fn start(
+    options: NodeOptions,
+    keeps_state: bool,
+    open: impl FnOnce(&Setup) -> anyhow::Result<Arc<dyn Provider>>,
+) -> anyhow::Result<RunningNode> {
+    // All that can be wrong on this machine is found before the cluster hears of the node.
+    let name = options.nodename.clone();
+    let members = options.node_names()?;
+    let mut facts = options.facts().await?;
+    let config = client::load_config(options.kubeconfig.as_deref()).await?;
+    let server = config.cluster_url.clone();
+    let metrics = Arc::new(Metrics::new()?);
+    let client = client::connect(config, metrics.clone(), options.throttle())?;
+    let root_dir = options.root_dir()?;
+    let root = if options.needs_root(keeps_state) { Some(RootDir::lock(&root_dir, &name).await?) } else { None };
+    let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
+    let provider = open(&setup)?;
+    options.check_backend(provider.name(), provider.is_simulated(), provider.is_linux_only())?;
+    let taint = options.taint(provider.name())?;
+    let mut listeners = server::bind(&options.serving).await?;
+    let port = listeners.port();
+
+    let mut tasks = Tasks::new();
+    let readiness = Readiness::default();
+    let _registration = readiness.wait_for("registration with the API server");
+    tasks.spawn(listeners.serve_monitoring(metrics.clone(), readiness.clone()));
+
+    // Each step gets a deadline of its own, so that a slow backend does not use up the API server's time.
+    let has_run_before = root.as_ref().is_some_and(RootDir::has_owner);
+    let retry = || StartupRetry::new(&server, options.startup_timeout, has_run_before);
+    let cluster = retry().run("reach the API server", async || facts::cluster_id(&client).await).await?;
+    let identity = NodeIdentity::new(cluster, &name);
+    if let Some(root) = &root {
+        root.set_owner(&identity).await?;
+    }
+    facts.ips = facts::node_ips(&options.node_ip, &server).await?;
+    let events = Arc::new(Events::start(&client, "kubelet", &name, &metrics));
+    let runs = RunTracker::open(&options.reports, &client, &setup.root_dir, &name, &events, &metrics).await?;
+
+    let (inventory_failure, lease) = (watch::Sender::new(None), LeaseGate::default());
+    let health = BackendHealth::monitor(provider.clone(), inventory_failure.subscribe(), &mut tasks).await;
+    let labels = async || labels::standard(&client, &name, options.os.name(), provider.is_simulated()).await;
+    let mut labels = retry().run("reach the API server", labels).await?;
+    labels.extend(options.node_labels.iter().cloned());
+    let template = |(name, number)| NodeTemplate {
+        name,
+        number,
+        backend: provider.name().to_owned(),
+        labels: labels.clone(),
+        taint: taint.clone(),
+        ips: facts.ips.clone(),
+        port,
+    };
+    let registration = Registration {
+        client: client.clone(),
+        metrics: metrics.clone(),
+        lease: lease.clone(),
+        owner: options.node_owner.clone(),
+        health,
+    };
+    let nodes = registration.register(members.into_iter().map(template), retry, &mut tasks).await?;
+    let registered = options.nodes.map_or(format!("node {name}"), |count| format!("the fleet {name} of {count} nodes"));
+    tracing::info!("{registered} is registered with the backend {}, and listens on port {port}", provider.name());
+
+    let node_ips = facts.ips.clone();
+    let names = nodes.iter().map(|node| node.name.clone()).collect();
+    let facts = facts::watch_allocatable(&mut tasks, nodes.first().context("no node was registered")?, facts);
+    let parts = Parts {
+        client: client.clone(),
+        provider: provider.clone(),
+        identity,
+        ips: node_ips.clone(),
+        lease,
+        inventory_failure,
+        sources: Arc::new(SharedInputs::new(client.clone(), facts, options.pod_api_server.clone())),
+        events: events.clone(),
+        extensions: vec![Arc::new(Hold), Arc::new(Groups::default()), Arc::new(runs)],
+        normal_events: options.events.map_or(!provider.is_simulated(), |level| level == EventLevel::All),
+        metrics: metrics.clone(),
+        namespace: options.namespace.clone(),
+        workers: options.pod_sync_workers.into(),
+    };
+    let pods = Synchronizer::new(parts, nodes);
+    tasks.spawn(pods.clone().run(&readiness));
+    if options.provision_volumes {
+        tasks.spawn(infallible(Provisioner::run(client.clone(), provider.clone(), events, name.clone(), names)));
+    }
+    tasks.spawn(listeners.serve(server::ServedNode {
+        client,
+        node_name: name,
+        node_ips,
+        root_dir: setup.root_dir,
+        pods: pods.directory(),
+        config: options.configz(provider.name()),
+        access: provider,
+        metrics,
+        readiness,
+    }));
+    Ok(RunningNode { tasks, pods, _root: root })
+}

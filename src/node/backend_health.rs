@@ -1,0 +1,67 @@
+//! Asks the backend for its capacity, and notices when it stops answering.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use outrigger_contract::{NodeProfile, Provider};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::{Tasks, infallible};
+
+const PERIOD: Duration = Duration::from_secs(10);
+const PROFILE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The result of the latest check of the backend.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct BackendHealth {
+    /// `None` until the backend has first answered.
+    pub(super) profile: Option<NodeProfile>,
+    /// Why the backend is unavailable, if it is.
+    pub(super) outage: Option<String>,
+}
+
+impl BackendHealth {
+    /// Checks the backend now, and then periodically. A failure to list its pods counts as an outage too.
+    pub(crate) async fn monitor(
+        provider: Arc<dyn Provider>,
+        inventory_failure: watch::Receiver<Option<String>>,
+        tasks: &mut Tasks,
+    ) -> watch::Receiver<Self> {
+        let mut health = Self::default();
+        health.check(&*provider).await;
+        let (publisher, health) = watch::channel(health);
+        tasks.spawn(infallible(check_periodically(provider, publisher, inventory_failure)));
+        health
+    }
+
+    async fn check(&mut self, provider: &dyn Provider) {
+        match timeout(PROFILE_TIMEOUT, provider.profile()).await {
+            Ok(Ok(profile)) => *self = Self { profile: Some(profile), outage: None },
+            Ok(Err(error)) => self.outage = Some(error.to_string()),
+            Err(_) => self.outage = Some("the backend does not answer".into()),
+        }
+    }
+}
+
+async fn check_periodically(
+    provider: Arc<dyn Provider>,
+    publisher: watch::Sender<BackendHealth>,
+    inventory_failure: watch::Receiver<Option<String>>,
+) {
+    loop {
+        sleep(PERIOD).await;
+        let mut health = publisher.borrow().clone();
+        let was_unavailable = health.outage.is_some();
+        health.check(&*provider).await;
+        health.outage = health.outage.or_else(|| inventory_failure.borrow().clone());
+        match &health.outage {
+            Some(message) if !was_unavailable => {
+                tracing::warn!("the backend is out, so the node takes no new pods: {message}")
+            }
+            None if was_unavailable => tracing::info!("the backend is back"),
+            _ => {}
+        }
+        publisher.send_if_modified(|last| std::mem::replace(last, health) != *last);
+    }
+}

@@ -1,0 +1,75 @@
+//! What a node finds out about its machine and its cluster.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context as _, bail, ensure};
+use k8s_openapi::api::core::v1::Service;
+use kube::{Api, Client};
+use outrigger_contract::NodeFacts;
+use tokio::net::UdpSocket;
+use tokio::sync::watch;
+
+use super::{NodeHandle, Tasks, infallible};
+
+/// The UID of the API server's own Service: the only stable identifier of a cluster that a node may read.
+pub(crate) async fn cluster_id(client: &Client) -> kube::Result<String> {
+    let service = Api::<Service>::namespaced(client.clone(), "default").get_metadata("kubernetes").await?;
+    Ok(service.metadata.uid.unwrap_or_default())
+}
+
+/// The addresses given, else the one from which this machine reaches `server`.
+pub(crate) async fn node_ips(given: &[IpAddr], server: &http::Uri) -> anyhow::Result<Vec<IpAddr>> {
+    ensure!(!given.iter().any(IpAddr::is_unspecified), "--node-ip must be an address that the API server can reach");
+    match given {
+        [] => {}
+        [_] => return Ok(given.to_vec()),
+        [first, second] if first.is_ipv4() != second.is_ipv4() => return Ok(given.to_vec()),
+        _ => bail!("--node-ip takes one address, or one IPv4 and one IPv6 address"),
+    }
+    let find = async {
+        let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
+        let remote = tokio::net::lookup_host((host, 443)).await?.next().context("it has no address")?;
+        let any: IpAddr = if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        // Connecting a UDP socket picks a route and sends nothing.
+        let socket = UdpSocket::bind((any, 0)).await?;
+        socket.connect(remote).await?;
+        anyhow::Ok(vec![socket.local_addr()?.ip()])
+    };
+    find.await.with_context(|| format!("cannot find the route to {server}; pass --node-ip"))
+}
+
+/// The machine's host name, hosts file and resolver file.
+pub(crate) async fn machine_facts(node: &str, resolv_conf: Option<&Path>) -> anyhow::Result<NodeFacts> {
+    let read =
+        async |path: &Path| tokio::fs::read(path).await.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let mut facts = NodeFacts::default();
+    facts.name = node.to_owned();
+    facts.hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    facts.hosts = read(Path::new("/etc/hosts")).await.unwrap_or_default();
+    facts.resolv_conf = match resolv_conf {
+        None => read(Path::new("/etc/resolv.conf")).await.unwrap_or_default(),
+        Some(path) if path.as_os_str().is_empty() => String::new(),
+        Some(path) => read(path).await.with_context(|| format!("--resolv-conf {}", path.display()))?,
+    };
+    Ok(facts)
+}
+
+/// Publishes `facts` again whenever the Node's allocatable resources change.
+pub(crate) fn watch_allocatable(
+    tasks: &mut Tasks,
+    node: &NodeHandle,
+    mut facts: NodeFacts,
+) -> watch::Receiver<Arc<NodeFacts>> {
+    let mut snapshot = node.snapshot.subscribe();
+    facts.allocatable = snapshot.borrow_and_update().allocatable.clone();
+    let (publisher, facts) = watch::channel(Arc::new(facts));
+    tasks.spawn(infallible(async move {
+        while snapshot.changed().await.is_ok() {
+            let allocatable = snapshot.borrow_and_update().allocatable.clone();
+            publisher.send_modify(|facts| Arc::make_mut(facts).allocatable = allocatable);
+        }
+    }));
+    facts
+}
