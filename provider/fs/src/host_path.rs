@@ -45,6 +45,7 @@ mod tests {
         assert!(prepare_host_path(&file, "FileOrCreate").is_err(), "its parent is not made");
         prepare_host_path(&folder, "DirectoryOrCreate").unwrap();
         prepare_host_path(&file, "FileOrCreate").unwrap();
+        assert!(prepare_host_path(&file, "DirectoryOrCreate").is_err() && prepare_host_path(&folder, "File").is_err());
         prepare_host_path(Path::new("/dev/null"), "CharDevice").unwrap();
     }
 }

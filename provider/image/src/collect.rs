@@ -1,14 +1,17 @@
 //! Removes the images that no pod uses, the least recently used first, and what crashes have left behind.
 
+#![expect(clippy::disallowed_methods, reason = "called on blocking threads, or once as the store opens")]
+
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use outrigger_fs::unless_missing;
 
 use crate::Settings;
-use crate::disk::{CLAIM, Disk, Record, if_present, key, list, read, sync};
+use crate::disk::{CLAIM, Record, StoreDir, key, list, read, sync};
 
 /// As the kubelet's. It also covers the time between finding an image and checking it out.
 const MIN_UNUSED: Duration = Duration::from_secs(120);
@@ -16,7 +19,7 @@ const MIN_UNUSED: Duration = Duration::from_secs(120);
 const MAX_STRAY: Duration = Duration::from_secs(3600);
 
 /// How many bytes must go for the file system to be back at the low threshold.
-pub(crate) fn excess_bytes(disk: &Disk, settings: &Settings) -> Result<u64> {
+pub(crate) fn excess_bytes(disk: &StoreDir, settings: &Settings) -> Result<u64> {
     let space = rustix::fs::statvfs(&disk.layers)?;
     Ok(excess(space.f_blocks.saturating_mul(space.f_frsize), space.f_bavail.saturating_mul(space.f_frsize), settings))
 }
@@ -28,7 +31,7 @@ fn excess(capacity: u64, available: u64, settings: &Settings) -> u64 {
 }
 
 /// Frees `excess` bytes if it can, and removes what has been unused for `max_unused`. Blocks.
-pub(crate) fn collect(disk: &Disk, excess: u64, max_unused: Option<Duration>, now: SystemTime) -> Result<()> {
+pub(crate) fn collect(disk: &StoreDir, excess: u64, max_unused: Option<Duration>, now: SystemTime) -> Result<()> {
     let exclusive = disk.lock(File::lock)?;
     let (mut users, mut trash) = survey_workspaces(disk)?;
     let unused = survey_images(disk, &mut users, now)?;
@@ -62,7 +65,7 @@ pub(crate) fn collect(disk: &Disk, excess: u64, max_unused: Option<Duration>, no
     // Moved aside, which needs no free space, so that no layer is ever seen half deleted.
     for layer in doomed {
         let aside = disk.work.join(format!("collected-{:016x}", fastrand::u64(..)));
-        trash.extend(if_present(fs::rename(layer, &aside))?.map(|()| aside));
+        trash.extend(unless_missing(fs::rename(layer, &aside))?.map(|()| aside));
     }
     for (_, tag) in list(&disk.tags)? {
         if !disk.images.join(image_key(&tag)?).try_exists()? {
@@ -71,7 +74,7 @@ pub(crate) fn collect(disk: &Disk, excess: u64, max_unused: Option<Duration>, no
     }
     drop(exclusive);
     for folder in trash {
-        if_present(fs::remove_dir_all(&folder)).with_context(|| format!("cannot remove {}", folder.display()))?;
+        unless_missing(fs::remove_dir_all(&folder)).with_context(|| format!("cannot remove {}", folder.display()))?;
     }
     Ok(())
 }
@@ -80,10 +83,10 @@ pub(crate) fn collect(disk: &Disk, excess: u64, max_unused: Option<Duration>, no
 type Users = HashMap<String, usize>;
 
 /// The layers that live workspaces claim, and the workspaces whose owners have died.
-fn survey_workspaces(disk: &Disk) -> Result<(Users, Vec<PathBuf>)> {
+fn survey_workspaces(disk: &StoreDir) -> Result<(Users, Vec<PathBuf>)> {
     let (mut users, mut abandoned) = (Users::new(), Vec::new());
     for (_, folder) in list(&disk.work)? {
-        let claim = if_present(File::options().read(true).write(true).open(folder.join(CLAIM)))?;
+        let claim = unless_missing(File::options().read(true).write(true).open(folder.join(CLAIM)))?;
         match claim.as_ref().map(|claim| (claim, claim.try_lock())) {
             Some((claim, Err(TryLockError::WouldBlock))) => {
                 users.extend(std::io::read_to_string(claim)?.lines().map(|layer| (layer.to_owned(), 1)));
@@ -102,7 +105,7 @@ struct Unused {
 }
 
 /// Counts every image among its layers' users, and returns those that may go, the longest unused first.
-fn survey_images(disk: &Disk, users: &mut Users, now: SystemTime) -> Result<Vec<Unused>> {
+fn survey_images(disk: &StoreDir, users: &mut Users, now: SystemTime) -> Result<Vec<Unused>> {
     let mut pinned = HashSet::new();
     for (_, pod) in list(&disk.pins)? {
         pinned.extend(list(&pod)?.into_iter().map(|(key, _)| key));

@@ -11,6 +11,8 @@
 //!
 //! Everything is synced and then renamed into place, layers before the record that lists them.
 
+#![expect(clippy::disallowed_methods, reason = "called on blocking threads, or once as the store opens")]
+
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -19,8 +21,9 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use outrigger_contract::{Image, PodUid};
+use outrigger_fs::{Durability, WriteOptions, unless_missing, write_atomic};
 use serde::{Deserialize, Serialize};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 
 use crate::digest::Digest;
 use crate::manifest::{Process, architecture};
@@ -60,7 +63,7 @@ impl Workspace {
 }
 
 #[derive(Clone)]
-pub(crate) struct Disk {
+pub(crate) struct StoreDir {
     pub(crate) layers: PathBuf,
     pub(crate) images: PathBuf,
     pub(crate) tags: PathBuf,
@@ -69,7 +72,7 @@ pub(crate) struct Disk {
     lock: PathBuf,
 }
 
-impl Disk {
+impl StoreDir {
     pub(crate) fn open(dir: &Path) -> Result<Self> {
         let root = std::path::absolute(dir)?.join("v1");
         fs::create_dir_all(dir)?;
@@ -156,7 +159,7 @@ impl Disk {
         for (key, _) in list(&folder)? {
             touch(&self.images.join(key));
         }
-        if_present(fs::remove_dir_all(folder))?;
+        unless_missing(fs::remove_dir_all(folder))?;
         Ok(())
     }
 }
@@ -172,11 +175,8 @@ fn touch(path: &Path) {
 }
 
 fn replace(workspace: &Workspace, folder: &Path, name: &str, content: &[u8]) -> io::Result<()> {
-    let mut file = NamedTempFile::new_in(workspace.path())?;
-    file.write_all(content)?;
-    file.as_file().sync_all()?;
-    file.persist(folder.join(name))?;
-    sync(folder)
+    let options = WriteOptions { temp_dir: Some(workspace.path()), ..WriteOptions::private(Durability::Full) };
+    write_atomic(&folder.join(name), content, options).map(drop)
 }
 
 pub(crate) fn sync(path: &Path) -> io::Result<()> {
@@ -184,23 +184,11 @@ pub(crate) fn sync(path: &Path) -> io::Result<()> {
 }
 
 pub(crate) fn read(path: &Path) -> Result<Option<Vec<u8>>> {
-    if_present(fs::read(path)).with_context(|| format!("cannot read {}", path.display()))
+    unless_missing(fs::read(path)).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// The names and paths in a folder that may be missing.
 pub(crate) fn list(folder: &Path) -> io::Result<Vec<(String, PathBuf)>> {
-    let entries = if_present(folder.read_dir())?.into_iter().flatten();
+    let entries = unless_missing(folder.read_dir())?.into_iter().flatten();
     entries.map(|entry| entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))).collect()
-}
-
-pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Ok(value) => Ok(Some(value)),
-        Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(None).ok_or(error),
-    }
-}
-
-/// Runs `work` where it may block.
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }

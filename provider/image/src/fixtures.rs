@@ -1,5 +1,7 @@
 //! Archives and images for tests.
 
+#![expect(clippy::disallowed_methods, reason = "tests may block")]
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;

@@ -1,5 +1,7 @@
 //! Takes images from an OCI layout or a `docker save` file.
 
+#![expect(clippy::disallowed_methods, reason = "called on blocking threads, or once as the store opens")]
+
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -9,9 +11,9 @@ use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use crate::digest::Digest;
-use crate::disk::{Disk, Record};
+use crate::disk::{Record, StoreDir};
 use crate::layers::{chain_ids, install};
-use crate::manifest::{Blueprint, Config, Descriptor, Document, MAX_DOCUMENT_BYTES, Source, for_this_machine};
+use crate::manifest::{Config, Descriptor, Document, MAX_DOCUMENT_BYTES, ResolvedImage, Source, for_this_machine};
 use crate::name::{Name, is_tag};
 use crate::unpack::{Owners, unpack};
 
@@ -38,7 +40,7 @@ struct Found {
 }
 
 /// Imports a folder, or a plain, gzip or zstd archive of one. Returns the images' names. Blocks.
-pub(crate) fn import(disk: &Disk, path: &Path, cancel: &CancellationToken) -> Result<Vec<String>> {
+pub(crate) fn import(disk: &StoreDir, path: &Path, cancel: &CancellationToken) -> Result<Vec<String>> {
     let scratch = disk.workspace(&[])?;
     let mut root = path.to_owned();
     if !path.is_dir() {
@@ -101,8 +103,8 @@ impl Layout {
             let digest = for_this_machine(entries)?.digest.clone();
             let document = self.read(blob_path(&digest))?;
             digest.verify(&Digest::of(&document))?;
-            let resolved = futures::FutureExt::now_or_never(Blueprint::resolve(self, document));
-            let Blueprint { config, layers, size } = resolved.context("reading a layout never waits")??;
+            let resolved = futures::FutureExt::now_or_never(ResolvedImage::resolve(self, document));
+            let ResolvedImage { config, layers, size } = resolved.context("reading a layout never waits")??;
             let layers = layers.iter().map(|layer| blob_path(&layer.digest)).collect();
             Ok(Found { name: parse_name(name)?, digest, config, layers, size })
         });

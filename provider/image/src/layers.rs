@@ -1,5 +1,7 @@
 //! Puts layers into the store.
 
+#![expect(clippy::disallowed_methods, reason = "called on blocking threads, or once as the store opens")]
+
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
@@ -8,7 +10,7 @@ use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
 use crate::digest::Digest;
-use crate::disk::{Disk, Workspace, sync};
+use crate::disk::{StoreDir, Workspace, sync};
 use crate::unpack::{Owners, unpack};
 
 /// Up to this many entries, syncing each is quicker than syncing a file system that others write to.
@@ -26,7 +28,7 @@ pub(crate) fn chain_ids(diff_ids: &[Digest]) -> Vec<Digest> {
 
 /// Unpacks `blob` as the last layer of `chain`, whose others are in the store. Blocks.
 pub(crate) fn install(
-    disk: &Disk,
+    disk: &StoreDir,
     workspace: &Workspace,
     chain: &[Digest],
     diff_id: &Digest,

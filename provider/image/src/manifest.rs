@@ -55,14 +55,14 @@ pub(crate) trait Source {
 }
 
 /// An image whose documents are verified, and whose layers are yet to be unpacked.
-pub(crate) struct Blueprint {
+pub(crate) struct ResolvedImage {
     pub(crate) config: Config,
     /// Bottom first.
     pub(crate) layers: Vec<Descriptor>,
     pub(crate) size: u64,
 }
 
-impl Blueprint {
+impl ResolvedImage {
     /// Follows `document` through any indexes to the image for this machine.
     pub(crate) async fn resolve(source: &impl Source, mut document: Vec<u8>) -> Result<Self> {
         let mut size = 0;

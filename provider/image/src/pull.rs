@@ -9,16 +9,17 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, WeakShared};
 use outrigger_contract::{Error, Image, Sensitive};
+use outrigger_fs::blocking;
 use parking_lot::Mutex;
-use tokio::sync::{Mutex as Turn, Semaphore};
+use tokio::sync::{Mutex as AsyncMutex, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::credentials::logins;
 use crate::digest::Digest;
-use crate::disk::{Disk, Record, Workspace, blocking};
+use crate::disk::{Record, StoreDir, Workspace};
 use crate::layers::{chain_ids, install};
-use crate::manifest::Blueprint;
+use crate::manifest::ResolvedImage;
 use crate::name::{Name, Version};
 use crate::registry::{Endpoint, Refused, Registries, Session};
 
@@ -29,20 +30,20 @@ type Pull = BoxFuture<'static, Result<Image, Error>>;
 /// A name and the digests of pull secrets: the registry must admit each pod on its own credentials.
 type PullKey = (Name, Vec<Digest>);
 /// A registry and a chain id. A slow registry that claims a common layer must not hold up pulls from others.
-type TurnKey = (String, Digest);
+type LayerKey = (String, Digest);
 type Secrets = Vec<Sensitive<Bytes>>;
 
 pub(crate) struct Puller {
-    disk: Disk,
+    disk: StoreDir,
     registries: Registries,
     pulls: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
     /// Held by the pull that fetches a layer, for pulls of other names or users to wait on.
-    turns: Mutex<HashMap<TurnKey, Weak<Turn<()>>>>,
+    layer_locks: Mutex<HashMap<LayerKey, Weak<AsyncMutex<()>>>>,
 }
 
 impl Puller {
-    pub(crate) fn new(disk: Disk, registries: Registries) -> Self {
-        Self { disk, registries, pulls: Mutex::default(), turns: Mutex::default() }
+    pub(crate) fn new(disk: StoreDir, registries: Registries) -> Self {
+        Self { disk, registries, pulls: Mutex::default(), layer_locks: Mutex::default() }
     }
 
     /// Joins the pull that is under way, or begins one. It runs only while someone holds it.
@@ -56,7 +57,9 @@ impl Puller {
         let (puller, secrets) = (self.clone(), secrets.clone());
         let pull = async move {
             let record = puller.try_endpoints(&name, &secrets).await;
-            record.map(Record::into_image).map_err(|error| Error::retry(format!("cannot pull {name}: {error:#}")))
+            record
+                .map(Record::into_image)
+                .map_err(|error| Error::retry(format!("cannot pull {name}: {error:#}")).with_source(error))
         };
         let pull = pull.boxed().shared();
         pulls.retain(|_, pull| running(pull).is_some());
@@ -74,8 +77,8 @@ impl Puller {
         }
         // Where a loopback registry has answered on one scheme, the other's failure says nothing.
         let answered = |host: &str| failures.iter().any(|(at, error)| at.host == host && error.is::<Refused>());
-        let telling = failures.iter().rev().filter(|(at, error)| error.is::<Refused>() || !answered(&at.host));
-        let causes: Vec<_> = telling.map(|(at, error)| format!("{}: {error:#}", at.origin())).collect();
+        let relevant = failures.iter().rev().filter(|(at, error)| error.is::<Refused>() || !answered(&at.host));
+        let causes: Vec<_> = relevant.map(|(at, error)| format!("{}: {error:#}", at.origin())).collect();
         Err(anyhow!(causes.join("; ")))
     }
 
@@ -105,14 +108,14 @@ impl Puller {
         if let Version::Digest(expected) = &name.version {
             expected.verify(&digest)?;
         }
-        let blueprint = Blueprint::resolve(&**session, manifest).await?;
-        let layers = chain_ids(&blueprint.config.rootfs.diff_ids);
+        let resolved = ResolvedImage::resolve(&**session, manifest).await?;
+        let layers = chain_ids(&resolved.config.rootfs.diff_ids);
         let (disk, claimed) = (self.disk.clone(), layers.clone());
         let workspace = Arc::new(blocking(move || disk.workspace(&claimed)).await?);
-        self.fetch_layers(name, session, &blueprint, &layers, &workspace).await?;
+        self.fetch_layers(name, session, &resolved, &layers, &workspace).await?;
 
-        let process = blueprint.config.process.unwrap_or_default();
-        let record = Record { id: name.at(digest).to_string(), process, layers, size: blueprint.size, imported: false };
+        let process = resolved.config.process.unwrap_or_default();
+        let record = Record { id: name.at(digest).to_string(), process, layers, size: resolved.size, imported: false };
         let (disk, name) = (self.disk.clone(), name.clone());
         blocking(move || disk.publish(&workspace, &record, &name).map(|()| record)).await
     }
@@ -122,16 +125,16 @@ impl Puller {
         &self,
         name: &Name,
         session: &Arc<Session>,
-        blueprint: &Blueprint,
+        resolved: &ResolvedImage,
         chain: &[Digest],
         workspace: &Arc<Workspace>,
     ) -> Result<()> {
         let slots = Arc::new(Semaphore::new(PARALLEL_DOWNLOADS));
         let mut missing = Vec::new();
-        // Every pull takes its turns from the bottom up, so none can wait for another in a circle.
-        for (index, (id, layer)) in chain.iter().zip(&blueprint.layers).enumerate() {
-            let turn = self.turn((name.registry.clone(), id.clone())).lock_owned().await;
-            if !self.disk.layer(id).is_dir() {
+        // Every pull locks its layers from the bottom up, so none can wait for another in a circle.
+        for (index, (id, layer)) in chain.iter().zip(&resolved.layers).enumerate() {
+            let layer_lock = self.layer_lock((name.registry.clone(), id.clone())).lock_owned().await;
+            if !tokio::fs::metadata(self.disk.layer(id)).await.is_ok_and(|found| found.is_dir()) {
                 let (session, layer, slots, workspace) =
                     (session.clone(), layer.clone(), slots.clone(), workspace.clone());
                 let download = tokio::spawn(async move {
@@ -139,32 +142,33 @@ impl Puller {
                     let path = workspace.path().join(index.to_string());
                     session.download(&layer, &path).await.map(|()| path)
                 });
-                missing.push((index, turn, AbortOnDropHandle::new(download)));
+                missing.push((index, layer_lock, AbortOnDropHandle::new(download)));
             }
         }
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.drop_guard_ref();
-        for (index, _turn, download) in missing {
-            let layer = || format!("layer {}", blueprint.layers[index].digest);
+        for (index, _guard, download) in missing {
+            let layer = || format!("layer {}", resolved.layers[index].digest);
             let path = download.await?.with_context(layer)?;
             let (disk, workspace, cancel) = (self.disk.clone(), workspace.clone(), cancel.clone());
-            let (chain, diff_id) = (chain[..=index].to_vec(), blueprint.config.rootfs.diff_ids[index].clone());
+            let (chain, diff_id) = (chain[..=index].to_vec(), resolved.config.rootfs.diff_ids[index].clone());
+            #[expect(clippy::disallowed_methods, reason = "inside `blocking`")]
             let installed = blocking(move || {
                 install(&disk, &workspace, &chain, &diff_id, File::open(&path)?, &cancel)?;
-                Ok(std::fs::remove_file(path)?)
+                anyhow::Ok(std::fs::remove_file(path)?)
             });
             installed.await.with_context(layer)?;
         }
         Ok(())
     }
 
-    fn turn(&self, key: TurnKey) -> Arc<Turn<()>> {
-        let mut turns = self.turns.lock();
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        turns.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let turn = Arc::default();
-            turns.insert(key, Arc::downgrade(&turn));
-            turn
+    fn layer_lock(&self, key: LayerKey) -> Arc<AsyncMutex<()>> {
+        let mut layer_locks = self.layer_locks.lock();
+        layer_locks.retain(|_, layer_lock| layer_lock.strong_count() > 0);
+        layer_locks.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let layer_lock = Arc::default();
+            layer_locks.insert(key, Arc::downgrade(&layer_lock));
+            layer_lock
         })
     }
 }

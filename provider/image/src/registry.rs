@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use outrigger_fs::blocking;
 use reqwest::{Client, Url, redirect};
 use rustls::RootCertStore;
 use rustls::crypto::{CryptoProvider, ring};
@@ -16,7 +17,6 @@ use rustls::pki_types::pem::PemObject;
 use tokio::sync::OnceCell;
 
 use crate::Settings;
-use crate::disk::blocking;
 use crate::name::{DOCKER_HUB, DOCKER_HUB_API, Name, is_host, is_loopback};
 pub(crate) use session::{Refused, Session};
 

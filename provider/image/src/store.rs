@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use outrigger_contract::{Error, Image, ImageRequest, PodUid, Result};
+use outrigger_fs::blocking;
 use tokio_util::sync::CancellationToken;
 
-use crate::disk::{Disk, Record, blocking};
+use crate::disk::{Record, StoreDir};
 use crate::name::Name;
 use crate::pull::Puller;
 use crate::registry::Registries;
@@ -16,7 +17,7 @@ use crate::{Settings, collect, import};
 /// Unpacked images in a folder. Cheap to clone, and any number of one user's processes may have the folder open.
 #[derive(Clone)]
 pub struct Store {
-    disk: Arc<Disk>,
+    disk: Arc<StoreDir>,
     settings: Arc<Settings>,
     puller: Arc<Puller>,
 }
@@ -41,7 +42,7 @@ impl Store {
             return Err(invalid(anyhow::anyhow!("gcHighThresholdPercent must be from gcLowThresholdPercent to 100")));
         }
         let registries = Registries::new(&settings).map_err(invalid)?;
-        let disk = Disk::open(dir).map_err(failed(format!("open the image store {}", dir.display())))?;
+        let disk = StoreDir::open(dir).map_err(failed(format!("open the image store {}", dir.display())))?;
         let puller = Arc::new(Puller::new(disk.clone(), registries));
         Ok(Self { disk: Arc::new(disk), settings: Arc::new(settings), puller })
     }
@@ -101,5 +102,5 @@ fn name_of(request: &ImageRequest) -> Result<Name> {
 }
 
 fn failed(action: String) -> impl FnOnce(anyhow::Error) -> Error {
-    move |cause| Error::retry(format!("cannot {action}: {cause:#}"))
+    move |cause| Error::retry(format!("cannot {action}: {cause:#}")).with_source(cause)
 }

@@ -1,5 +1,7 @@
 //! Unpacks a layer's archive into a folder that overlayfs can stack on those below.
 
+#![expect(clippy::disallowed_methods, reason = "called on blocking threads, or once as the store opens")]
+
 mod attributes;
 mod below;
 #[cfg(test)]
@@ -16,7 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tar::{Archive, Entry, EntryType};
 use tokio_util::sync::CancellationToken;
 
-use crate::digest::{Digest, Hashing};
+use crate::digest::{Digest, HashingReader};
 use attributes::Attributes;
 pub(crate) use attributes::Owners;
 use tree::Tree;
@@ -50,8 +52,8 @@ pub(crate) fn unpack(
 ) -> Result<Unpacked> {
     let mut tree = Tree::create(root, below, owners)?;
     let allowance = Cell::new(MAX_HEADER_BYTES);
-    let plain = BufReader::with_capacity(BUFFER_BYTES, Hashing::new(decompress(blob)?));
-    let mut archive = Archive::new(Metered { inner: plain, allowance: &allowance, cancel });
+    let plain = BufReader::with_capacity(BUFFER_BYTES, HashingReader::new(decompress(blob)?));
+    let mut archive = Archive::new(LimitedReader { inner: plain, allowance: &allowance, cancel });
     let mut bytes = 0u64;
     for entry in archive.entries()? {
         let mut entry = entry?;
@@ -118,13 +120,13 @@ fn apply(tree: &mut Tree<'_>, path: &Path, entry: &mut Entry<'_, impl Read>) -> 
 }
 
 /// Fails a read once the allowance is spent or the work is cancelled.
-struct Metered<'a, R> {
+struct LimitedReader<'a, R> {
     inner: R,
     allowance: &'a Cell<u64>,
     cancel: &'a CancellationToken,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.cancel.is_cancelled() {
             return Err(io::Error::other("cancelled"));

@@ -2,45 +2,42 @@
 //!
 //! [`Local`] lives in the node. Each pod is held by a shim, a small process that outlives the node, so a program that
 //! uses this crate must call [`dispatch`] first in its `main`.
+//!
+//! The source is split by process:
+//!
+//! | Folder | Runs in | May import |
+//! |---|---|---|
+//! | `node` | The node | `protocol`, `linux` |
+//! | `shim` | The spawner (`spawner.rs`), each pod's shim, and after a further fork (`helper.rs`, `launch`) | `protocol`, `linux` |
+//! | `protocol` | Both: messages and records | `linux` |
+//! | `linux` | Both: system calls, cgroups, `/proc` | |
 
-mod backend;
-mod cgroup;
-mod cni;
-mod examine;
-mod launch;
-mod logs;
-mod machine;
-mod plan;
-mod pod;
-mod policy;
-mod procfs;
+mod linux;
+#[cfg(test)]
+mod log_tests;
+mod node;
 mod protocol;
-mod sandbox;
-mod seccomp;
-mod settings;
 mod shim;
-mod spawner;
-mod state;
-mod streams;
-mod sys;
-mod tree;
-mod volumes;
-mod wire;
 
-pub use backend::Local;
-pub use examine::{Means, examine};
-pub use settings::{Network, Settings};
-pub use spawner::dispatch;
+pub use node::backend::Local;
+pub use node::host_info::{HostInfo, HostInfo as Means, probe_host, probe_host as examine};
+pub use node::settings::{Network, Settings};
+pub use shim::spawner::dispatch;
+
+/// What the fuzz targets call.
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::node::logs::line::{Decoder, MAX_RECORD_BYTES};
+}
 
 /// File system work that the backend `slurm` does too.
 pub mod files {
-    pub use crate::tree::{remove as remove_tree, unless_missing};
-    pub use crate::volumes::host_path;
+    pub use outrigger_fs::{prepare_host_path as host_path, remove_tree, unless_missing};
 
     /// Runs file system work off the async threads.
     pub async fn blocking<T: Send + 'static>(
         work: impl FnOnce() -> outrigger_contract::Result<T> + Send + 'static,
     ) -> outrigger_contract::Result<T> {
-        tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+        outrigger_fs::blocking(work).await
     }
 }

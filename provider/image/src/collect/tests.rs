@@ -7,13 +7,13 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 struct Fixture {
     scratch: Scratch,
-    disk: Disk,
+    disk: StoreDir,
 }
 
 impl Fixture {
     fn new() -> Self {
         let scratch = Scratch::new();
-        Self { disk: Disk::open(&scratch.path("")).unwrap(), scratch }
+        Self { disk: StoreDir::open(&scratch.path("")).unwrap(), scratch }
     }
 
     /// Stores an image on a common base layer, as if it had last been used `hours` ago.

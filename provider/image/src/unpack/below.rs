@@ -7,10 +7,10 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use crate::disk::if_present;
+use outrigger_fs::unless_missing;
 
 /// A file or folder of the stack. Only real folders are descended into, so no symbolic link is ever followed.
-pub(super) struct Below {
+pub(super) struct LowerLayers {
     /// The topmost layer's copy.
     pub(super) path: PathBuf,
     pub(super) metadata: Metadata,
@@ -18,7 +18,7 @@ pub(super) struct Below {
     merged: Vec<PathBuf>,
 }
 
-impl Below {
+impl LowerLayers {
     /// What `layers`, top first, show at `path`, which holds plain names only.
     pub(super) fn find(layers: &[PathBuf], path: &Path) -> io::Result<Option<Self>> {
         let root = Self::stack(layers.iter().cloned())?;
@@ -43,7 +43,7 @@ impl Below {
     fn stack(copies: impl Iterator<Item = PathBuf>) -> io::Result<Option<Self>> {
         let mut found = None;
         for path in copies {
-            let Some(metadata) = if_present(path.symlink_metadata())? else { continue };
+            let Some(metadata) = unless_missing(path.symlink_metadata())? else { continue };
             if metadata.file_type().is_char_device() && metadata.rdev() == 0 {
                 break;
             }

@@ -19,7 +19,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::attributes::{Attributes, Owners, times};
-use super::below::Below;
+use super::below::LowerLayers;
 
 /// Counts the folders that entries imply.
 const MAX_ENTRIES: u64 = 2_000_000;
@@ -138,7 +138,7 @@ impl<'a> Tree<'a> {
             }
             return Ok(());
         }
-        let below = Below::find(self.below, &target)?.with_context(missing)?;
+        let below = LowerLayers::find(self.below, &target)?.with_context(missing)?;
         self.vacate(&parent, name)?;
         Ok(fs::linkat(fs::CWD, below.path, &parent.fd, name, AtFlags::empty())?)
     }
@@ -164,14 +164,14 @@ impl<'a> Tree<'a> {
         for path in &self.hidden {
             if let Some((parent, name)) = path.parent().zip(path.file_name())
                 && let Some(parent) = self.reopen(parent)?
-                && let Some(below) = Below::find(self.below, path)?
+                && let Some(below) = LowerLayers::find(self.below, path)?
             {
                 cover(&parent, name, &below).with_context(|| format!("whiteout {path:?}"))?;
             }
         }
         for path in &self.opaque {
             if let Some(folder) = self.reopen(path)?
-                && let Some(below) = Below::find(self.below, path)?
+                && let Some(below) = LowerLayers::find(self.below, path)?
             {
                 cover_children(&folder, &below).with_context(|| format!("opaque folder {path:?}"))?;
             }
@@ -192,7 +192,7 @@ impl<'a> Tree<'a> {
 
     /// overlayfs shows a folder's topmost copy, so one that is only implied must not reset its owner or mode.
     fn describe_as_below(&mut self, folder: &Folder) -> Result<()> {
-        let below = Below::find(self.below, &folder.path)?;
+        let below = LowerLayers::find(self.below, &folder.path)?;
         self.describe(folder, &Attributes::of_implied_folder(below.as_ref().map(|below| &below.metadata)))
     }
 
@@ -308,7 +308,7 @@ fn descend(parent: &Folder, name: &OsStr) -> Result<Folder> {
 }
 
 /// Makes sure that nothing of `below` shows through at `name`.
-fn cover(parent: &Folder, name: &OsStr, below: &Below) -> Result<()> {
+fn cover(parent: &Folder, name: &OsStr, below: &LowerLayers) -> Result<()> {
     match kind_of(parent, name)? {
         None => fs::mknodat(&parent.fd, name, FileType::CharacterDevice, Mode::empty(), 0)
             .context("cannot make a whiteout, which without root takes Linux 5.8 and a local file system"),
@@ -317,7 +317,7 @@ fn cover(parent: &Folder, name: &OsStr, below: &Below) -> Result<()> {
     }
 }
 
-fn cover_children(folder: &Folder, below: &Below) -> Result<()> {
+fn cover_children(folder: &Folder, below: &LowerLayers) -> Result<()> {
     for name in below.names()? {
         if let Some(child) = below.child(&name)? {
             cover(folder, &name, &child)?;

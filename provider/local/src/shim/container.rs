@@ -11,14 +11,15 @@ use rustix::process::Pid;
 
 use super::helper::{Helper, Launched};
 use super::output::Output;
-use crate::cgroup::Cgroup;
-use crate::logs::{LogWriter, Stream};
-use crate::protocol::Ends;
-use crate::state::AttemptDir;
-use crate::{procfs, sys};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::procfs;
+use crate::linux::sys;
+use crate::protocol::StdioFds;
+use crate::protocol::records::AttemptDir;
+use crate::shim::log_writer::{LogWriter, Stream};
 
 /// How long the shim waits for killed processes to leave their cgroup. The node removes what outlasts it.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What is fixed about an attempt from before its launch.
 pub(super) struct Attempt {
@@ -33,12 +34,12 @@ pub(super) struct Attempt {
 impl Attempt {
     pub(super) fn clear_cgroup(&self) {
         if let Some(cgroup) = &self.cgroup {
-            let _ = cgroup.destroy(PATIENCE);
+            let _ = cgroup.destroy(TIMEOUT);
         }
     }
 }
 
-pub(super) struct Launching {
+pub(super) struct PendingLaunch {
     pub(super) attempt: Attempt,
     pub(super) helper: Helper,
 }
@@ -62,7 +63,7 @@ pub(super) struct Container {
 
 impl Container {
     pub(super) fn new(attempt: Attempt, launched: Launched) -> Self {
-        let Launched { pid, ends: Ends { stdin, stdout, stderr, terminal }, stdin_once, kept } = launched;
+        let Launched { pid, ends: StdioFds { stdin, stdout, stderr, terminal }, stdin_once, kept } = launched;
         let screen = terminal.as_ref().and_then(|terminal| terminal.try_clone().ok());
         let mounts = attempt.cgroup.is_none().then(|| procfs::mount_namespace(pid).ok()).flatten();
         let outputs = [Output::new(screen.or(stdout)), Output::new(stderr)];
@@ -85,7 +86,7 @@ impl Container {
         }
         self.attempt.clear_cgroup();
         if let Some(mounts) = self.mounts.take() {
-            let deadline = Instant::now() + PATIENCE;
+            let deadline = Instant::now() + TIMEOUT;
             while let Ok(left) = procfs::members(&mounts)
                 && !left.is_empty()
                 && Instant::now() < deadline
@@ -98,10 +99,10 @@ impl Container {
         self.exit = Some(exit);
     }
 
-    pub(super) fn pump(&mut self, buffer: &mut [u8]) {
+    pub(super) fn copy_output(&mut self, buffer: &mut [u8]) {
         let now = Instant::now();
         for (output, stream) in self.outputs.iter_mut().zip([Stream::Stdout, Stream::Stderr]) {
-            output.pump(buffer, self.exit.is_some(), now, |chunk| self.attempt.log.write(stream, chunk));
+            output.copy_output(buffer, self.exit.is_some(), now, |chunk| self.attempt.log.write(stream, chunk));
         }
     }
 
@@ -109,10 +110,10 @@ impl Container {
         self.exit.is_some() && self.outputs.iter().all(Output::finished)
     }
 
-    pub(super) fn attach(&mut self, streams: Streams) -> io::Result<Ends> {
+    pub(super) fn attach(&mut self, streams: Streams) -> io::Result<StdioFds> {
         let [stdout, stderr] = &mut self.outputs;
         let copy = |fd: &Option<OwnedFd>| fd.as_ref().map(OwnedFd::try_clone).transpose();
-        Ok(Ends {
+        Ok(StdioFds {
             stdout: streams.stdout.then(|| stdout.attach()).transpose()?,
             stderr: streams.stderr.then(|| stderr.attach()).transpose()?,
             terminal: copy(&self.terminal)?,

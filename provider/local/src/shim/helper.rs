@@ -6,16 +6,17 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::process::{self, Pid, Signal};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Ends, Failure};
-use crate::{sys, wire};
+use crate::linux::sys;
+use crate::protocol::wire;
+use crate::protocol::{Failure, StdioFds};
 
 /// A start that takes longer than this hangs.
-const PATIENCE_SECONDS: u32 = 120;
+const TIMEOUT_SECONDS: u32 = 120;
 
 /// A process that has started. It becomes the shim's child when the helper ends.
 pub(crate) struct Launched {
     pub(crate) pid: Pid,
-    pub(crate) ends: Ends,
+    pub(crate) ends: StdioFds,
     pub(crate) stdin_once: bool,
     /// A descriptor for the shim to keep.
     pub(crate) kept: Option<OwnedFd>,
@@ -23,14 +24,14 @@ pub(crate) struct Launched {
 
 impl Launched {
     pub(crate) fn new(pid: Pid) -> Self {
-        Self { pid, ends: Ends::default(), stdin_once: false, kept: None }
+        Self { pid, ends: StdioFds::default(), stdin_once: false, kept: None }
     }
 }
 
 #[derive(Serialize, Deserialize)]
 struct Report {
     pid: i32,
-    marks: [bool; 4],
+    present: [bool; 4],
     stdin_once: bool,
 }
 
@@ -48,13 +49,13 @@ impl Helper {
         let pid = sys::fork(|| {
             sys::close_all_but(&[keep, &[theirs.as_fd()]].concat());
             sys::reset_signals(&[libc::SIGPIPE]);
-            sys::die_after(PATIENCE_SECONDS);
+            sys::die_after(TIMEOUT_SECONDS);
             let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
             let _ = match job() {
                 Ok(Launched { pid, ends, stdin_once, kept }) => {
-                    let (marks, mut fds) = ends.marked();
+                    let (present, mut fds) = ends.to_message();
                     fds.extend(kept.as_ref().map(AsFd::as_fd));
-                    wire::send(&theirs, &Ok::<_, Failure>(Report { pid: pid.as_raw_pid(), marks, stdin_once }), &fds)
+                    wire::send(&theirs, &Ok::<_, Failure>(Report { pid: pid.as_raw_pid(), present, stdin_once }), &fds)
                 }
                 Err(error) => wire::send(&theirs, &Err::<Report, _>(Failure::from(error)), &[]),
             };
@@ -65,12 +66,12 @@ impl Helper {
     /// What the helper said, or `None` if it was killed.
     pub(super) fn result(&self) -> Option<Result<Launched, Failure>> {
         let (report, fds) = wire::receive::<Result<Report, Failure>>(&self.report).ok()??;
-        let Report { pid, marks, stdin_once } = match report {
+        let Report { pid, present, stdin_once } = match report {
             Ok(report) => report,
             Err(failure) => return Some(Err(failure)),
         };
         let mut fds = fds.into_iter();
-        let ends = Ends::take(marks, &mut fds);
+        let ends = StdioFds::take(present, &mut fds);
         Some(Ok(Launched { pid: Pid::from_raw(pid)?, ends, stdin_once, kept: fds.next() }))
     }
 }

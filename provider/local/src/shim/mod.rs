@@ -2,11 +2,16 @@
 //!
 //! It has one thread and one loop. Whatever is slow or large happens in a [`helper`].
 
+#![expect(clippy::disallowed_methods, reason = "the spawner, the shim and their children have no async threads")]
+
 mod container;
 pub(crate) mod helper;
+mod launch;
+pub(crate) mod log_writer;
+pub(crate) mod namespaces;
 mod output;
 mod requests;
-pub(crate) mod setup;
+pub(crate) mod spawner;
 
 use std::io;
 use std::net::IpAddr;
@@ -20,17 +25,18 @@ use rustix::io::retry_on_intr;
 use rustix::net::{SocketFlags, accept_with};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use self::container::{Attempt, Container, Launching};
+use self::container::{Attempt, Container, PendingLaunch};
 use self::helper::Helper;
-use self::setup::Pause;
-use crate::protocol::{Envelope, Failure, Processes, Reply, Request, Setup};
-use crate::state::PodDir;
-use crate::{sys, tree, wire};
+use self::namespaces::Pause;
+use crate::linux::sys;
+use crate::protocol::records::PodDir;
+use crate::protocol::wire;
+use crate::protocol::{Envelope, Failure, PidNamespace, Reply, Request, SandboxConfig};
 
 const CHUNK_BYTES: usize = 32 << 10;
 
 /// What a connection waits for.
-enum Awaits {
+enum WaitingFor {
     /// Its request to arrive.
     Request,
     /// A launch that is under way, after which its request is served.
@@ -47,31 +53,31 @@ enum Awaits {
 
 struct Caller {
     socket: OwnedFd,
-    awaits: Awaits,
+    awaits: WaitingFor,
 }
 
 struct Shim {
-    setup: Setup,
+    sandbox: SandboxConfig,
     dir: PodDir,
     pid: i32,
     ips: Option<Vec<IpAddr>>,
     pause: Option<Pause>,
     callers: Vec<Caller>,
-    launching: Vec<Launching>,
+    launching: Vec<PendingLaunch>,
     containers: Vec<Container>,
-    /// Ends that a full disk kept out of the records.
+    /// Exits that could not be written to disk, as when it is full.
     unrecorded: Vec<(AttemptId, Exit)>,
-    /// Children that ended before the helper that started them had said whose they are.
-    strays: Vec<(Pid, i32)>,
+    /// Children that exited before their helper reported their pid, with their exit codes.
+    unclaimed_exits: Vec<(Pid, i32)>,
     closing: bool,
 }
 
 /// Becomes the pod's shim, in a child of the spawner.
-pub(crate) fn run(setup: Setup, listener: OwnedFd) {
+pub(crate) fn run(sandbox: SandboxConfig, listener: OwnedFd) {
     sys::close_all_but(&[listener.as_fd()]);
     sys::reset_signals(&[libc::SIGPIPE]);
-    let unshared = setup::unshare(&setup);
-    let serve = || match Shim::new(setup) {
+    let unshared = namespaces::unshare(&sandbox);
+    let serve = || match Shim::new(sandbox) {
         Ok(shim) => drop(shim.serve(&listener)),
         Err(error) => refuse(&listener, &error),
     };
@@ -94,13 +100,13 @@ fn reply(socket: &OwnedFd, reply: &Reply) {
 }
 
 impl Shim {
-    fn new(setup: Setup) -> io::Result<Self> {
-        let dir = PodDir(setup.dir.clone());
-        let pid = setup::furnish(&setup, &dir)?;
-        let pause = (setup.processes == Processes::Pod).then(|| Pause::start(&setup, &dir)).transpose()?;
-        let (callers, launching, containers, unrecorded, strays) = Default::default();
+    fn new(sandbox: SandboxConfig) -> io::Result<Self> {
+        let dir = PodDir(sandbox.dir.clone());
+        let pid = namespaces::set_up(&sandbox, &dir)?;
+        let pause = (sandbox.processes == PidNamespace::Pod).then(|| Pause::start(&sandbox, &dir)).transpose()?;
+        let (callers, launching, containers, unrecorded, unclaimed_exits) = Default::default();
         Ok(Self {
-            setup,
+            sandbox,
             dir,
             pid,
             ips: None,
@@ -109,7 +115,7 @@ impl Shim {
             launching,
             containers,
             unrecorded,
-            strays,
+            unclaimed_exits,
             closing: false,
         })
     }
@@ -124,11 +130,11 @@ impl Shim {
             // Backwards, so that taking a caller out moves only those already seen.
             for index in (0..self.callers.len()).rev().filter(|index| ready[2 + index]) {
                 let caller = self.callers.swap_remove(index);
-                self.hear(caller);
+                self.handle_caller(caller);
             }
             if ready[0] {
                 match accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                    Ok(socket) => self.callers.push(Caller { socket, awaits: Awaits::Request }),
+                    Ok(socket) => self.callers.push(Caller { socket, awaits: WaitingFor::Request }),
                     // Out of descriptors: the listener stays readable, so don't spin on it.
                     Err(_) => std::thread::sleep(Duration::from_millis(10)),
                 }
@@ -141,12 +147,12 @@ impl Shim {
             if let Some(index) = self.launching.iter().position(|launch| Some(launch.helper.pid) == reported) {
                 let launch = self.launching.swap_remove(index);
                 let started = self.launched(launch)?;
-                self.catch_up(started)?;
+                self.handle_early_exit(started)?;
             }
-            self.containers.iter_mut().for_each(|container| container.pump(&mut buffer));
+            self.containers.iter_mut().for_each(|container| container.copy_output(&mut buffer));
             while let Some(index) = self.containers.iter().position(Container::finished) {
                 if let Container { attempt, exit: Some(exit), .. } = self.containers.swap_remove(index) {
-                    self.conclude(attempt, exit);
+                    self.record_exit(attempt, exit);
                 }
             }
         }
@@ -158,7 +164,7 @@ impl Shim {
         let mut fds = vec![PollFd::new(listener, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
         fds.extend(self.callers.iter().map(|caller| match caller.awaits {
             // A hang-up matters only once the helper is done, so these watch what never fires.
-            Awaits::Helper(_) | Awaits::Launch(..) => PollFd::new(children, PollFlags::empty()),
+            WaitingFor::Helper(_) | WaitingFor::Launch(..) => PollFd::new(children, PollFlags::empty()),
             _ => PollFd::new(&caller.socket, PollFlags::IN),
         }));
         fds.extend(self.launching.iter().map(|launch| PollFd::new(&launch.helper.report, PollFlags::IN)));
@@ -175,15 +181,15 @@ impl Shim {
     }
 
     /// Takes a caller's request, or its hang-up.
-    fn hear(&mut self, caller: Caller) {
+    fn handle_caller(&mut self, caller: Caller) {
         match caller.awaits {
-            Awaits::Request => self.receive(caller.socket),
-            Awaits::Command(pid) => drop(process::kill_process_group(pid, Signal::KILL)),
+            WaitingFor::Request => self.receive(caller.socket),
+            WaitingFor::Command(pid) => drop(process::kill_process_group(pid, Signal::KILL)),
             _ => {}
         }
     }
 
-    fn take_callers(&mut self, wanted: impl Fn(&Awaits) -> bool) -> Vec<Caller> {
+    fn take_callers(&mut self, wanted: impl Fn(&WaitingFor) -> bool) -> Vec<Caller> {
         self.callers.extract_if(.., |caller| wanted(&caller.awaits)).collect()
     }
 
@@ -192,17 +198,19 @@ impl Shim {
             let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
             self.ended(pid, code.unwrap_or(128))?;
         }
-        if self.launching.is_empty() && !self.callers.iter().any(|caller| matches!(caller.awaits, Awaits::Helper(_))) {
-            self.strays = Vec::new();
+        if self.launching.is_empty()
+            && !self.callers.iter().any(|caller| matches!(caller.awaits, WaitingFor::Helper(_)))
+        {
+            self.unclaimed_exits = Vec::new();
         }
         Ok(())
     }
 
     /// Handles the end of a child. An error ends the shim, and with it the pod.
     fn ended(&mut self, pid: Pid, code: i32) -> io::Result<()> {
-        let ours = |awaits: &Awaits| match awaits {
-            Awaits::Helper(helper) => helper.pid == pid,
-            Awaits::Command(command) => *command == pid,
+        let ours = |awaits: &WaitingFor| match awaits {
+            WaitingFor::Helper(helper) => helper.pid == pid,
+            WaitingFor::Command(command) => *command == pid,
             _ => false,
         };
         let started = if let Some(index) = self.launching.iter().position(|launch| launch.helper.pid == pid) {
@@ -210,7 +218,7 @@ impl Shim {
             self.launched(launch)?
         } else if let Some(Caller { socket, awaits }) = self.take_callers(ours).pop() {
             match awaits {
-                Awaits::Helper(helper) => self.joined(socket, &helper),
+                WaitingFor::Helper(helper) => self.command_started(socket, &helper),
                 _ => {
                     reply(&socket, &Reply::Exited(code));
                     None
@@ -220,18 +228,18 @@ impl Shim {
             match self.containers.iter_mut().find(|container| container.pid == pid && container.exit.is_none()) {
                 Some(container) => container.reaped(code),
                 None if self.pause.as_ref().is_some_and(|pause| pause.pid == pid) => self.close(),
-                None => self.strays.push((pid, code)),
+                None => self.unclaimed_exits.push((pid, code)),
             }
             None
         };
-        self.catch_up(started)
+        self.handle_early_exit(started)
     }
 
     /// Handles the end of a process that has just been taken over, if it was reaped before.
-    fn catch_up(&mut self, started: Option<Pid>) -> io::Result<()> {
-        match self.strays.iter().position(|(stray, _)| Some(*stray) == started) {
+    fn handle_early_exit(&mut self, started: Option<Pid>) -> io::Result<()> {
+        match self.unclaimed_exits.iter().position(|(stray, _)| Some(*stray) == started) {
             Some(index) => {
-                let (pid, code) = self.strays.swap_remove(index);
+                let (pid, code) = self.unclaimed_exits.swap_remove(index);
                 self.ended(pid, code)
             }
             None => Ok(()),
@@ -239,7 +247,7 @@ impl Shim {
     }
 
     /// Takes over from a container's helper, and returns the container's pid if it has one.
-    fn launched(&mut self, Launching { attempt, helper }: Launching) -> io::Result<Option<Pid>> {
+    fn launched(&mut self, PendingLaunch { attempt, helper }: PendingLaunch) -> io::Result<Option<Pid>> {
         let id = attempt.id.clone();
         let (mut pid, mut refusal) = (None, None);
         match helper.result() {
@@ -255,22 +263,23 @@ impl Shim {
                 attempt.clear_cgroup();
                 match (failed.and_then(Result::err), attempt.dir.begun().unwrap_or(true)) {
                     (Some(failure), true) => {
-                        self.conclude(attempt, Exit::start_error(failure.message, Timestamp::now()))
+                        self.record_exit(attempt, Exit::start_error(failure.message, Timestamp::now()))
                     }
-                    (None, true) => self.conclude(attempt, Exit::unknown("the container's launch was killed")),
+                    (None, true) => self.record_exit(attempt, Exit::unknown("the container's launch was killed")),
                     (failure, false) => {
-                        let _ = tree::remove(&attempt.dir.0);
+                        let _ = outrigger_fs::remove_tree(&attempt.dir.0);
                         refusal = Some(failure.unwrap_or_else(|| Failure::new("the container's launch was killed")));
                     }
                 }
             }
         }
-        let held =
-            |awaits: &Awaits| matches!(awaits, Awaits::Launch(request, _) if requests::subject(request) == Some(&id));
+        let held = |awaits: &WaitingFor| matches!(awaits, WaitingFor::Launch(request, _) if requests::subject(request) == Some(&id));
         for Caller { socket, awaits } in self.take_callers(held) {
             match (awaits, &refusal) {
-                (Awaits::Launch(Request::Start { .. }, _), Some(why)) => reply(&socket, &Reply::Failed(why.clone())),
-                (Awaits::Launch(request, fds), _) => self.handle(socket, request, fds),
+                (WaitingFor::Launch(Request::Start { .. }, _), Some(why)) => {
+                    reply(&socket, &Reply::Failed(why.clone()))
+                }
+                (WaitingFor::Launch(request, fds), _) => self.handle(socket, request, fds),
                 _ => {}
             }
         }
@@ -278,21 +287,21 @@ impl Shim {
     }
 
     /// Hands a command's streams to its caller, and returns its pid if it has one.
-    fn joined(&mut self, socket: OwnedFd, helper: &Helper) -> Option<Pid> {
+    fn command_started(&mut self, socket: OwnedFd, helper: &Helper) -> Option<Pid> {
         let result = helper.result().unwrap_or_else(|| Err(Failure::new("the command's launch was killed")));
         let launched = result.map_err(|failure| reply(&socket, &Reply::Failed(failure))).ok()?;
-        let (marks, fds) = launched.ends.marked();
-        let _ = wire::send(&socket, &Reply::Joined(marks), &fds);
-        self.callers.push(Caller { socket, awaits: Awaits::Command(launched.pid) });
+        let (present, fds) = launched.ends.to_message();
+        let _ = wire::send(&socket, &Reply::Joined(present), &fds);
+        self.callers.push(Caller { socket, awaits: WaitingFor::Command(launched.pid) });
         Some(launched.pid)
     }
 
     /// Records an attempt's end, and then tells those who wait for it.
-    fn conclude(&mut self, mut attempt: Attempt, exit: Exit) {
+    fn record_exit(&mut self, mut attempt: Attempt, exit: Exit) {
         attempt.log.finish();
         let record = attempt.dir.end(&exit);
         let ended = Reply::Ended(exit.clone());
-        for caller in self.take_callers(|awaits| matches!(awaits, Awaits::Exit(id) if *id == attempt.id)) {
+        for caller in self.take_callers(|awaits| matches!(awaits, WaitingFor::Exit(id) if *id == attempt.id)) {
             reply(&caller.socket, &ended);
         }
         if record.and_then(|file| file.sync_all()).is_err() {

@@ -9,20 +9,20 @@ use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 /// How long an attached client that takes nothing may hold the stream up before it is cut off.
-const PATIENCE: Duration = Duration::from_secs(5);
-const MOST_CLIENTS: usize = 64;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_CLIENTS: usize = 64;
 
 struct Client {
     pipe: OwnedFd,
     /// The rest of the last chunk. No more is read from the container until every client has taken it.
-    owed: Vec<u8>,
+    unsent: Vec<u8>,
 }
 
 impl Client {
     /// Returns whether the client is still there.
-    fn pay(&mut self) -> bool {
-        match rustix::io::write(&self.pipe, &self.owed) {
-            Ok(written) => self.owed = self.owed.split_off(written),
+    fn flush(&mut self) -> bool {
+        match rustix::io::write(&self.pipe, &self.unsent) {
+            Ok(written) => self.unsent = self.unsent.split_off(written),
             Err(Errno::AGAIN) => {}
             Err(_) => return false,
         }
@@ -50,18 +50,18 @@ impl Output {
     /// A pipe that gets all output from now on.
     pub(super) fn attach(&mut self) -> io::Result<OwnedFd> {
         self.clients.retain(|client| !client.gone());
-        if self.clients.len() == MOST_CLIENTS {
-            return Err(io::Error::other(format!("{MOST_CLIENTS} clients are attached already")));
+        if self.clients.len() == MAX_CLIENTS {
+            return Err(io::Error::other(format!("{MAX_CLIENTS} clients are attached already")));
         }
         let (theirs, pipe) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         if self.source.is_some() {
-            self.clients.push(Client { pipe, owed: Vec::new() });
+            self.clients.push(Client { pipe, unsent: Vec::new() });
         }
         Ok(theirs)
     }
 
-    fn debts(&self) -> impl Iterator<Item = &Client> {
-        self.clients.iter().filter(|client| !client.owed.is_empty())
+    fn lagging_clients(&self) -> impl Iterator<Item = &Client> {
+        self.clients.iter().filter(|client| !client.unsent.is_empty())
     }
 
     pub(super) fn finished(&self) -> bool {
@@ -70,28 +70,30 @@ impl Output {
 
     /// When a slow client will be cut off.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.debts().next().map(|_| self.last_read + PATIENCE)
+        self.lagging_clients().next().map(|_| self.last_read + TIMEOUT)
     }
 
-    /// The descriptor whose readiness lets [`Output::pump`] get on.
+    /// The descriptor whose readiness lets [`Output::copy_output`] get on.
     pub(super) fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
-        let owed = self.debts().next().map(|client| (client.pipe.as_fd(), PollFlags::OUT));
-        owed.or(self.source.as_ref().map(|source| (source.as_fd(), PollFlags::IN)))
+        let unsent = self.lagging_clients().next().map(|client| (client.pipe.as_fd(), PollFlags::OUT));
+        unsent.or(self.source.as_ref().map(|source| (source.as_fd(), PollFlags::IN)))
     }
 
     /// Moves at most one chunk. Once the container has `ended`, a stream with nothing to read is finished, whoever
     /// else may hold it open.
-    pub(super) fn pump(&mut self, buffer: &mut [u8], ended: bool, now: Instant, log: impl FnOnce(&[u8])) {
-        let patient = now < self.last_read + PATIENCE;
-        self.clients.retain_mut(|client| client.owed.is_empty() || client.pay() && (patient || client.owed.is_empty()));
-        let Some(source) = self.source.as_ref().filter(|_| self.debts().next().is_none()) else { return };
+    pub(super) fn copy_output(&mut self, buffer: &mut [u8], ended: bool, now: Instant, log: impl FnOnce(&[u8])) {
+        let within_timeout = now < self.last_read + TIMEOUT;
+        self.clients.retain_mut(|client| {
+            client.unsent.is_empty() || client.flush() && (within_timeout || client.unsent.is_empty())
+        });
+        let Some(source) = self.source.as_ref().filter(|_| self.lagging_clients().next().is_none()) else { return };
         match rustix::io::read(source, &mut *buffer) {
             Ok(length @ 1..) => {
                 log(&buffer[..length]);
                 self.last_read = now;
                 self.clients.retain_mut(|client| {
-                    client.owed = buffer[..length].to_vec();
-                    client.pay()
+                    client.unsent = buffer[..length].to_vec();
+                    client.flush()
                 });
             }
             Err(Errno::AGAIN) if !ended => {}
@@ -113,13 +115,13 @@ mod tests {
         let (mut buffer, mut logged, now) = ([0; 4096], 0, Instant::now());
         while output.deadline().is_none() {
             rustix::io::write(&container, &[1; 4096]).unwrap();
-            output.pump(&mut buffer, false, now, |chunk| logged += chunk.len());
+            output.copy_output(&mut buffer, false, now, |chunk| logged += chunk.len());
         }
         let before = logged;
         rustix::io::write(&container, b"more").unwrap();
-        output.pump(&mut buffer, false, now, |chunk| logged += chunk.len());
+        output.copy_output(&mut buffer, false, now, |chunk| logged += chunk.len());
         assert_eq!(logged, before);
-        output.pump(&mut buffer, false, now + PATIENCE, |chunk| logged += chunk.len());
+        output.copy_output(&mut buffer, false, now + TIMEOUT, |chunk| logged += chunk.len());
         assert_eq!((logged, output.deadline()), (before + 4, None));
     }
 
@@ -131,7 +133,7 @@ mod tests {
         rustix::io::write(&holder, b"last words").unwrap();
         let mut log = Vec::new();
         while !output.finished() {
-            output.pump(&mut [0; 4], true, Instant::now(), |chunk| log.extend_from_slice(chunk));
+            output.copy_output(&mut [0; 4], true, Instant::now(), |chunk| log.extend_from_slice(chunk));
         }
         assert_eq!(log, b"last words");
         // Another test's child may hold the other end until its `exec`.

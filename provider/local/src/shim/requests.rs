@@ -6,17 +6,18 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use jiff::Timestamp;
 use outrigger_contract::{AttemptId, ContainerUsage, Streams};
+use outrigger_fs::Context;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
-use super::container::{Attempt, Container, Launching};
+use super::container::{Attempt, Container, PendingLaunch};
 use super::helper::Helper;
-use super::{Awaits, Caller, Shim, reply, setup};
-use crate::launch::{self, Launch};
-use crate::logs::LogWriter;
+use super::{Caller, Shim, WaitingFor, namespaces, reply};
+use crate::linux::paths;
+use crate::protocol::records::attempt_name;
+use crate::protocol::wire;
 use crate::protocol::{Envelope, Failure, Hello, Program, Reply, Request, VERSION};
-use crate::state::attempt_name;
-use crate::sys::Context;
-use crate::{tree, wire};
+use crate::shim::launch::{self, Launch};
+use crate::shim::log_writer::LogWriter;
 
 /// The attempt that a request is about.
 pub(super) fn subject(request: &Request) -> Option<&AttemptId> {
@@ -47,7 +48,7 @@ impl Shim {
 
     pub(super) fn handle(&mut self, socket: OwnedFd, request: Request, fds: Vec<OwnedFd>) {
         let outcome = if self.launching.iter().any(|launch| Some(&launch.attempt.id) == subject(&request)) {
-            Ok(Some(Awaits::Launch(request, fds)))
+            Ok(Some(WaitingFor::Launch(request, fds)))
         } else {
             self.answer(&socket, request, fds)
         };
@@ -59,12 +60,12 @@ impl Shim {
     }
 
     /// Answers at once, or says what the caller has to wait for.
-    fn answer(&mut self, socket: &OwnedFd, request: Request, mut fds: Vec<OwnedFd>) -> io::Result<Option<Awaits>> {
+    fn answer(&mut self, socket: &OwnedFd, request: Request, mut fds: Vec<OwnedFd>) -> io::Result<Option<WaitingFor>> {
         let mut packed = || fds.pop().ok_or_else(|| io::Error::other("the request lacks its descriptor"));
         let hand_over = |fd: OwnedFd| wire::send(socket, &Reply::Done, &[fd.as_fd()]).map(|()| None);
         let answer = match request {
             Request::Hello => Reply::Hello(Hello {
-                id: self.setup.id,
+                id: self.sandbox.id,
                 pid: self.pid,
                 ips: self.ips.clone().filter(|_| !self.closing),
             }),
@@ -76,13 +77,13 @@ impl Shim {
             Request::Start { ref attempt, ref target, stop } => match self.inspect(attempt) {
                 Reply::Absent if !self.dir.spent(attempt)? => {
                     self.start(attempt, target.as_ref(), stop, &packed()?)?;
-                    return Ok(Some(Awaits::Launch(request, Vec::new())));
+                    return Ok(Some(WaitingFor::Launch(request, Vec::new())));
                 }
                 known => known,
             },
             Request::Inspect { attempt } => self.inspect(&attempt),
             Request::Wait { attempt } => match self.inspect(&attempt) {
-                Reply::Running => return Ok(Some(Awaits::Exit(attempt))),
+                Reply::Running => return Ok(Some(WaitingFor::Exit(attempt))),
                 over => over,
             },
             Request::Signal { attempt, kill } => {
@@ -90,15 +91,16 @@ impl Shim {
                 Reply::Done
             }
             Request::Exec { attempt, streams } => match self.exec(&attempt, streams, &packed()?)? {
-                Some(helper) => return Ok(Some(Awaits::Helper(helper))),
+                Some(helper) => return Ok(Some(WaitingFor::Helper(helper))),
                 None => Reply::Absent,
             },
             Request::Attach { attempt, streams } => {
                 match self.containers.iter_mut().find(|it| it.attempt.id == attempt) {
                     Some(container) => {
                         let ends = container.attach(streams)?;
-                        let (marks, fds) = ends.marked();
-                        return wire::send(socket, &Reply::Joined(marks), &fds).map(|()| Some(Awaits::Exit(attempt)));
+                        let (present, fds) = ends.to_message();
+                        return wire::send(socket, &Reply::Joined(present), &fds)
+                            .map(|()| Some(WaitingFor::Exit(attempt)));
                     }
                     None => Reply::Absent,
                 }
@@ -114,7 +116,7 @@ impl Shim {
             }
             Request::Shutdown => {
                 self.close();
-                return Ok(Some(Awaits::Shutdown));
+                return Ok(Some(WaitingFor::Shutdown));
             }
         };
         reply(socket, &answer);
@@ -139,12 +141,18 @@ impl Shim {
             fs::create_dir_all(&path)?;
         } else if !path.exists() {
             let size = bytes.map(|bytes| format!(",size={bytes}")).unwrap_or_default();
-            setup::tmpfs(&path, &format!("mode=1777{size}")).inspect_err(|_| drop(fs::remove_dir(&path)))?;
+            namespaces::tmpfs(&path, &format!("mode=1777{size}")).inspect_err(|_| drop(fs::remove_dir(&path)))?;
         }
-        tree::handle(&path)
+        paths::handle(&path)
     }
 
-    fn start(&mut self, id: &AttemptId, target: Option<&AttemptId>, stop: i32, plan: &OwnedFd) -> io::Result<()> {
+    fn start(
+        &mut self,
+        id: &AttemptId,
+        target: Option<&AttemptId>,
+        stop: i32,
+        container_config: &OwnedFd,
+    ) -> io::Result<()> {
         if self.closing {
             return Err(io::Error::other("the pod's sandbox is being destroyed"));
         }
@@ -159,17 +167,23 @@ impl Shim {
         };
         // What is there is left from a launch that never got as far as its intent.
         let dir = self.dir.attempt(id);
-        tree::remove(&dir.0)?;
+        outrigger_fs::remove_tree(&dir.0)?;
         fs::create_dir(&dir.0).context(dir.0.display())?;
-        let log = LogWriter::open(&dir.log(), self.setup.rotation).context(dir.log().display())?;
+        let log = LogWriter::open(&dir.log(), self.sandbox.rotation).context(dir.log().display())?;
         let (name, at) = (attempt_name(id), Timestamp::now());
-        let cgroup = self.setup.cgroup.as_ref().map(|pod| pod.child(&name));
+        let cgroup = self.sandbox.cgroup.as_ref().map(|pod| pod.child(&name));
         let processes = processes.as_ref().map(AsFd::as_fd);
-        let launch =
-            Launch { setup: &self.setup, pod: &self.dir, dir: &dir, name: &name, cgroup: cgroup.as_ref(), processes };
-        let keep: Vec<_> = processes.into_iter().chain([plan.as_fd()]).collect();
-        let helper = Helper::spawn(&keep, || launch.run(wire::unpack(plan)?, at))?;
-        self.launching.push(Launching { attempt: Attempt { id: id.clone(), dir, at, cgroup, stop, log }, helper });
+        let launch = Launch {
+            sandbox: &self.sandbox,
+            pod: &self.dir,
+            dir: &dir,
+            name: &name,
+            cgroup: cgroup.as_ref(),
+            processes,
+        };
+        let keep: Vec<_> = processes.into_iter().chain([container_config.as_fd()]).collect();
+        let helper = Helper::spawn(&keep, || launch.run(wire::unpack(container_config)?, at))?;
+        self.launching.push(PendingLaunch { attempt: Attempt { id: id.clone(), dir, at, cgroup, stop, log }, helper });
         Ok(())
     }
 
@@ -182,7 +196,7 @@ impl Shim {
                 program.env.retain(|(name, _)| name != "TERM");
                 program.env.push(("TERM".into(), "xterm".into()));
             }
-            launch::exec(&self.setup, container.as_fd(), attempt.cgroup.as_ref(), &program, streams)
+            launch::exec(&self.sandbox, container.as_fd(), attempt.cgroup.as_ref(), &program, streams)
         });
         helper.map(Some)
     }

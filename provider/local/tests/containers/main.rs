@@ -1,10 +1,11 @@
 //! Real containers, without a cluster. Run as root, the whole suite runs once more as an ordinary user.
 
+#![expect(clippy::disallowed_methods, reason = "tests may block")]
 #![allow(clippy::unwrap_used)]
 
 mod durability;
+mod fixture;
 mod isolation;
-mod rig;
 mod streams;
 
 use std::fs::{self, Permissions};
@@ -20,7 +21,7 @@ use libtest_mimic::{Arguments, Trial};
 use outrigger_contract::{Backend, PodUid};
 
 const NOBODY: u32 = 65534;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 macro_rules! trials {
     ($($module:ident::$name:ident),* $(,)?) => {
@@ -34,8 +35,8 @@ fn trial(name: &str, test: impl AsyncFnOnce(PathBuf) + Send + 'static) -> Trial 
         let folder = tempfile::tempdir()?;
         let root = folder.path().join("long, with: marks ".repeat(7));
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            let outcome = tokio::time::timeout(PATIENCE, AssertUnwindSafe(test(root.clone())).catch_unwind()).await;
-            rig::open(&root).remove(&PodUid::new("u")?).await?;
+            let outcome = tokio::time::timeout(TIMEOUT, AssertUnwindSafe(test(root.clone())).catch_unwind()).await;
+            fixture::open(&root).remove(&PodUid::new("u")?).await?;
             outcome?.map_err(|panic| std::panic::resume_unwind(panic))
         })
     })
@@ -76,7 +77,7 @@ fn main() -> ExitCode {
         streams::stdin_stays_open_unless_it_is_for_once,
         streams::connections_and_usage_are_the_pods_own,
     ];
-    if rig::is_root() {
+    if fixture::is_root() {
         all.extend(trials![
             durability::fs_group_spares_the_modes_in_a_claim_that_is_in_use,
             durability::a_full_disk_delays_starts_and_loses_no_exit,

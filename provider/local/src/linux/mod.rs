@@ -1,0 +1,12 @@
+//! System calls, cgroups and `/proc`, for any of the processes.
+
+#![expect(
+    clippy::disallowed_methods,
+    reason = "/proc and cgroup files are not on a disk, and the node does the rest through `blocking`"
+)]
+
+pub(crate) mod cgroup;
+pub(crate) mod paths;
+pub(crate) mod procfs;
+pub(crate) mod seccomp;
+pub(crate) mod sys;

@@ -1,0 +1,279 @@
+//! The backend, as the node and the engine see it.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use outrigger_contract::{
+    Access, Attempt, AttemptId, Backend, Connection, Error, Image, ImageRequest, LogBatches, LogRequest, NodeIdentity,
+    NodeProfile, PodRef, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec, Streams, Support,
+    UsageReport,
+};
+use outrigger_fs::Context;
+use outrigger_fs::blocking;
+use outrigger_image::Store;
+use parking_lot::Mutex;
+
+use crate::linux::cgroup::Cgroup;
+use crate::node::cni::Cni;
+use crate::node::dial;
+use crate::node::exec;
+use crate::node::host::{self, Host};
+use crate::node::logs;
+use crate::node::pod::Pod;
+use crate::node::policy;
+use crate::node::sandbox::{LocalSandbox, check_name};
+use crate::node::settings::{Network, Settings};
+use crate::node::spawner::Spawner;
+use crate::node::volumes::Claims;
+use crate::protocol::records::{self, PodDir, PodRecord};
+use crate::protocol::{Reply, Request};
+
+const COLLECT_EVERY: Duration = Duration::from_secs(300);
+/// A pod whose shim is slower than this is left out of a usage report.
+const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
+const USAGE_AT_ONCE: usize = 32;
+
+/// Runs OCI containers on this machine. Its pods outlive it, and another `Local` on the same folder adopts them.
+pub struct Local {
+    node: Arc<Node>,
+    /// So that all who work on a pod share its `shim_lock`.
+    pods: Mutex<HashMap<PodUid, Weak<Pod>>>,
+    collected: Mutex<Instant>,
+}
+
+/// What all pods share.
+pub(crate) struct Node {
+    pub(crate) settings: Settings,
+    pub(crate) host: Host,
+    pub(crate) images: Store,
+    pub(crate) spawner: Spawner,
+    pub(crate) claims: Claims,
+    /// The node's own folders.
+    pub(crate) private: Vec<PathBuf>,
+    pods: PathBuf,
+    /// Tells this folder's cgroups from those of another node of the machine.
+    tag: String,
+    cni: Option<Cni>,
+}
+
+impl Node {
+    pub(crate) fn cgroup_of(&self, uid: &PodUid) -> Option<Cgroup> {
+        self.host.cgroup.as_ref().map(|own| own.child(&format!("outrigger-{}/pod-{uid}", self.tag)))
+    }
+
+    /// Loaded on demand where the setting has changed since a pod got its address.
+    pub(crate) fn cni(&self) -> Result<Cni> {
+        self.cni.clone().map_or_else(|| Cni::load(&self.settings.cni_conf_dir, &self.settings.cni_bin_dir), Ok)
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "called through `blocking`, or once as the node starts")]
+    fn uids(&self) -> io::Result<Vec<PodUid>> {
+        let entries = fs::read_dir(&self.pods).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries = entries.context(self.pods.display())?.into_iter().filter(|entry| entry.path().is_dir());
+        Ok(entries.filter_map(|entry| PodUid::new(entry.file_name().to_str()?).ok()).collect())
+    }
+
+    fn volume(&self, name: &str) -> Result<PathBuf> {
+        crate::node::sandbox::check_name(name).map(|()| self.pods.with_file_name("volumes").join(name))
+    }
+
+    fn dir(&self, uid: &PodUid) -> PodDir {
+        PodDir(self.pods.join(uid.as_str()))
+    }
+}
+
+/// The root folder and that of the images, made if they are missing.
+fn folders(root: &Path, settings: &Settings) -> io::Result<(PathBuf, PathBuf)> {
+    let root = private_folder(root)?;
+    records::check_format(&root)?;
+    let image_dir = private_folder(&settings.image_dir.clone().unwrap_or_else(|| root.join("images")))?;
+    Ok((root, image_dir))
+}
+
+/// Containers leave files of any owner and mode here, set-user-id programs too.
+#[expect(clippy::disallowed_methods, reason = "called through `blocking`, or once as the node starts")]
+fn private_folder(path: &Path) -> io::Result<PathBuf> {
+    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.and_then(|()| fs::canonicalize(path)).context(path.display())
+}
+
+impl Local {
+    /// Opens or creates the folder `root`, which no other process may be using.
+    #[expect(clippy::disallowed_methods, reason = "runs once, as the node starts")]
+    pub fn open(root: &Path, settings: Settings) -> Result<Self> {
+        let fatal = |error: io::Error| Error::rejected(error.to_string()).with_source(error);
+        settings.rotation()?;
+        let host = Host::probe()?;
+        let cni = match settings.network {
+            Network::Cni if host.rootless => {
+                return Err(Error::rejected("network: cni needs root: use host or none"));
+            }
+            Network::Cni => Some(Cni::load(&settings.cni_conf_dir, &settings.cni_bin_dir)?),
+            _ => None,
+        };
+        let (root, image_dir) = folders(root, &settings).map_err(fatal)?;
+        let pods = private_folder(&root.join("pods")).map_err(fatal)?;
+        let images = Store::open(&image_dir, settings.images.clone())?;
+        let tag = fs::metadata(&pods).map(|meta| format!("{:x}.{:x}", meta.dev(), meta.ino()))?;
+        // The node keeps its keys beside the backend's folder.
+        let whole = root.parent().filter(|_| root.ends_with("local")).unwrap_or(&root).to_owned();
+        let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir] };
+        let (spawner, claims) = Default::default();
+        let node = Node { settings, host, images, spawner, claims, private, pods, tag, cni };
+        Ok(Self { node: Arc::new(node), pods: Mutex::default(), collected: Mutex::new(Instant::now()) })
+    }
+
+    /// Adds the images of an OCI layout or a `docker save` file, and returns their names.
+    ///
+    /// It touches only the images of `root`, so a node may be running there.
+    pub async fn import_image(root: &Path, settings: Settings, path: &Path) -> Result<Vec<String>> {
+        let root = root.to_owned();
+        blocking(move || Store::open(&folders(&root, &settings)?.1, settings.images)).await?.import(path).await
+    }
+
+    fn pod(&self, uid: &PodUid) -> Arc<Pod> {
+        let mut pods = self.pods.lock();
+        pods.get(uid).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if pods.len() == pods.capacity() {
+                pods.retain(|_, pod| pod.strong_count() > 0);
+            }
+            let (node, dir) = (self.node.clone(), self.node.dir(uid));
+            let pod = Arc::new(Pod { node, uid: uid.clone(), dir, shim_lock: Default::default() });
+            pods.insert(uid.clone(), Arc::downgrade(&pod));
+            pod
+        })
+    }
+
+    fn host_image(&self, request: &ImageRequest) -> Option<Result<Image>> {
+        let refusal = || Error::rejected("image \"host\" is not allowed on this node: set allowHostImage: true");
+        let allowed = || self.node.settings.allow_host_image.then(|| Image::new(Image::HOST)).ok_or_else(refusal);
+        (request.name == Image::HOST).then(allowed)
+    }
+
+    fn collect_images_when_due(&self) {
+        let mut collected = self.collected.lock();
+        if collected.elapsed() >= COLLECT_EVERY {
+            *collected = Instant::now();
+            let node = self.node.clone();
+            tokio::spawn(async move {
+                if let Err(error) = node.images.collect().await {
+                    tracing::warn!(%error, "unused images could not be collected");
+                }
+            });
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Local {
+    fn name(&self) -> &str {
+        "local"
+    }
+
+    fn support(&self) -> Support {
+        let Node { settings, host, cni, .. } = &*self.node;
+        policy::support(settings, host, cni.as_ref().is_some_and(Cni::supports_port_mappings))
+    }
+
+    async fn recover(&self, _: &NodeIdentity) -> Result<Vec<PodRef>> {
+        let node = self.node.clone();
+        // A pod whose record cannot be read is still there to be adopted or removed: names are only for people.
+        let named = move |node: &Node, uid: PodUid| match records::read::<PodRecord>(&node.dir(&uid).record()) {
+            Ok(Some(record)) => PodRef { uid, ..record.pod },
+            _ => PodRef { namespace: "unknown".into(), name: uid.as_str().into(), uid },
+        };
+        blocking(move || Ok(node.uids()?.into_iter().map(|uid| named(&node, uid)).collect())).await
+    }
+
+    async fn remove(&self, uid: &PodUid) -> Result<()> {
+        self.pod(uid).destroy(true).await
+    }
+
+    async fn profile(&self) -> Result<NodeProfile> {
+        self.collect_images_when_due();
+        let node = self.node.clone();
+        blocking(move || Ok(node.host.profile(&node.pods, node.settings.max_pods)?)).await
+    }
+
+    async fn create_volume(&self, name: &str) -> Result<PathBuf> {
+        let path = self.node.volume(name)?;
+        blocking(move || Ok(crate::node::volumes::scratch(&path, None).map(|()| path)?)).await
+    }
+
+    async fn delete_volume(&self, name: &str) -> Result<()> {
+        let path = self.node.volume(name)?;
+        blocking(move || Ok(outrigger_fs::remove_tree(&path)?)).await
+    }
+}
+
+#[async_trait]
+impl Runtime for Local {
+    async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
+        Ok(Arc::new(LocalSandbox::open(self.pod(&spec.manifest.id().uid), spec).await?))
+    }
+
+    async fn attempts(&self, uid: &PodUid) -> Result<Option<Vec<Attempt>>> {
+        self.pod(uid).attempts().await.map(Some)
+    }
+
+    async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {
+        match self.host_image(request) {
+            Some(image) => image.map(Some),
+            None => self.node.images.find(request).await,
+        }
+    }
+
+    async fn pull(&self, request: &ImageRequest) -> Result<Image> {
+        match self.host_image(request) {
+            Some(image) => image,
+            None => self.node.images.pull(request).await,
+        }
+    }
+}
+
+#[async_trait]
+impl Access for Local {
+    async fn logs(&self, uid: &PodUid, attempt: &AttemptId, request: LogRequest) -> Result<LogBatches> {
+        check_name(&attempt.container)?;
+        let (pod, attempt) = (self.pod(uid), attempt.clone());
+        let path = pod.dir.attempt(&attempt).log();
+        let ended = Box::pin(async move { drop(pod.wait(&attempt).await) });
+        blocking(move || logs::read(path, request, ended)).await
+    }
+
+    async fn exec(&self, uid: &PodUid, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
+        exec::exec(&self.pod(uid), attempt, command, streams).await
+    }
+
+    async fn attach(&self, uid: &PodUid, attempt: &AttemptId, streams: Streams) -> Result<Process> {
+        exec::attach(&self.pod(uid), attempt, streams).await
+    }
+
+    async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
+        Ok(Box::new(dial::dial(&self.pod(uid), host, port).await?))
+    }
+
+    async fn usage(&self) -> Result<UsageReport> {
+        let node = self.node.clone();
+        let mut report = UsageReport::default();
+        let uids;
+        (report.node, uids) = blocking(move || io::Result::Ok((host::usage()?, node.uids()?))).await?;
+        let of_pod = |uid: PodUid| async move {
+            let answer = tokio::time::timeout(USAGE_TIMEOUT, self.pod(&uid).ask(Request::Usage, &[])).await;
+            match answer.ok()?.ok()??.reply {
+                Reply::Usage(containers) if !containers.is_empty() => Some(PodUsage::new(uid, containers)),
+                _ => None,
+            }
+        };
+        let all = futures::stream::iter(uids).map(of_pod).buffer_unordered(USAGE_AT_ONCE);
+        report.pods = all.filter_map(std::future::ready).collect().await;
+        Ok(report)
+    }
+}

@@ -1,0 +1,105 @@
+//! The machine: what it lets this process do, what it has, and what is in use.
+
+#![expect(clippy::disallowed_methods, reason = "called through `blocking`, or once as the node starts")]
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use outrigger_contract::{Error, NodeProfile, Pressure, Result, Usage};
+use outrigger_fs::Context;
+
+use crate::linux::cgroup::Cgroup;
+use crate::linux::procfs::{field, ticks};
+
+/// The kubelet's threshold for memory.
+const LOW_MEMORY_KIB: u64 = 100 << 10;
+/// A disk is short when under a tenth of it is free, as for the kubelet, unless that is still more than this.
+const PLENTY_OF_DISK: u64 = 2 << 30;
+
+/// What this machine offers for running containers.
+pub(crate) struct Host {
+    pub(crate) rootless: bool,
+    /// The cgroup beneath which pods get theirs.
+    pub(crate) cgroup: Option<Cgroup>,
+    /// Set exactly when there is no cgroup, which the embedded runtime cannot do without.
+    pub(crate) runtime: Option<PathBuf>,
+    pub(crate) memory_bytes: u64,
+}
+
+fn read(path: &str) -> io::Result<String> {
+    fs::read_to_string(path).context(path)
+}
+
+fn find_runtime() -> Option<PathBuf> {
+    // An ordinary user's PATH often lacks the folders where distributions put runc.
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let dirs: Vec<PathBuf> =
+        std::env::split_paths(&path).chain(["/usr/local/sbin".into(), "/usr/sbin".into()]).collect();
+    let candidates = ["runc", "crun"].iter().flat_map(|name| dirs.iter().map(move |dir| dir.join(name)));
+    let runs = |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
+    candidates.filter(runs).find_map(|path| std::path::absolute(path).ok())
+}
+
+impl Host {
+    pub(crate) fn probe() -> Result<Self> {
+        // Root of a user namespace has no more power over the machine than the user behind it.
+        let all_users =
+            read("/proc/self/uid_map").map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]));
+        let rootless = !(rustix::process::geteuid().is_root() && all_users);
+        let cgroup = if rootless { None } else { Cgroup::of_node() };
+        let missing =
+            || Error::rejected("containers need runc or crun where the node cannot write cgroups: put one on PATH");
+        let runtime = cgroup.is_none().then(|| find_runtime().ok_or_else(missing)).transpose()?;
+        let memory_bytes = field(&read("/proc/meminfo")?, "MemTotal:").unwrap_or_default() << 10;
+        Ok(Self { rootless, cgroup, runtime, memory_bytes })
+    }
+
+    pub(crate) fn profile(&self, root: &Path, max_pods: u32) -> io::Result<NodeProfile> {
+        let disk = rustix::fs::statvfs(root).context(root.display())?;
+        let (size, free) = (disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize);
+        let capacity = [
+            ("cpu", rustix::thread::sched_getaffinity(None)?.count().to_string()),
+            ("memory", format!("{}Ki", self.memory_bytes >> 10)),
+            ("ephemeral-storage", format!("{}Ki", size >> 10)),
+            ("pods", max_pods.to_string()),
+        ];
+        let available = field(&read("/proc/meminfo")?, "MemAvailable:");
+        let tasks = read("/proc/loadavg")?.split([' ', '/']).nth(4).and_then(|count| count.parse::<u64>().ok());
+        let most_tasks = read("/proc/sys/kernel/pid_max")?.trim().parse::<u64>().ok();
+        let shortages = [
+            (Pressure::Memory, available.is_some_and(|available| available < LOW_MEMORY_KIB)),
+            (Pressure::Disk, free < (size / 10).min(PLENTY_OF_DISK) || disk.f_favail < disk.f_files / 20),
+            (Pressure::Pids, tasks.zip(most_tasks).is_some_and(|(tasks, most)| tasks > most / 20 * 19)),
+        ];
+        let mut profile = NodeProfile::default();
+        profile.capacity = capacity.into_iter().map(|(name, amount)| (name.into(), Quantity(amount))).collect();
+        profile.pressure = shortages.into_iter().filter_map(|(pressure, short)| short.then_some(pressure)).collect();
+        Ok(profile)
+    }
+}
+
+/// The whole machine's usage.
+pub(crate) fn usage() -> io::Result<Usage> {
+    Ok(parse_usage(&read("/proc/stat")?, &read("/proc/meminfo")?))
+}
+
+fn parse_usage(stat: &str, memory: &str) -> Usage {
+    // User, nice, system, idle, iowait, irq and softirq.
+    let times = stat.split_whitespace().skip(1).take(7).map(|time| time.parse::<u64>().unwrap_or_default());
+    let busy = times.enumerate().filter(|(index, _)| !matches!(index, 3 | 4)).map(|(_, time)| time).sum();
+    let kib = |key| field(memory, key).unwrap_or_default();
+    Usage::new(ticks(busy), kib("MemTotal:").saturating_sub(kib("MemFree:") + kib("Inactive(file):")) << 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn usage_leaves_out_idle_time_and_idle_cache() {
+        let memory = "MemTotal: 1000 kB\nMemFree: 100 kB\nInactive: 7 kB\nInactive(file): 200 kB\n";
+        assert_eq!(parse_usage("cpu  1 2 3 4000 5000 6 7 80\ncpu0 9", memory), Usage::new(ticks(19), 700 << 10));
+    }
+}

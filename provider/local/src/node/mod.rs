@@ -1,0 +1,17 @@
+//! What runs in the node's own process, which has async threads and runs no code after a fork.
+
+pub(crate) mod backend;
+pub(crate) mod cni;
+pub(crate) mod container_config;
+pub(crate) mod dial;
+pub(crate) mod exec;
+pub(crate) mod host;
+pub(crate) mod host_info;
+pub(crate) mod logs;
+pub(crate) mod pod;
+pub(crate) mod policy;
+pub(crate) mod sandbox;
+pub(crate) mod settings;
+pub(crate) mod spawner;
+pub(crate) mod stop_signal;
+pub(crate) mod volumes;

@@ -1,0 +1,114 @@
+//! Starting a container, or a command in one. All of it runs after a fork, in a helper of the shim or its child.
+
+mod bundle;
+mod embedded;
+mod executable;
+mod external;
+mod program;
+mod rootfs;
+mod user;
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use jiff::Timestamp;
+use outrigger_contract::Streams;
+use outrigger_fs::Context;
+use rustix::process::{self, DumpableBehavior, Pid};
+use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
+
+pub(crate) use self::program::{drop_privileges, outcome};
+use self::rootfs::Stage;
+use crate::linux::cgroup::Cgroup;
+use crate::linux::paths;
+use crate::linux::sys;
+use crate::protocol::records::{AttemptDir, Intent, PodDir};
+use crate::protocol::wire;
+use crate::protocol::{ContainerConfig, Program, SandboxConfig};
+use crate::shim::helper::Launched;
+
+/// The container's first process, and its terminal if it has one.
+type Started = (Pid, Option<OwnedFd>);
+
+/// Where an attempt is to run.
+pub(crate) struct Launch<'a> {
+    pub(crate) sandbox: &'a SandboxConfig,
+    pub(crate) pod: &'a PodDir,
+    pub(crate) dir: &'a AttemptDir,
+    pub(crate) name: &'a str,
+    pub(crate) cgroup: Option<&'a Cgroup>,
+    /// The PID namespace to join.
+    pub(crate) processes: Option<BorrowedFd<'a>>,
+}
+
+impl Launch<'_> {
+    /// Starts the container. A failure before the intent is written leaves the attempt free to start again.
+    pub(crate) fn run(&self, mut container: ContainerConfig, at: Timestamp) -> io::Result<Launched> {
+        // What is mounted from here on lasts only as long as this process or the container.
+        sys::unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
+        if let Some(cgroup) = self.cgroup {
+            cgroup.create_leaf(container.limits)?;
+            if !cgroup.unified() && !container.privileged {
+                cgroup.restrict_devices()?;
+            }
+        }
+        let mut stage = Stage::new(self, &container)?;
+        user::apply(&container.user, &stage.accounts()?, self.sandbox.rootless, &mut container.program)?;
+        stage.stage_mounts(self, &container)?;
+        let processes = self.processes.map(paths::public_path_of);
+        let config = bundle::config(self.sandbox, &container, &stage.mounts, processes.as_deref())?;
+
+        let kept = wire::pack(&container.program)?;
+        let streams = Streams { stdin: container.stdin, stdout: true, stderr: true, tty: container.tty };
+        let mut ends = program::open_streams(streams)?;
+        program::set_oom_score(&container.program);
+
+        let (pid, terminal) = match &self.sandbox.runtime {
+            Some(runtime) => {
+                fs::write("config.json", serde_json::to_vec(&config)?).context("cannot write the bundle")?;
+                self.commit(&container, at)?;
+                external::start(runtime, self, &container)?
+            }
+            None => embedded::start(self, &container, &config, || self.commit(&container, at))?,
+        };
+        program::add_terminal(&mut ends, terminal, streams)?;
+        Ok(Launched { pid, ends, stdin_once: container.stdin_once, kept: Some(kept) })
+    }
+
+    /// Records that the attempt has begun, after which it can never start again.
+    fn commit(&self, container: &ContainerConfig, at: Timestamp) -> io::Result<()> {
+        let (image, image_id) = (container.image.as_str().into(), container.image_id.as_str().into());
+        self.dir.begin(&Intent { image, image_id, at, sandbox: self.sandbox.id })?;
+        // runc would refuse it too, but would quote the value, which may be secret.
+        match container.program.env.iter().find(|(_, value)| value.contains('\0')) {
+            Some((name, _)) => {
+                Err(io::Error::other(format!("the variable {name} holds a NUL byte, which no variable can")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Starts `program` in a running container. The pod's other namespaces are the shim's own.
+pub(crate) fn exec(
+    sandbox: &SandboxConfig,
+    container: BorrowedFd<'_>,
+    cgroup: Option<&Cgroup>,
+    program: &Program,
+    streams: Streams,
+) -> io::Result<Launched> {
+    let mut ends = program::open_streams(streams)?;
+    program::set_oom_score(program);
+    cgroup.map(Cgroup::join).transpose()?;
+    // The container must not reach the machine through this process's `/proc` entries.
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let mut namespaces = ThreadNameSpaceType::MOUNT | ThreadNameSpaceType::PROCESS_ID;
+    namespaces.set(ThreadNameSpaceType::CONTROL_GROUP, cgroup.is_some_and(Cgroup::unified));
+    move_into_thread_name_spaces(container, namespaces).context("cannot enter the container")?;
+    let (ours, theirs) = wire::pair()?;
+    let pid = sys::fork(|| program::exec_program(program, streams.tty, sandbox.rootless, theirs.as_fd(), || Ok(())))?;
+    drop(theirs);
+    program::add_terminal(&mut ends, outcome(ours.as_fd())?, streams)?;
+    Ok(Launched { ends, ..Launched::new(pid) })
+}

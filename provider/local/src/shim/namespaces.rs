@@ -1,0 +1,128 @@
+//! The namespaces and mounts that a pod's containers share.
+//!
+//! The shim is the first process of a PID namespace that holds all of the pod, and every mount is in its own mount
+//! namespace. However the shim ends, the kernel then kills the containers and drops the mounts.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use outrigger_fs::Context;
+use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::process::{self, Pid};
+use rustix::thread::UnshareFlags;
+
+use super::helper::{Helper, Launched};
+use crate::linux::paths;
+use crate::linux::procfs::ProcessIdentity;
+use crate::linux::sys;
+use crate::protocol::records::{self, PodDir};
+use crate::protocol::wire;
+use crate::protocol::{PidNamespace, Program, SandboxConfig};
+use crate::shim::launch;
+
+/// The user of a pod's pause process, as in the kubelet's pause image.
+const PAUSE_USER: u32 = 65535;
+
+pub(crate) fn tmpfs(path: &Path, options: &str) -> io::Result<()> {
+    fs::create_dir_all(path).context(path.display())?;
+    mount::mount("tmpfs", path, "tmpfs", MountFlags::NODEV, CString::new(options)?.as_c_str())
+        .context(format_args!("cannot mount a tmpfs on {}", path.display()))
+}
+
+/// Makes the namespaces. The next child is the first in the PID namespace.
+pub(super) fn unshare(sandbox: &SandboxConfig) -> io::Result<()> {
+    if sandbox.rootless {
+        let (uid, gid) = (process::geteuid().as_raw(), process::getegid().as_raw());
+        let remedy = "cannot make a user namespace (allow them for this user, or run the node as root)";
+        sys::unshare(UnshareFlags::NEWUSER).context(remedy)?;
+        fs::write("/proc/self/setgroups", "deny").context(remedy)?;
+        fs::write("/proc/self/uid_map", format!("0 {uid} 1")).context(remedy)?;
+        fs::write("/proc/self/gid_map", format!("0 {gid} 1")).context(remedy)?;
+    }
+    let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWUTS;
+    namespaces.set(UnshareFlags::NEWNET, sandbox.own_network);
+    namespaces.set(UnshareFlags::NEWIPC, sandbox.own_ipc);
+    namespaces.set(UnshareFlags::NEWPID, sandbox.processes != PidNamespace::Machine);
+    sys::unshare(namespaces).context("cannot make the pod's namespaces (the node needs CAP_SYS_ADMIN)")
+}
+
+/// Sets the namespaces up, and returns the shim's pid as the node sees it.
+pub(super) fn set_up(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<i32> {
+    let identity = ProcessIdentity::of("self")?;
+    records::write(&dir.shim(), &identity)?;
+    process::setsid()?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+    mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC).context("/")?;
+    if sandbox.processes != PidNamespace::Machine {
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        mount::mount("proc", "/proc", "proc", flags, None).context("cannot mount /proc")?;
+    }
+    tmpfs(&dir.memory(), "mode=700")?;
+    let shm = dir.memory().join("shm");
+    tmpfs(&shm, "mode=1777,size=64m")?;
+    sys::restrict_mount(paths::handle(&shm)?.as_fd(), libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC, false)?;
+    rustix::system::sethostname(sandbox.hostname.as_bytes()).context("cannot set the host name")?;
+    if sandbox.own_network {
+        sys::raise_loopback().context("cannot bring up the loopback interface")?;
+    }
+    for (name, value) in &sandbox.sysctls {
+        fs::write(Path::new("/proc/sys").join(name), value).context(format_args!("cannot set the sysctl {name}"))?;
+    }
+    // If memory runs out, the containers should go first. Only a privileged shim may ask for that.
+    let _ = fs::write("/proc/self/oom_score_adj", "-998");
+    Ok(identity.pid)
+}
+
+/// The first process of a PID namespace that the pod's containers share.
+pub(super) struct Pause {
+    pub(super) pid: Pid,
+    pub(super) namespace: OwnedFd,
+}
+
+impl Pause {
+    pub(super) fn start(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<Self> {
+        let helper = Helper::spawn(&[], || {
+            sys::unshare(UnshareFlags::NEWPID)?;
+            let (ours, theirs) = wire::pair()?;
+            let pid = sys::fork(|| match isolate_pause_process(sandbox, dir) {
+                Ok(()) => {
+                    sys::close_all_but(&[]);
+                    sys::reset_signals(&[libc::SIGCHLD]);
+                    loop {
+                        rustix::event::pause();
+                    }
+                }
+                Err(error) => drop(wire::send(&theirs, &Some(error.to_string()), &[])),
+            })?;
+            drop(theirs);
+            launch::outcome(ours.as_fd())?;
+            let namespace = File::open("/proc/self/ns/pid_for_children")?.into();
+            Ok(Launched { kept: Some(namespace), ..Launched::new(pid) })
+        })?;
+        process::waitpid(Some(helper.pid), process::WaitOptions::empty())?;
+        match helper.result() {
+            Some(Ok(Launched { pid, kept: Some(namespace), .. })) => Ok(Self { pid, namespace }),
+            Some(Err(message)) => Err(io::Error::other(format!("cannot start the pause process: {message}"))),
+            _ => Err(io::Error::other("the pause process was killed")),
+        }
+    }
+}
+
+/// Gives up all files and privileges, since containers can see the pause process and may trace it.
+fn isolate_pause_process(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<()> {
+    rustix::thread::set_name(c"pause")?;
+    sys::unshare(UnshareFlags::NEWNS)?;
+    mount::mount("tmpfs", dir.memory(), "tmpfs", MountFlags::RDONLY, None)?;
+    process::chdir(dir.memory())?;
+    process::pivot_root(".", ".")?;
+    mount::unmount(".", UnmountFlags::DETACH)?;
+    let id = if sandbox.rootless { 0 } else { PAUSE_USER };
+    launch::drop_privileges(
+        &Program { uid: id, gid: id, no_new_privileges: true, ..Program::default() },
+        sandbox.rootless,
+    )?;
+    Ok(process::set_dumpable_behavior(process::DumpableBehavior::NotDumpable)?)
+}

@@ -1,0 +1,40 @@
+//! The process that shims are forked from.
+//!
+//! The node has threads, so it cannot fork, and a shim that executed the program anew would pay for its own copy of all
+//! relocated data. Forked from one small process, shims share those pages and start at once.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+
+use crate::linux::sys;
+use crate::protocol::wire;
+use crate::protocol::{SPAWNER_NAME, SandboxConfig};
+
+/// Runs this process as the spawner of shims, if it was started as that.
+///
+/// Call it first in a synchronous `main`, before any thread exists, and exit with the code if there is one.
+pub fn dispatch() -> Option<ExitCode> {
+    (std::env::args_os().next()? == SPAWNER_NAME)
+        .then(|| if serve().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Forks a shim for each order on standard input, until the node has gone.
+fn serve() -> io::Result<()> {
+    let orders = rustix::io::fcntl_dupfd_cloexec(io::stdin(), 3)?;
+    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+    sys::close_all_but(&[orders.as_fd()]);
+    rustix::process::setsid()?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    rustix::thread::set_name(c"outrigger-shim")?;
+    // Ended shims come here and are reaped by the kernel, even where the machine's first process reaps nothing.
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    sys::reset_signals(&[libc::SIGPIPE, libc::SIGCHLD]);
+    while let Some((sandbox, mut fds)) = wire::receive::<SandboxConfig>(&orders)? {
+        if let Some(listener) = fds.pop() {
+            // On failure the listener closes, which the node sees.
+            let _ = sys::fork(|| crate::shim::run(sandbox, listener));
+        }
+    }
+    Ok(())
+}
