@@ -22,6 +22,7 @@ mod node;
 mod outages;
 mod packages;
 mod parity;
+mod release;
 mod requests;
 mod restart;
 mod root_folder;
@@ -60,6 +61,7 @@ fn main() -> std::process::ExitCode {
         node::tests(),
         packages::tests(),
         parity::tests(),
+        release::tests(),
         restart::tests(),
         root_folder::tests(),
         run::tests(),

@@ -1,16 +1,17 @@
 //! A root folder that an earlier release wrote is still understood.
 //!
-//! With `FIXTURE_RECORD=NAME` the test first writes `tests/fixtures/root-folders/NAME` with this build.
+//! It is recorded as `release.rs` describes.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::fs;
+use std::path::Path;
 
-use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use anyhow::Result;
+use serde_json::json;
 
 use crate::harness::*;
+use crate::release::{Placeholders, for_each_release, program, start_bound, to_record};
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/root-folders");
+const FIXTURE: &str = "root-folder";
 
 /// Each pod's name, restart policy and script.
 const PODS: [(&str, &str, &str); 3] = [
@@ -24,45 +25,14 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 async fn every_kept_root_folder_opens() -> Result<()> {
-    if let Some(name) = env::var_os("FIXTURE_RECORD") {
-        record(&Path::new(FIXTURES).join(name)).await?;
+    if let Some(fixture) = to_record(FIXTURE)? {
+        record(&fixture).await?;
     }
-    let fixtures: Vec<_> = fs::read_dir(FIXTURES)?.collect::<Result<_, _>>()?;
-    assert!(!fixtures.is_empty());
-    for fixture in fixtures {
-        open(&fixture.path()).await.with_context(|| fixture.path().display().to_string())?;
-    }
-    Ok(())
+    for_each_release(FIXTURE, open).await
 }
 
 async fn own_node() -> Result<Node> {
-    shared().await?.node(Backend::Local).setting("network", json!("none")).start().await
-}
-
-fn read_json(path: &Path) -> Result<Value> {
-    Ok(serde_json::from_slice(&fs::read(path)?)?)
-}
-
-/// Copies the files that `keep` likes, with `words` replaced in their paths and texts.
-fn copy(from: &Path, to: &Path, words: &[(String, String)], keep: impl Fn(&Path) -> bool) -> Result<()> {
-    let translate = |text: &str| words.iter().fold(text.to_owned(), |text, (old, new)| text.replace(old, new));
-    for file in residue::below(from).iter().filter(|path| path.is_file()) {
-        let relative = file.strip_prefix(from)?;
-        if keep(relative) {
-            let copy: PathBuf = to.join(translate(&relative.to_string_lossy()));
-            fs::create_dir_all(copy.parent().context("no folder")?)?;
-            fs::write(copy, translate(&fs::read_to_string(file)?))?;
-        }
-    }
-    Ok(())
-}
-
-/// What in a node's folder differs from run to run, each with the word that a fixture has in its place.
-fn particulars(node: &Node, pods: &[Pod]) -> Result<Vec<(String, String)>> {
-    let cluster = read_json(&node.root.join("owner.json"))?["cluster"].as_str().context("no cluster")?.to_owned();
-    let mut words = vec![(cluster, "CLUSTER".to_owned()), (node.name.clone(), "NODE".to_owned())];
-    words.extend(pods.iter().map(|pod| (pod.uid().to_owned(), format!("UID-OF-{}", pod.name()))));
-    Ok(words)
+    shared().await?.node(Backend::Local).program(&program()).setting("network", json!("none")).start().await
 }
 
 /// Keeps a folder as a power cut would leave it, without images and containers' files.
@@ -76,12 +46,12 @@ async fn record(fixture: &Path) -> Result<()> {
         tokio::try_join!(c.ended("failed"), c.ended("retried"), c.logged("running", "main", "up"))?;
         node.program.kill().await;
         let is_record = |path: &Path| !path.iter().any(|part| part == "images" || part == "layer");
-        let mut words = particulars(&node, &pods)?;
+        let mut placeholders = Placeholders::new(&node, &pods)?;
         // Pods' cgroups are below the node's, which is this machine's own.
         let own = fs::read_to_string("/proc/self/cgroup")?;
         let paths = own.lines().filter_map(|line| line.splitn(3, ':').nth(2)).filter(|path| *path != "/");
-        words.extend(paths.map(|path| (format!("{path}/outrigger-"), "/outrigger-".to_owned())));
-        copy(&node.root, fixture, &words, is_record)
+        placeholders.0.extend(paths.map(|path| (format!("{path}/outrigger-"), "/outrigger-".to_owned())));
+        placeholders.record(&node.root, fixture, is_record)
     })
     .await
 }
@@ -94,12 +64,11 @@ async fn open(fixture: &Path) -> Result<()> {
         for (name, policy, _) in PODS {
             // All that is checked below must come from the folder.
             let spec = c.spec([c.sh("echo ran again").mounting()]).scratch().restarting(policy);
-            // Bound at once: the node removes a folder whose pod its first list lacks.
-            pods.push(c.start(name, spec.with(json!({"nodeName": node.name}))).await?);
+            pods.push(start_bound(c, name, spec).await?);
         }
-        let words: Vec<_> = particulars(&node, &pods)?.into_iter().map(|(real, word)| (word, real)).collect();
+        let placeholders = Placeholders::new(&node, &pods)?;
         fs::remove_dir_all(&node.root)?;
-        copy(fixture, &node.root, &words, |_| true)?;
+        placeholders.restore(fixture, &node.root)?;
         node.program.start().await?;
 
         let failed = c.ended("failed").await?;
