@@ -29,15 +29,3 @@ pub use shim::spawner::dispatch;
 pub mod fuzzing {
     pub use crate::node::logs::line::{Decoder, MAX_RECORD_BYTES};
 }
-
-/// File system work that the backend `slurm` does too.
-pub mod files {
-    pub use outrigger_fs::{prepare_host_path as host_path, remove_tree, unless_missing};
-
-    /// Runs file system work off the async threads.
-    pub async fn blocking<T: Send + 'static>(
-        work: impl FnOnce() -> outrigger_contract::Result<T> + Send + 'static,
-    ) -> outrigger_contract::Result<T> {
-        outrigger_fs::blocking(work).await
-    }
-}
