@@ -15,7 +15,7 @@ pub(crate) struct Hold;
 
 impl Extension for Hold {
     fn observe(self: Arc<Self>, handle: &PodHandle, pod: &Pod) {
-        let is_held = match pod.annotations().get(ANNOTATION).map(|value| boolean(value).ok_or(value)) {
+        let is_held = match pod.annotations().get(ANNOTATION).map(|value| parse_bool(value).ok_or(value)) {
             None => false,
             Some(Ok(initialized)) => !initialized,
             Some(Err(value)) => {
@@ -26,10 +26,10 @@ impl Extension for Hold {
             }
         };
         let why = format!("The pod is not Ready while its annotation {ANNOTATION} is false");
-        if !handle.steer(|steering| steering.unready = is_held.then(|| Cause::new("Held", why.as_str()))) {
+        if !handle.set_overrides(|overrides| overrides.not_ready = is_held.then(|| Cause::new("Held", why.as_str()))) {
             return;
         }
-        let _step = handle.step(if is_held { pod_span!("pod.hold") } else { pod_span!("pod.release") });
+        let _span = handle.start_span(if is_held { pod_span!("pod.hold") } else { pod_span!("pod.release") });
         handle.event(if is_held {
             Event::normal("Held", why)
         } else {
@@ -38,8 +38,8 @@ impl Extension for Hold {
     }
 }
 
-/// The spellings that Kubernetes takes.
-fn boolean(text: &str) -> Option<bool> {
+/// As Go's `strconv.ParseBool`, which Kubernetes uses for such annotations.
+fn parse_bool(text: &str) -> Option<bool> {
     match text {
         "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
         "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),

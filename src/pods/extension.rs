@@ -1,15 +1,16 @@
-//! The seam for features that live beside the synchronizer: they watch a pod and steer it, and hold no part of its life.
+//! How features outside the synchronizer take part in a pod's life. An extension reads a pod through a [`PodView`], and
+//! changes it only through [`Overrides`]: it can hold a start or a stop, and give a message that says why.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use outrigger_contract::{Cause, Event, PodRef, PodReport, Reporter};
+use outrigger_contract::{Event, PodRef, PodReport, Reporter};
 use tokio::sync::watch;
 use tracing::Span;
 
-use super::entry::Entry;
-use super::state::Object;
+use super::managed_pod::ManagedPod;
+use super::state::Overrides;
 use super::status::Phase;
 
 pub(crate) trait Extension: Send + Sync {
@@ -18,23 +19,13 @@ pub(crate) trait Extension: Send + Sync {
 
     /// Called when every pod of the first list has been observed.
     fn listed(self: Arc<Self>) {}
-}
 
-/// What extensions want of a pod.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Steering {
-    /// The backend does not get the pod yet, for this reason.
-    pub(crate) wait: Option<Cause>,
-    /// The pod is not Ready, for this reason.
-    pub(crate) unready: Option<Cause>,
-    /// A graceful deletion does not reach the running containers yet. The deadline stays.
-    pub(crate) hold_stop: bool,
-    /// The pod's final status is not published yet.
-    pub(crate) hold_end: bool,
-    /// Stops the pod and fails it, unless its containers had all ended by that time.
-    pub(crate) verdict: Option<(Cause, Timestamp)>,
-    /// The pod's place in its group, kept in a condition so that it outlasts the process.
-    pub(crate) place: Option<u64>,
+    /// The type of a pod condition that the extension owns, and sets with [`Overrides::set_condition`].
+    ///
+    /// The node keeps it in the pod's status, so the extension finds its message again after a restart.
+    fn condition_type(&self) -> Option<&'static str> {
+        None
+    }
 }
 
 /// A pod at one moment.
@@ -44,7 +35,7 @@ pub(crate) struct PodView {
     pub(crate) report: Arc<PodReport>,
     pub(crate) phase: Phase,
     /// The backend has or has had it.
-    pub(crate) has_begun: bool,
+    pub(crate) has_reached_backend: bool,
     pub(crate) is_deleted: bool,
     /// It was deleted before it ended.
     pub(crate) is_aborted: bool,
@@ -57,8 +48,7 @@ pub(crate) struct PodView {
     pub(crate) start_time: Timestamp,
     pub(crate) stop_by: Option<Timestamp>,
     /// The `resourceVersion` of its status in the API server.
-    pub(crate) version: u64,
-    pub(crate) place: Option<u64>,
+    pub(crate) resource_version: u64,
 }
 
 impl PodView {
@@ -69,7 +59,7 @@ impl PodView {
 }
 
 #[derive(Clone)]
-pub(crate) struct PodHandle(pub(super) Arc<Entry>);
+pub(crate) struct PodHandle(pub(super) Arc<ManagedPod>);
 
 impl PodHandle {
     pub(crate) fn id(&self) -> &PodRef {
@@ -77,39 +67,45 @@ impl PodHandle {
     }
 
     pub(crate) fn node(&self) -> &Arc<str> {
-        self.0.node()
+        self.0.node_name()
     }
 
     pub(crate) fn view(&self) -> PodView {
-        let parts = &self.0.sync.parts;
-        self.0.with(|inner| {
-            let state = &mut inner.state;
+        self.0.with_lock(|locked| {
+            let state = &mut locked.state;
             PodView {
-                pod: state.pod(parts.provider.name(), &parts.ips, Timestamp::now()),
-                report: state.report.clone(),
-                phase: state.phase,
-                has_begun: state.has_begun(),
-                is_deleted: state.object != Object::Live,
-                is_aborted: state.is_aborted,
-                is_cleared: state.is_cleared(),
-                is_tracked: state.is_tracked,
-                is_end_published: state.end_published,
-                start_time: state.start_time,
-                stop_by: state.stop_by,
-                version: state.version(),
-                place: state.steering().place,
+                pod: state.pod_with_status(&self.0.sync.status_context, Timestamp::now()),
+                report: state.report().clone(),
+                phase: state.phase(),
+                has_reached_backend: state.has_reached_backend(),
+                is_deleted: state.is_deleted(),
+                is_aborted: state.was_deleted_before_end(),
+                is_cleared: state.is_torn_down(),
+                is_tracked: state.has_job_finalizer(),
+                is_end_published: state.is_final_status_written(),
+                start_time: state.start_time(),
+                stop_by: state.stop_by(),
+                resource_version: state.resource_version(),
             }
+        })
+    }
+
+    /// The message of a condition that an extension owns, if the pod has it.
+    pub(crate) fn condition_message(&self, type_: &str) -> Option<Box<str>> {
+        self.0.with_lock(|locked| {
+            let mut conditions = locked.state.overrides().conditions.iter();
+            conditions.find(|condition| condition.type_ == type_).map(|condition| condition.message.clone())
         })
     }
 
     /// Fires when the view may have changed.
     pub(crate) fn changes(&self) -> watch::Receiver<()> {
-        self.0.with(|inner| inner.followers.get_or_insert_default().subscribe())
+        self.0.with_lock(|locked| locked.subscribers.get_or_insert_default().subscribe())
     }
 
     /// Returns whether that changed anything.
-    pub(crate) fn steer(&self, change: impl FnOnce(&mut Steering)) -> bool {
-        let has_changed = self.0.with(|inner| inner.state.steer(change, Timestamp::now()));
+    pub(crate) fn set_overrides(&self, change: impl FnOnce(&mut Overrides)) -> bool {
+        let has_changed = self.0.with_lock(|locked| locked.state.set_overrides(change, Timestamp::now()));
         if has_changed {
             self.0.update(|_| ());
         }
@@ -121,12 +117,12 @@ impl PodHandle {
     }
 
     /// Starts a [`pod_span!`](crate::telemetry::pod_span) in the pod's trace.
-    pub(crate) fn step(&self, span: Span) -> Span {
+    pub(crate) fn start_span(&self, span: Span) -> Span {
         self.trace().step(span, self.id(), self.node())
     }
 
     pub(crate) fn trace(&self) -> crate::telemetry::PodTrace {
-        self.0.with(|inner| inner.steps.trace)
+        self.0.with_lock(|locked| locked.spans.trace)
     }
 }
 

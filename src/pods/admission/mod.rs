@@ -1,130 +1,74 @@
 //! What a node checks before it takes a pod: the scheduler may have been bypassed, or have known less.
 
-mod demand;
-mod selectors;
+mod allocated;
+mod node_affinity;
+mod requests;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodSpec;
-use outrigger_contract::{Cause, Resources, quantity};
+use outrigger_contract::{Cause, Event, Reporter, Support};
 
-use self::demand::{Demand, HostPort};
-use self::selectors::matches_node;
+pub(super) use self::allocated::Allocated;
+use self::node_affinity::matches_node;
+use super::state::{InBackend, PodState};
+use super::update::{PodHistory, PodUpdate};
+use super::{ManagedNode, ManagedPod, Synchronizer};
+use crate::node::NodeSnapshot;
 
-const REJECTED: &str = "Pod was rejected: ";
-
-pub(super) fn rejection(reason: &str, message: &str) -> Cause {
-    Cause::new(reason, format!("{REJECTED}{message}"))
+/// Starts to manage a new pod. One that does not pass is failed, unless the backend has it or it is on its way out.
+pub(super) async fn admit(
+    sync: &Arc<Synchronizer>,
+    node: &Arc<ManagedNode>,
+    update: PodUpdate,
+    history: PodHistory,
+    in_backend: InBackend,
+) {
+    let object = update.manifest.parse();
+    let has_started = history.any_container_started();
+    let mut state = PodState::new(update, history, in_backend, Timestamp::now());
+    let rejection = match &object.spec {
+        Some(spec) if in_backend == InBackend::No && state.occupies_node() && state.stop_by().is_none() => {
+            check(&sync.support, node, spec, has_started).await.err()
+        }
+        _ => None,
+    };
+    if let Some(Cause { reason, message }) = &rejection {
+        state.reject(Cause::new(reason, format!("Pod was rejected: {message}")));
+    }
+    let pod = ManagedPod::start(sync, node.clone(), state, &object);
+    if let Some(Cause { reason, message }) = rejection {
+        pod.event(Event::warning(&reason, message));
+    }
 }
 
-/// A rejection's message as its event has it.
-pub(super) fn detail(message: &str) -> &str {
-    message.trim_start_matches(REJECTED)
+/// A pod that has started is checked only for fields that the backend does not support.
+async fn check(support: &Support, node: &ManagedNode, spec: &PodSpec, has_started: bool) -> Result<(), Cause> {
+    support.check(spec).map_err(|error| Cause::new(error.reason().unwrap_or_default(), error.to_string()))?;
+    if has_started {
+        return Ok(());
+    }
+    let fits = |snapshot: &NodeSnapshot| {
+        check_placement(spec, &node.handle.name, &snapshot.labels)?;
+        node.allocated.lock().check(spec, &snapshot.allocatable)
+    };
+    // The scheduler may have seen a new label or resource before the node's own watch has.
+    match fits(&node.handle.snapshot()) {
+        Ok(()) => Ok(()),
+        Err(_) => fits(&*node.handle.fresh_snapshot().await),
+    }
 }
 
-/// Refuses a pod that is meant for another node, or another kind of node.
-pub(super) fn check_placement(spec: &PodSpec, node: &str, labels: &BTreeMap<String, String>) -> Result<(), Cause> {
+/// Rejects a pod that is meant for another node, or another kind of node.
+fn check_placement(spec: &PodSpec, node: &str, labels: &BTreeMap<String, String>) -> Result<(), Cause> {
     if spec.os.as_ref().is_some_and(|os| os.name != labels.get("kubernetes.io/os").map_or("linux", String::as_str)) {
-        return Err(rejection("PodOSNotSupported", "Failed to admit pod as the OS field doesn't match node OS"));
+        return Err(Cause::new("PodOSNotSupported", "Failed to admit pod as the OS field doesn't match node OS"));
     }
     if !matches_node(spec, node, labels) {
         let message = "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector";
-        return Err(rejection("NodeAffinity", message));
+        return Err(Cause::new("NodeAffinity", message));
     }
     Ok(())
-}
-
-/// What the pods that have not ended hold between them.
-#[derive(Default)]
-pub(super) struct Ledger {
-    millis: BTreeMap<String, u128>,
-    ports: Vec<HostPort>,
-}
-
-impl Ledger {
-    pub(super) fn check(&self, spec: &PodSpec, allocatable: &Resources) -> Result<(), Cause> {
-        let demand = Demand::of(spec);
-        for (name, wanted) in demand.millis.iter().filter(|(_, wanted)| **wanted > 0) {
-            // As on a kubelet, a resource that the node does not list is someone else's to hand out. Huge pages
-            // are nobody else's.
-            let listed = allocatable.get(name).and_then(|amount| quantity::millis(&amount.0).ok());
-            let Some(capacity) = listed.or(name.starts_with("hugepages-").then_some(0)) else { continue };
-            let used = self.millis.get(name).copied().unwrap_or_default();
-            if used.saturating_add(*wanted) > capacity {
-                let [wanted, used, capacity] =
-                    [*wanted, used, capacity].map(|n| if name == "cpu" { n } else { n / 1000 });
-                let message = format!(
-                    "Node didn't have enough resource: {name}, requested: {wanted}, used: {used}, capacity: {capacity}"
-                );
-                return Err(rejection(&format!("OutOf{name}"), &message));
-            }
-        }
-        if demand.ports.iter().any(|wanted| self.ports.iter().any(|held| held.collides_with(wanted))) {
-            let message = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
-            return Err(rejection("NodePorts", message));
-        }
-        Ok(())
-    }
-
-    pub(super) fn add(&mut self, spec: &PodSpec) {
-        let demand = Demand::of(spec);
-        for (name, amount) in demand.millis {
-            let total = self.millis.entry(name).or_default();
-            *total = total.saturating_add(amount);
-        }
-        self.ports.extend(demand.ports);
-    }
-
-    pub(super) fn subtract(&mut self, spec: &PodSpec) {
-        let demand = Demand::of(spec);
-        for (name, amount) in demand.millis {
-            self.millis.entry(name).and_modify(|total| *total = total.saturating_sub(amount));
-        }
-        self.millis.retain(|_, total| *total > 0);
-        for port in demand.ports {
-            if let Some(index) = self.ports.iter().position(|held| *held == port) {
-                self.ports.swap_remove(index);
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-
-    fn spec(container: Value) -> PodSpec {
-        serde_json::from_value(json!({"containers": [container]})).unwrap()
-    }
-
-    fn verdict(ledger: &Ledger, spec: &PodSpec) -> Option<Cause> {
-        ledger.check(spec, &serde_json::from_value(json!({"cpu": "1", "pods": "2"})).unwrap()).err()
-    }
-
-    #[test]
-    fn a_pod_fits_again_once_another_has_left() {
-        let (large, mut ledger) =
-            (spec(json!({"resources": {"requests": {"cpu": "600m", "a/b": "1"}}})), Ledger::default());
-        assert_eq!(verdict(&ledger, &large), None);
-        ledger.add(&large);
-        let message = "Node didn't have enough resource: cpu, requested: 600, used: 600, capacity: 1000";
-        assert_eq!(verdict(&ledger, &large), Some(rejection("OutOfcpu", message)));
-        ledger.add(&spec(json!({})));
-        assert_eq!(&*verdict(&ledger, &spec(json!({}))).unwrap().reason, "OutOfpods");
-        ledger.subtract(&large);
-        assert_eq!(verdict(&ledger, &large), None);
-    }
-
-    #[test]
-    fn a_host_port_is_held_for_its_protocol() {
-        let port =
-            |protocol: &str, ip: &str| spec(json!({"ports": [{"hostPort": 53, "protocol": protocol, "hostIP": ip}]}));
-        let mut ledger = Ledger::default();
-        ledger.add(&port("TCP", "10.0.0.1"));
-        assert_eq!(&*verdict(&ledger, &port("TCP", "")).unwrap().reason, "NodePorts");
-        assert_eq!(verdict(&ledger, &port("UDP", "")), None);
-        assert_eq!(verdict(&ledger, &port("TCP", "10.0.0.2")), None);
-    }
 }

@@ -1,9 +1,9 @@
-//! The one place where a backend's facts become a pod's status.
+//! The one place where a backend's report becomes a pod's status.
 
+mod adoption;
 mod conditions;
 mod containers;
 mod patch;
-mod prior;
 #[cfg(test)]
 mod tests;
 
@@ -12,12 +12,12 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use outrigger_contract::{ContainerState, PodReport};
+use outrigger_contract::{Cause, ContainerState, PodReport};
 
-pub(crate) use self::conditions::{Gates, Transitions, place};
-use self::containers::{Member, Role};
+pub(crate) use self::adoption::report_from_status;
+pub(crate) use self::conditions::{ExtensionCondition, ReadinessGates, Transitions};
+use self::containers::{Container, Role};
 pub(crate) use self::patch::{fingerprint, patch};
-pub(crate) use self::prior::prior;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -43,114 +43,140 @@ impl Phase {
         Self::ALL.into_iter().find(|phase| status.phase.as_deref() == Some(phase.name())).unwrap_or(Self::Pending)
     }
 
-    pub(crate) fn is_final(self) -> bool {
+    pub(crate) fn is_terminal(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed)
     }
 }
 
+/// How a pod ended, which decides what its final status shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// At admission, so it has no container statuses or conditions.
+    Rejected,
+    /// It began to stop before any report showed it initialized, so its regular containers stay waiting.
+    DuringInit,
+    /// Each of its regular containers is shown as terminated, even one that never ran.
+    AfterInit,
+    /// An earlier process wrote its final status, in which the right containers are terminated already.
+    Adopted,
+}
+
+/// What is the same in the statuses of all pods.
+#[derive(Default)]
+pub(crate) struct StatusContext {
+    /// The backend's name, which is the scheme of container IDs.
+    pub(crate) backend: String,
+    pub(crate) host_ips: Vec<IpAddr>,
+    /// The types of the conditions that extensions own.
+    pub(crate) extension_conditions: Vec<&'static str>,
+}
+
 /// All that a status follows from, beside the pod itself.
-pub(crate) struct Facts<'a> {
+pub(crate) struct StatusInputs<'a> {
+    pub(crate) context: &'a StatusContext,
     pub(crate) report: &'a PodReport,
     pub(crate) phase: Phase,
-    /// The pod was refused at admission, so it never had containers or conditions.
-    pub(crate) rejected: bool,
-    /// It began to end with no word that it was past its init containers, so the others never had their turn.
-    pub(crate) ended_initializing: bool,
-    pub(crate) backend: &'a str,
-    pub(crate) host_ips: &'a [IpAddr],
+    /// `None` until the pod has ended.
+    pub(crate) ending: Option<Ending>,
     pub(crate) start_time: Timestamp,
-    pub(crate) gates: &'a Gates,
-    /// Why the pod is kept unready.
-    pub(crate) unready: Option<&'a outrigger_contract::Cause>,
-    /// Its place in its group.
-    pub(crate) place: Option<u64>,
+    pub(crate) readiness_gates: &'a ReadinessGates,
+    /// Why an extension keeps the pod from being Ready.
+    pub(crate) not_ready: Option<&'a Cause>,
+    pub(crate) extension_conditions: &'a [ExtensionCondition],
 }
 
 /// Whether any container has ever been started.
-pub(crate) fn has_begun(report: &PodReport) -> bool {
+pub(crate) fn any_container_started(report: &PodReport) -> bool {
     report.containers.iter().any(|one| one.last.is_some() || !matches!(one.state, ContainerState::Waiting(_)))
 }
 
 pub(crate) fn is_initialized(spec: &PodSpec, report: &PodReport) -> bool {
-    containers::is_initialized(&containers::members(spec, report))
+    containers::is_initialized(&containers::pair_with_reports(spec, report))
 }
 
 /// A kubelet's rules for the phase.
 pub(crate) fn phase(spec: &PodSpec, report: &PodReport) -> Phase {
-    let members = containers::members(spec, report);
-    let with = |role: Role| members.iter().filter(move |member| member.role == role);
-    let succeeded = |member: &Member<'_>| member.last_exit().is_some_and(|exit| exit.code == 0);
+    let containers = containers::pair_with_reports(spec, report);
+    let with = |role: Role| containers.iter().filter(move |container| container.role == role);
+    let succeeded = |container: &Container<'_>| container.last_exit().is_some_and(|exit| exit.code == 0);
     if report.finished {
-        let clean = report.fault.is_none() && with(Role::App).all(succeeded);
+        let clean = report.fault.is_none() && with(Role::Regular).all(succeeded);
         return if clean { Phase::Succeeded } else { Phase::Failed };
     }
 
     let policy = spec.restart_policy.as_deref().unwrap_or("Always");
-    let is_over = |member: &Member<'_>| match member.state() {
+    let will_not_restart = |container: &Container<'_>| match container.state() {
         ContainerState::Terminated(exit) => policy == "Never" || (policy == "OnFailure" && exit.code == 0),
         _ => false,
     };
-    let nothing_runs = !members.iter().any(Member::runs);
-    if nothing_runs && with(Role::Init).any(|member| is_over(member) && !succeeded(member)) {
+    let nothing_runs = !containers.iter().any(Container::runs);
+    if nothing_runs && with(Role::Init).any(|container| will_not_restart(container) && !succeeded(container)) {
         Phase::Failed
-    } else if !with(Role::App).all(Member::has_begun) {
+    } else if !with(Role::Regular).all(Container::has_attempt) {
         Phase::Pending
-    } else if !nothing_runs || !with(Role::App).all(is_over) {
+    } else if !nothing_runs || !with(Role::Regular).all(will_not_restart) {
         Phase::Running
-    } else if with(Role::App).all(succeeded) {
+    } else if with(Role::Regular).all(succeeded) {
         Phase::Succeeded
     } else {
         Phase::Failed
     }
 }
 
-/// Whether the pod had come to its end by itself before `at`.
-pub(crate) fn had_ended(spec: &PodSpec, report: &PodReport, at: Timestamp) -> bool {
-    let mut unprompted = report.clone();
-    unprompted.finished = false;
-    let members = containers::members(spec, report);
-    let mut exits =
-        members.iter().filter(|member| matches!(member.role, Role::Init | Role::App)).filter_map(Member::last_exit);
-    phase(spec, &unprompted).is_final() && exits.all(|exit| exit.finished_at.is_some_and(|end| end < at))
+/// Whether the pod had ended by itself, and not because it was stopped, before `at`.
+pub(crate) fn had_ended_by(spec: &PodSpec, report: &PodReport, at: Timestamp) -> bool {
+    let mut unstopped = report.clone();
+    unstopped.finished = false;
+    let containers = containers::pair_with_reports(spec, report);
+    let mut exits = containers
+        .iter()
+        .filter(|container| matches!(container.role, Role::Init | Role::Regular))
+        .filter_map(Container::last_exit);
+    phase(spec, &unstopped).is_terminal() && exits.all(|exit| exit.finished_at.is_some_and(|end| end < at))
 }
 
 /// The fields of the pod's status that the node owns. A condition that flips gets `now` in `transitions`.
-pub(crate) fn compute(pod: &Pod, facts: &Facts<'_>, transitions: &mut Transitions, now: Timestamp) -> PodStatus {
-    let fault = facts.report.fault.as_ref();
+pub(crate) fn generate(
+    pod: &Pod,
+    inputs: &StatusInputs<'_>,
+    transitions: &mut Transitions,
+    now: Timestamp,
+) -> PodStatus {
+    let fault = inputs.report.fault.as_ref();
     let mut status = PodStatus {
-        phase: Some(facts.phase.name().into()),
+        phase: Some(inputs.phase.name().into()),
         reason: fault.map(|cause| cause.reason.to_string()),
-        message: fault.and_then(|cause| text(&cause.message)),
-        start_time: Some(time(facts.start_time)),
+        message: fault.and_then(|cause| non_empty(&cause.message)),
+        start_time: Some(api_time(inputs.start_time)),
         observed_generation: pod.metadata.generation,
         ..PodStatus::default()
     };
-    let Some(spec) = pod.spec.as_ref().filter(|_| !facts.rejected) else { return status };
+    let Some(spec) = pod.spec.as_ref().filter(|_| inputs.ending != Some(Ending::Rejected)) else { return status };
 
-    let shares_host = spec.host_network == Some(true) || (facts.report.sandbox_ready && facts.report.ips.is_empty());
-    let pod_ips = if shares_host { facts.host_ips } else { &facts.report.ips };
-    status.host_ip = facts.host_ips.first().map(ToString::to_string);
-    status.host_ips = list(facts.host_ips.iter().map(|ip| HostIP { ip: ip.to_string() }));
+    let shares_host = spec.host_network == Some(true) || (inputs.report.sandbox_ready && inputs.report.ips.is_empty());
+    let pod_ips = if shares_host { &inputs.context.host_ips } else { &inputs.report.ips };
+    status.host_ip = inputs.context.host_ips.first().map(ToString::to_string);
+    status.host_ips = non_empty_list(inputs.context.host_ips.iter().map(|ip| HostIP { ip: ip.to_string() }));
     status.pod_ip = pod_ips.first().map(ToString::to_string);
-    status.pod_ips = list(pod_ips.iter().map(|ip| PodIP { ip: ip.to_string() }));
+    status.pod_ips = non_empty_list(pod_ips.iter().map(|ip| PodIP { ip: ip.to_string() }));
 
-    let members = containers::members(spec, facts.report);
+    let containers = containers::pair_with_reports(spec, inputs.report);
     let uid = pod.metadata.uid.as_deref().unwrap_or_default();
-    containers::fill(&mut status, &members, facts, uid);
-    status.conditions = Some(conditions::compute(pod, &members, facts, transitions, now));
+    containers::set_statuses(&mut status, &containers, inputs, uid);
+    status.conditions = Some(conditions::generate(pod, &containers, inputs, transitions, now));
     status
 }
 
 /// The API keeps whole seconds.
-fn time(at: Timestamp) -> Time {
+fn api_time(at: Timestamp) -> Time {
     Time(Timestamp::from_second(at.as_second()).unwrap_or(at))
 }
 
-/// The API drops empty texts and lists, and what we compute must equal what comes back.
-fn text(text: &str) -> Option<String> {
-    (!text.is_empty()).then(|| text.to_owned())
+/// The API server drops empty strings and lists, and the status that the node generates must equal what comes back.
+fn non_empty(string: &str) -> Option<String> {
+    (!string.is_empty()).then(|| string.to_owned())
 }
 
-fn list<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
+fn non_empty_list<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
     Some(items.collect::<Vec<T>>()).filter(|items| !items.is_empty())
 }

@@ -1,4 +1,4 @@
-//! Writing the fields that the node owns, and telling whether they need it.
+//! The patch of the fields that the node owns, and the fingerprint that tells whether they need one.
 
 use std::hash::{DefaultHasher, Hasher};
 
@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 use outrigger_contract::PodUid;
 use serde_json::{Value, json};
 
-use super::conditions::{GROUPED, OWNED};
+use super::conditions::OWNED;
 
 /// A strategic merge patch that needs no read before it: it clears what it does not set, leaves others' conditions
 /// alone, and fails on another pod of the same name.
@@ -33,13 +33,14 @@ pub(crate) fn patch(uid: &PodUid, status: &PodStatus) -> Value {
 }
 
 /// Equal for two statuses that agree in the fields that the node owns.
-pub(crate) fn fingerprint(status: &PodStatus) -> u64 {
+pub(crate) fn fingerprint(status: &PodStatus, extension_conditions: &[&str]) -> u64 {
     let condition = |name: &str| -> Option<&PodCondition> {
         status.conditions.iter().flatten().find(|condition| condition.type_ == name)
     };
+    let of_extensions: Vec<_> = extension_conditions.iter().map(|name| condition(name)).collect();
     let owned = (
         (&status.phase, &status.reason, &status.message, &status.start_time, status.observed_generation),
-        (&status.host_ips, &status.pod_ips, OWNED.map(condition), condition(GROUPED)),
+        (&status.host_ips, &status.pod_ips, OWNED.map(condition), of_extensions),
         (&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses),
     );
     let mut hasher = DefaultHasher::new();

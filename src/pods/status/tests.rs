@@ -29,19 +29,21 @@ fn report(states: [ContainerState; 3]) -> PodReport {
 }
 
 fn status(pod: &Pod, report: &PodReport, transitions: &mut Transitions, now: i64) -> PodStatus {
-    let facts = Facts {
+    let inputs = StatusInputs {
         report,
         phase: phase(pod.spec.as_ref().unwrap(), report),
-        rejected: false,
-        ended_initializing: false,
-        backend: "test",
-        host_ips: &["10.0.0.1".parse().unwrap()],
+        ending: None,
+        context: &StatusContext {
+            backend: "test".into(),
+            host_ips: vec!["10.0.0.1".parse().unwrap()],
+            ..Default::default()
+        },
         start_time: at(0),
-        gates: &Gates::of(pod),
-        unready: None,
-        place: None,
+        readiness_gates: &ReadinessGates::of(pod),
+        not_ready: None,
+        extension_conditions: &[],
     };
-    compute(pod, &facts, transitions, at(now))
+    generate(pod, &inputs, transitions, at(now))
 }
 
 fn ready(status: &PodStatus) -> &k8s_openapi::api::core::v1::PodCondition {
@@ -74,7 +76,7 @@ fn a_fault_fails_a_finished_pod_whose_containers_succeeded() {
 }
 
 #[test]
-fn a_pod_that_ends_early_gives_an_end_only_to_containers_whose_turn_had_come() {
+fn a_pod_that_ends_early_terminates_only_the_containers_that_its_start_had_reached() {
     let mut report = report([WAITING, WAITING, WAITING]);
     report.finished = true;
     let status = json!(status(&pod("Always"), &report, &mut Transitions::default(), 5));
@@ -127,9 +129,9 @@ proptest! {
         if restarted {
             (report.containers[2].attempt, report.containers[2].last) = (3, Some(Box::new(Exit::new(7, at(1), at(2)))));
         }
-        prop_assume!(!phase(pod.spec.as_ref().unwrap(), &report).is_final());
+        prop_assume!(!phase(pod.spec.as_ref().unwrap(), &report).is_terminal());
         let first = status(&pod, &report, &mut Transitions::default(), 10);
-        let again = status(&pod, &prior(&first).unwrap(), &mut Transitions::of(&first), 99);
-        prop_assert_eq!(fingerprint(&first), fingerprint(&again));
+        let again = status(&pod, &report_from_status(&first).unwrap(), &mut Transitions::of(&first), 99);
+        prop_assert_eq!(fingerprint(&first, &[]), fingerprint(&again, &[]));
     }
 }

@@ -6,20 +6,20 @@ use outrigger_contract::{Cause, ContainerReport, ContainerState, Exit, PodReport
 use super::Phase;
 
 /// `None` for a pod that no node has reported on and that has not ended.
-pub(crate) fn prior(status: &core::PodStatus) -> Option<PodReport> {
-    let is_final = Phase::of(status).is_final();
-    if status.start_time.is_none() && !is_final {
+pub(crate) fn report_from_status(status: &core::PodStatus) -> Option<PodReport> {
+    let is_terminal = Phase::of(status).is_terminal();
+    if status.start_time.is_none() && !is_terminal {
         return None;
     }
     let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
-    let holds = |name: &str| status.conditions.iter().flatten().any(|one| one.type_ == name && one.status == "True");
+    let is_true = |name: &str| status.conditions.iter().flatten().any(|one| one.type_ == name && one.status == "True");
     let mut report = PodReport::default();
-    report.sandbox_ready = holds("PodReadyToStartContainers");
+    report.sandbox_ready = is_true("PodReadyToStartContainers");
     report.ips = status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect();
     report.containers = lists.into_iter().flatten().flatten().map(container).collect();
     report.finished =
-        is_final && !report.containers.iter().any(|one| matches!(one.state, ContainerState::Running { .. }));
-    report.fault = cause(&status.reason, &status.message).filter(|_| is_final);
+        is_terminal && !report.containers.iter().any(|one| matches!(one.state, ContainerState::Running { .. }));
+    report.fault = cause(&status.reason, &status.message).filter(|_| is_terminal);
     Some(report)
 }
 
@@ -28,13 +28,13 @@ fn cause(reason: &Option<String>, message: &Option<String>) -> Option<Cause> {
 }
 
 fn container(status: &core::ContainerStatus) -> ContainerReport {
-    let now = status.state.clone().unwrap_or_default();
-    let state = if let Some(ended) = &now.terminated {
+    let current = status.state.clone().unwrap_or_default();
+    let state = if let Some(ended) = &current.terminated {
         ContainerState::Terminated(exit(ended))
-    } else if let Some(running) = now.running {
+    } else if let Some(running) = current.running {
         ContainerState::Running { since: running.started_at.map(|at| at.0).unwrap_or_default() }
     } else {
-        ContainerState::Waiting(now.waiting.and_then(|waiting| cause(&waiting.reason, &waiting.message)))
+        ContainerState::Waiting(current.waiting.and_then(|waiting| cause(&waiting.reason, &waiting.message)))
     };
     let mut report = ContainerReport::new(status.name.as_str(), state);
     report.attempt = status.restart_count.try_into().unwrap_or_default();

@@ -5,26 +5,26 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec};
 
 pub(super) fn matches_node(spec: &PodSpec, name: &str, labels: &BTreeMap<String, String>) -> bool {
-    let term_holds = |term: &NodeSelectorTerm| {
+    let term_matches = |term: &NodeSelectorTerm| {
         let on_labels =
-            term.match_expressions.iter().flatten().map(|rule| holds(rule, labels.get(&rule.key).map(|v| &**v)));
-        let on_name = term.match_fields.iter().flatten().map(|rule| holds(rule, Some(name)));
-        let mut verdicts = on_labels.chain(on_name).peekable();
-        verdicts.peek().is_some() && verdicts.all(|verdict| verdict)
+            term.match_expressions.iter().flatten().map(|rule| rule_matches(rule, labels.get(&rule.key).map(|v| &**v)));
+        let on_name = term.match_fields.iter().flatten().map(|rule| rule_matches(rule, Some(name)));
+        let mut results = on_labels.chain(on_name).peekable();
+        results.peek().is_some() && results.all(|matches| matches)
     };
     let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
     spec.node_selector.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
-        && required.is_none_or(|required| required.node_selector_terms.iter().any(term_holds))
+        && required.is_none_or(|required| required.node_selector_terms.iter().any(term_matches))
 }
 
-fn holds(rule: &NodeSelectorRequirement, value: Option<&str>) -> bool {
+fn rule_matches(rule: &NodeSelectorRequirement, value: Option<&str>) -> bool {
     let values = rule.values.as_deref().unwrap_or_default();
-    let is_listed = values.iter().any(|listed| Some(listed.as_str()) == value);
+    let is_among_values = values.iter().any(|candidate| Some(candidate.as_str()) == value);
     let order = || Some(value?.parse::<i64>().ok()?.cmp(&values.first()?.parse().ok()?));
     match rule.operator.as_str() {
-        "In" => is_listed,
-        "NotIn" => !is_listed,
+        "In" => is_among_values,
+        "NotIn" => !is_among_values,
         "Exists" => value.is_some(),
         "DoesNotExist" => value.is_none(),
         "Gt" => order().is_some_and(|order| order.is_gt()),
@@ -40,7 +40,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_term_may_hold_and_all_of_its_rules_must() {
+    fn any_term_may_match_and_all_of_its_rules_must() {
         let labels = BTreeMap::from([("size".to_owned(), "10".to_owned())]);
         let rule =
             |key: &str, operator: &str, value: &str| json!({"key": key, "operator": operator, "values": [value]});

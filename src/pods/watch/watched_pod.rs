@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer};
 
 /// Boxed, since a watch moves each pod through several layers.
 #[derive(Clone, Debug, Deserialize)]
-pub(super) struct ListedPod {
+pub(super) struct WatchedPod {
     #[serde(deserialize_with = "without_managed_fields")]
     metadata: Box<ObjectMeta>,
     spec: Option<Box<PodSpec>>,
@@ -44,7 +44,7 @@ fn without_managed_fields<'de, D: Deserializer<'de>>(text: D) -> Result<Box<Obje
     Kept::deserialize(text).map(Box::new)
 }
 
-impl ListedPod {
+impl WatchedPod {
     pub(super) fn uid(&self) -> Option<PodUid> {
         PodUid::new(self.metadata.uid.as_deref()?).ok()
     }
@@ -54,13 +54,13 @@ impl ListedPod {
     }
 }
 
-impl From<ListedPod> for Pod {
-    fn from(ListedPod { metadata, spec, status }: ListedPod) -> Self {
+impl From<WatchedPod> for Pod {
+    fn from(WatchedPod { metadata, spec, status }: WatchedPod) -> Self {
         Self { metadata: *metadata, spec: spec.map(|spec| *spec), status: status.map(|status| *status) }
     }
 }
 
-impl Resource for ListedPod {
+impl Resource for WatchedPod {
     type DynamicType = ();
     type Scope = NamespaceResourceScope;
 
@@ -107,6 +107,6 @@ mod tests {
         let text = json!({"metadata": metadata, "spec": {"containers": []}, "status": {"phase": "Pending"}});
         let mut whole: Pod = serde_json::from_value(text.clone()).unwrap();
         assert!(whole.metadata.managed_fields.take().is_some());
-        assert_eq!(Pod::from(serde_json::from_value::<ListedPod>(text).unwrap()), whole);
+        assert_eq!(Pod::from(serde_json::from_value::<WatchedPod>(text).unwrap()), whole);
     }
 }
