@@ -28,8 +28,8 @@ fn row(report: &str, table: &str, label: &str) -> Vec<f64> {
 }
 
 async fn runs_every_suite() -> Result<()> {
-    let _turn = cluster_turn().await?;
-    let report = bench(&["--on=", "--suites=local mock tracing fleet", "--binary", BINARY]).await?;
+    let _permit = cluster_permit().await?;
+    let report = bench(&["--on=", "--suites=local mock tracing fleet", "--binary", *BINARY]).await?;
     for (table, label) in [
         ("local", "Bound to Ready, host network"),
         ("local", "Reading the whole log"),

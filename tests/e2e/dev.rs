@@ -18,7 +18,7 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 fn piped_dev(temporary: &Path) -> Command {
-    let mut dev = Command::new(BINARY);
+    let mut dev = Command::new(*BINARY);
     dev.arg("dev").env("TMPDIR", temporary).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     dev
 }
@@ -35,9 +35,9 @@ fn processes(text: &str) -> Vec<String> {
 
 async fn runs_the_example_and_leaves_nothing_after_ctrl_c() -> Result<()> {
     const STUBBORN: &str = "trap '' TERM INT; while :; do sleep 1; done # stubborn in dev";
-    let _turn = cluster_turn().await?;
+    let _permit = cluster_permit().await?;
     let (home, temporary) = (scratch("home"), scratch("tmp"));
-    let mut launch = Launch::new(BINARY, log_file("dev")).args(["dev"]);
+    let mut launch = Launch::new(*BINARY, log_file("dev")).args(["dev"]);
     launch.env = vec![("HOME".into(), home.clone().into()), ("TMPDIR".into(), temporary.clone().into())];
     let dev = launch.start().await?;
     Program::wait_until(&[&dev], async || dev.log().contains("export KUBECONFIG")).await?;
@@ -66,7 +66,7 @@ async fn runs_the_example_and_leaves_nothing_after_ctrl_c() -> Result<()> {
 }
 
 async fn passes_on_the_exit_code_of_its_command() -> Result<()> {
-    let _turn = cluster_turn().await?;
+    let _permit = cluster_permit().await?;
     let temporary = scratch("tmp");
     let mut dev = piped_dev(&temporary);
     dev.args(["--provider=mock", "--", "sh", "-c", "kubectl get nodes -o name; exit 7"]);

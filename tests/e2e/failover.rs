@@ -19,7 +19,7 @@ const A_WHILE: Duration = Duration::from_secs(3);
 async fn controller(cluster: &Cluster, flags: &[&str]) -> Result<Program> {
     let kubeconfig = chart::kubeconfig_of(cluster, "ha", "ha-failover").await?;
     cluster.granted("ha", "ha-failover", &["list", "nodes"]).await?;
-    let launch = Launch::new(BINARY, log_file("failover")).args(["failover"]).flag("kubeconfig", kubeconfig);
+    let launch = Launch::new(*BINARY, log_file("failover")).args(["failover"]).flag("kubeconfig", kubeconfig);
     launch.args(flags).start().await
 }
 

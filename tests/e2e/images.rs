@@ -249,7 +249,7 @@ async fn links_modes_and_owners_reach_the_container() -> Result<()> {
 async fn imported_images_run_without_a_registry() -> Result<()> {
     let node = shared().await?.node(Backend::Local).start().await?;
     let (source, root) = (format!("{REGISTRY}/layered:1"), format!("--root-dir={}", node.root.display()));
-    let import = async |file: &str| output(BINARY, &["image", "import", &root, file]).await;
+    let import = async |file: &str| output(*BINARY, &["image", "import", &root, file]).await;
     let refusal = import(&written("notes.txt", "no archive")?).await.unwrap_err().to_string();
     assert!(refusal.contains("notes.txt: it is not a whole tar archive"), "{refusal}");
     for (format, name) in [("oci", "localhost/app:latest"), ("legacy", source.as_str())] {

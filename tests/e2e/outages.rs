@@ -30,30 +30,30 @@ pub(crate) fn tests() -> Vec<Test> {
 /// Checks that pods live their lives between `begin` and `end`, and that their statuses then catch up.
 async fn outage(
     c: &Case,
-    stage: &Stage<'_>,
+    control: &Control<'_>,
     begin: impl AsyncFnOnce() -> Result<()>,
     end: impl AsyncFnOnce() -> Result<()>,
 ) -> Result<()> {
     let (steady, ..) = tokio::try_join!(
-        stage.start_puppet("steady", "Always"),
-        stage.start_puppet("ends", "Never"),
-        stage.start_puppet("crashes", "Always"),
-        stage.start("sickens", stage.spec(stage.probed("liveness")).restarting("Always")),
+        control.start_controlled("steady", "Always"),
+        control.start_controlled("ends", "Never"),
+        control.start_controlled("crashes", "Always"),
+        control.start("unhealthy", control.spec(control.probed("liveness")).restarting("Always")),
     )?;
     begin().await?;
-    stage.set_sick("sickens", true)?;
-    tokio::try_join!(stage.exit("ends", 42), stage.exit("crashes", 43))?;
-    tokio::try_join!(stage.started("crashes", 2), stage.started("sickens", 2))?;
-    stage.set_sick("sickens", false)?;
+    control.set_probe_failing("unhealthy", true)?;
+    tokio::try_join!(control.exit("ends", 42), control.exit("crashes", 43))?;
+    tokio::try_join!(control.started("crashes", 2), control.started("unhealthy", 2))?;
+    control.set_probe_failing("unhealthy", false)?;
     end().await?;
 
     assert_eq!(c.ended("ends").await?.end("main")["exitCode"], 42);
     let crashed = c.wait("crashes", |pod| pod.restarts("main") == 1 && pod.is_ready()).await?;
     assert_eq!(crashed.container("main")["lastState"]["terminated"]["exitCode"], 43);
-    c.wait("sickens", |pod| pod.is_ready() && pod.restarts("main") + 1 == stage.starts("sickens") as u64).await?;
+    c.wait("unhealthy", |pod| pod.is_ready() && pod.restarts("main") + 1 == control.starts("unhealthy") as u64).await?;
     assert_eq!(c.ready("steady").await?.container("main"), steady.container("main"));
-    stage.say("steady", "never reaped").await?;
-    assert_eq!(["steady", "ends", "crashes"].map(|name| stage.starts(name)), [1, 1, 2]);
+    control.say("steady", "never reaped").await?;
+    assert_eq!(["steady", "ends", "crashes"].map(|name| control.starts(name)), [1, 1, 2]);
     // The watch works again.
     assert_eq!(c.output("later", c.spec([c.sh("echo ran")])).await?, ["ran"]);
     Ok(())
@@ -77,7 +77,7 @@ async fn api_server_down() -> Result<()> {
         node.program.start().await?;
         cluster.restart_api_server().await
     };
-    node.play(async |c, stage| outage(c, stage, begin, end).await).await
+    node.exclusive_case(async |c, control| outage(c, control, begin, end).await).await
 }
 
 async fn api_server_hung() -> Result<()> {
@@ -91,7 +91,7 @@ async fn api_server_hung() -> Result<()> {
         cluster.api_server().signal(Signal::CONT);
         cluster.ready().await
     };
-    node.play(async |c, stage| outage(c, stage, begin, end).await).await
+    node.exclusive_case(async |c, control| outage(c, control, begin, end).await).await
 }
 
 const FLOW_CONTROL: &str = "/apis/flowcontrol.apiserver.k8s.io/v1";
@@ -131,7 +131,7 @@ async fn api_server_throttles() -> Result<()> {
     let node = cluster.node(Backend::Local).start().await?;
     let user = format!("system:node:{}", node.name);
     let identity = cluster.user(&user, "system:nodes")?;
-    node.play(async |c, stage| {
+    node.exclusive_case(async |c, control| {
         let (begun, begins) = tokio::sync::oneshot::channel();
         let occupying = async {
             begins.await?;
@@ -148,7 +148,7 @@ async fn api_server_throttles() -> Result<()> {
             until("a 429 that the node has met", metrics, |text| text.contains(r#"code="429""#)).await.map(drop)
         };
         tokio::select! {
-            outcome = outage(c, stage, begin, end) => outcome,
+            outcome = outage(c, control, begin, end) => outcome,
             failure = occupying => failure,
         }
     })
@@ -157,11 +157,11 @@ async fn api_server_throttles() -> Result<()> {
 
 async fn watch_history_is_lost() -> Result<()> {
     let cluster = Cluster::private(&[]).await?;
-    let (node, link) = cluster.linked_node().await?;
-    node.play(async |c, stage| {
-        let doomed = stage.start_puppet("doomed", "Always").await?;
+    let (node, proxy) = cluster.proxied_node().await?;
+    node.exclusive_case(async |c, control| {
+        let doomed = control.start_controlled("doomed", "Always").await?;
         let begin = async || {
-            link.cut();
+            proxy.cut();
             let version = c.get("pods").await?["metadata"]["resourceVersion"].take();
             c.delete("pods/doomed?gracePeriodSeconds=0").await?;
             // A new API server's history begins at its start.
@@ -170,13 +170,13 @@ async fn watch_history_is_lost() -> Result<()> {
                 format!("pods?watch=true&timeoutSeconds=1&resourceVersion={}", version.as_str().unwrap_or_default());
             let replay = async || c.request(Method::GET, &watch, None).await;
             until("410 Gone", replay, |reply| reply.contains(r#""code":410"#)).await?;
-            stage.say("doomed", "not known to be deleted").await
+            control.say("doomed", "not known to be deleted").await
         };
         let end = async || {
-            link.mend();
+            proxy.restore();
             Ok(())
         };
-        outage(c, stage, begin, end).await?;
+        outage(c, control, begin, end).await?;
         // No event ever told of this deletion.
         node.cleared_of(&[doomed.uid()]).await
     })
@@ -189,13 +189,13 @@ fn condition<'a>(node: &'a Value, kind: &str) -> &'a Value {
 }
 
 async fn statuses_that_the_node_controller_overwrote_are_restored() -> Result<()> {
-    let (node, link) = shared().await?.linked_node().await?;
-    node.play(async |c, stage| {
-        let before = stage.start_puppet("p", "Always").await?;
-        link.cut();
+    let (node, proxy) = shared().await?.proxied_node().await?;
+    node.exclusive_case(async |c, control| {
+        let before = control.start_controlled("p", "Always").await?;
+        proxy.cut();
         c.wait("p", |pod| !pod.is_ready()).await?;
         assert_eq!(condition(&c.get(&c.node_path()).await?, "Ready")["status"], "Unknown");
-        link.mend();
+        proxy.restore();
         assert_eq!(c.ready("p").await?.container("main"), before.container("main"));
         let is_well = |node: &Value| {
             condition(node, "Ready")["status"] == "True" && condition(node, "DiskPressure")["status"] == "False"
@@ -211,13 +211,13 @@ fn revision(object: &Value) -> Result<u64> {
 }
 
 async fn the_lease_goes_first() -> Result<()> {
-    let (node, link) = shared().await?.linked_node().await?;
-    node.play(async |c, stage| {
+    let (node, proxy) = shared().await?.proxied_node().await?;
+    node.exclusive_case(async |c, control| {
         let names = ["a", "b", "c", "d", "e", "f"];
-        try_join_all(names.map(|name| stage.start_puppet(name, "Never"))).await?;
-        link.cut();
+        try_join_all(names.map(|name| control.start_controlled(name, "Never"))).await?;
+        proxy.cut();
         noticed(&node).await?;
-        try_join_all(names.map(|name| stage.exit(name, 0))).await?;
+        try_join_all(names.map(|name| control.exit(name, 0))).await?;
 
         let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
         let only_it = format!("{leases}?fieldSelector=metadata.name={}", node.name);
@@ -225,7 +225,7 @@ async fn the_lease_goes_first() -> Result<()> {
         let watch = http::Request::get(format!("{only_it}&watch=true&resourceVersion={since}"));
         let mut versions = Box::pin(c.client.request_stream(watch.body(Vec::new())?).await?.lines());
 
-        link.mend();
+        proxy.restore();
         let renewal = within("a renewal", versions.next()).await?.context("the watch ended")??;
         let renewal = revision(&serde_json::from_str::<Value>(&renewal)?["object"])?;
         for name in names {
@@ -238,10 +238,10 @@ async fn the_lease_goes_first() -> Result<()> {
 
 async fn a_backend_outage_stops_new_pods_and_evicts_nothing() -> Result<()> {
     let node = shared().await?.node(Backend::Local).start().await?;
-    node.play(async |c, stage| {
+    node.exclusive_case(async |c, control| {
         // As ordinary pods do, these tolerate nothing but the node's own taint.
         let ordinary = json!({"tolerations": [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}]});
-        let old = stage.start("old", stage.spec(stage.puppet()).with(ordinary.clone())).await?;
+        let old = control.start("old", control.spec(control.controlled()).with(ordinary.clone())).await?;
         // As when the disk that holds them drops out.
         let (pods, away) = (node.pod_folder(""), node.root.join("away"));
         fs::rename(&pods, &away)?;
@@ -267,7 +267,7 @@ async fn a_backend_outage_stops_new_pods_and_evicts_nothing() -> Result<()> {
         fs::rename(away, pods)?;
         c.ready("new").await?;
         assert_eq!(c.pod("old").await?.container("main"), old.container("main"));
-        stage.say("old", "still running").await
+        control.say("old", "still running").await
     })
     .await
 }
@@ -276,28 +276,28 @@ async fn a_full_disk_harms_only_new_pods_and_says_so() -> Result<()> {
     let disk = scratch("disk");
     output("mount", &["-t", "tmpfs", "-o", "size=32m", "tmpfs", &disk.to_string_lossy()]).await?;
     let node = shared().await?.node(Backend::Local).flag(format!("--root-dir={}/root", disk.display())).start().await?;
-    node.play(async |c, stage| {
+    node.exclusive_case(async |c, control| {
         let (steady, _) =
-            tokio::try_join!(stage.start_puppet("steady", "Always"), stage.start_puppet("ends", "Never"))?;
+            tokio::try_join!(control.start_controlled("steady", "Always"), control.start_controlled("ends", "Never"))?;
         fs::write(disk.join("filler"), vec![1; 32 << 20]).expect_err("the disk should be full");
 
-        c.start("new", stage.spec(stage.puppet())).await?;
+        c.start("new", control.spec(control.controlled())).await?;
         let says_why =
             |events: &Vec<Value>| events.iter().any(|event| event["message"].to_string().contains("No space left"));
         until("the cause", async || c.events("new").await, says_why).await?;
-        stage.say("steady", &"a line with no room for it ".repeat(1000)).await?;
-        stage.exit("ends", 42).await?;
+        control.say("steady", &"a line with no room for it ".repeat(1000)).await?;
+        control.exit("ends", 42).await?;
         assert_eq!(c.ended("ends").await?.end("main")["exitCode"], 42);
         let pressure = async || Ok(condition(&c.get(&c.node_path()).await?, "DiskPressure")["status"].clone());
         until("DiskPressure", pressure, |status| status == "True").await?;
 
         fs::remove_file(disk.join("filler"))?;
         c.ready("new").await?;
-        stage.say("steady", "room again").await?;
+        control.say("steady", "room again").await?;
         c.logged("steady", "main", "room again").await?;
         assert_eq!(c.pod("steady").await?.container("main"), steady.container("main"));
-        stage.started("new", 1).await?;
-        assert_eq!(["steady", "ends", "new"].map(|name| stage.starts(name)), [1, 1, 1]);
+        control.started("new", 1).await?;
+        assert_eq!(["steady", "ends", "new"].map(|name| control.starts(name)), [1, 1, 1]);
         Ok(())
     })
     .await
@@ -305,15 +305,15 @@ async fn a_full_disk_harms_only_new_pods_and_says_so() -> Result<()> {
 
 async fn a_torn_state_file_harms_only_its_pod_and_says_so() -> Result<()> {
     let node = shared().await?.node(Backend::Local).start().await?;
-    node.play(async |c, stage| {
-        let start = |name| stage.start_puppet(name, "Never");
+    node.exclusive_case(async |c, control| {
+        let start = |name| control.start_controlled(name, "Never");
         let (whole, lost, alive) = tokio::try_join!(start("whole"), start("lost"), start("alive"))?;
         node.program.kill().await;
         // Its shim would remember the end.
-        stage.exit("lost", 42).await?;
-        residue::stopped(lost.uid()).await?;
+        control.exit("lost", 42).await?;
+        leftovers::stopped(lost.uid()).await?;
         node.kill_shim(lost.uid())?;
-        for file in [&lost, &alive].into_iter().flat_map(|pod| residue::below(&node.pod_folder(pod.uid()))) {
+        for file in [&lost, &alive].into_iter().flat_map(|pod| leftovers::below(&node.pod_folder(pod.uid()))) {
             if file.extension().is_some_and(|extension| extension == "json") {
                 let text = fs::read(&file)?;
                 fs::write(file, &text[..text.len() / 2])?;
@@ -325,11 +325,11 @@ async fn a_torn_state_file_harms_only_its_pod_and_says_so() -> Result<()> {
         assert_eq!(ended.end("main")["reason"], "ContainerStatusUnknown");
         assert!(node.program.log().contains("a state file is damaged"));
         // Where the shim lives, so does the pod.
-        stage.exit("alive", 43).await?;
+        control.exit("alive", 43).await?;
         assert_eq!(c.ended("alive").await?.end("main")["exitCode"], 43);
-        stage.say("whole", "untouched").await?;
+        control.say("whole", "untouched").await?;
         assert_eq!(c.pod("whole").await?.container("main"), whole.container("main"));
-        assert_eq!(["whole", "lost", "alive"].map(|name| stage.starts(name)), [1, 1, 1]);
+        assert_eq!(["whole", "lost", "alive"].map(|name| control.starts(name)), [1, 1, 1]);
         Ok(())
     })
     .await

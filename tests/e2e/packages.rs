@@ -12,7 +12,7 @@ pub(crate) fn tests() -> Vec<Test> {
 
 /// Packs the program under test with `make TARGET`, and returns the archive's path.
 pub(crate) async fn make(target: &str, variables: &[&str]) -> Result<String> {
-    let (binary, folder) = (format!("BINARY={BINARY}"), format!("DIST={}", scratch(target).display()));
+    let (binary, folder) = (format!("BINARY={}", *BINARY), format!("DIST={}", scratch(target).display()));
     let fixed = ["--no-print-directory", "-C", env!("CARGO_MANIFEST_DIR"), target, &binary, &folder];
     Ok(output("make", &[&fixed, variables].concat()).await?.trim().to_owned())
 }
@@ -53,7 +53,7 @@ async fn the_archive_runs_the_hello_pod_outside_the_checkout() -> Result<()> {
     }
     output(&format!("{top}/share/outrigger/tests/tools/install"), &["--help"]).await?;
 
-    let _turn = cluster_turn().await?;
+    let _permit = cluster_permit().await?;
     let script = "kubectl apply -f examples/hello.yaml
         kubectl wait --for=jsonpath={.status.phase}=Succeeded pod/hello --timeout=5m
         kubectl logs hello";

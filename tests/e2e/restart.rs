@@ -27,21 +27,21 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 /// Runs a test on a node of its own.
-async fn on_own_node(test: impl AsyncFnOnce(&Node, &Case, &Stage) -> Result<()>) -> Result<()> {
+async fn on_own_node(test: impl AsyncFnOnce(&Node, &Case, &Control) -> Result<()>) -> Result<()> {
     let node = shared().await?.node(Backend::Local).start().await?;
-    node.play(async |c, stage| test(&node, c, stage).await).await
+    node.exclusive_case(async |c, control| test(&node, c, control).await).await
 }
 
 /// Checks that a pod with a history comes through `stop` and a new start with no change that anyone could see.
-async fn adoption(node: &Node, c: &Case, stage: &Stage<'_>, stop: impl AsyncFnOnce() -> Result<()>) -> Result<()> {
-    stage.start("p", stage.spec(stage.probed("readiness")).restarting("Always")).await?;
-    stage.say("p", "first attempt").await?;
-    stage.exit("p", 3).await?;
+async fn adoption(node: &Node, c: &Case, control: &Control<'_>, stop: impl AsyncFnOnce() -> Result<()>) -> Result<()> {
+    control.start("p", control.spec(control.probed("readiness")).restarting("Always")).await?;
+    control.say("p", "first attempt").await?;
+    control.exit("p", 3).await?;
     let before = c.wait("p", |pod| pod.restarts("main") == 1 && pod.is_ready()).await?;
     let mut versions = c.watch("p").await?;
 
     stop().await?;
-    stage.say("p", "with no node").await?;
+    control.say("p", "with no node").await?;
     node.program.start().await?;
     node.ready().await?;
     assert_eq!(c.logged("p", "main", "no node").await?, "started\nwith no node\n");
@@ -58,9 +58,9 @@ async fn adoption(node: &Node, c: &Case, stage: &Stage<'_>, stop: impl AsyncFnOn
             assert_eq!(pod["status"][field], before["status"][field]);
         }
         if pod["status"]["observedGeneration"] == 2 {
-            stage.set_sick("p", true)?;
+            control.set_probe_failing("p", true)?;
             c.wait("p", |pod| !pod.is_ready()).await?;
-            assert_eq!(stage.starts("p"), 2);
+            assert_eq!(control.starts("p"), 2);
             return Ok(());
         }
     }
@@ -68,24 +68,24 @@ async fn adoption(node: &Node, c: &Case, stage: &Stage<'_>, stop: impl AsyncFnOn
 }
 
 async fn pods_are_adopted_after_sigterm() -> Result<()> {
-    on_own_node(async |node, c, stage| {
+    on_own_node(async |node, c, control| {
         let stop = async || {
             let status = node.program.terminate().await;
             ensure!(status.success(), "the node ended with {status}");
             Ok(())
         };
-        adoption(node, c, stage, stop).await
+        adoption(node, c, control, stop).await
     })
     .await
 }
 
 async fn pods_are_adopted_after_sigkill() -> Result<()> {
-    on_own_node(async |node, c, stage| {
+    on_own_node(async |node, c, control| {
         let stop = async || {
             node.program.kill().await;
             Ok(())
         };
-        adoption(node, c, stage, stop).await
+        adoption(node, c, control, stop).await
     })
     .await
 }
@@ -94,29 +94,29 @@ async fn pods_are_adopted_after_sigkill() -> Result<()> {
 async fn pods_are_adopted_after_an_upgrade() -> Result<()> {
     let installed = scratch("bin").join("outrigger");
     // Not copied by this process, whose other threads' children would inherit the open file and keep it busy.
-    let install = async || output("install", &[BINARY, &installed.to_string_lossy()]).await;
+    let install = async || output("install", &[*BINARY, &installed.to_string_lossy()]).await;
     install().await?;
     let node = shared().await?.node(Backend::Local).program(&installed).start().await?;
-    node.play(async |c, stage| {
+    node.exclusive_case(async |c, control| {
         let upgrade = async || {
             install().await?;
             assert_eq!(c.output("between", c.spec([c.sh("echo ran")])).await?, ["ran"]);
             node.program.terminate().await;
             Ok(())
         };
-        adoption(&node, c, stage, upgrade).await
+        adoption(&node, c, control, upgrade).await
     })
     .await
 }
 
 async fn an_end_meanwhile_keeps_its_exit_code() -> Result<()> {
-    on_own_node(async |node, c, stage| {
+    on_own_node(async |node, c, control| {
         let (once, again) =
-            tokio::try_join!(stage.start_puppet("once", "Never"), stage.start_puppet("again", "Always"))?;
+            tokio::try_join!(control.start_controlled("once", "Never"), control.start_controlled("again", "Always"))?;
         node.program.kill().await;
-        stage.say("once", "last words").await?;
-        tokio::try_join!(stage.exit("once", 42), stage.exit("again", 43))?;
-        tokio::try_join!(residue::stopped(once.uid()), residue::stopped(again.uid()))?;
+        control.say("once", "last words").await?;
+        tokio::try_join!(control.exit("once", 42), control.exit("again", 43))?;
+        tokio::try_join!(leftovers::stopped(once.uid()), leftovers::stopped(again.uid()))?;
         node.program.start().await?;
 
         let once = c.ended("once").await?;
@@ -125,53 +125,53 @@ async fn an_end_meanwhile_keeps_its_exit_code() -> Result<()> {
         let again = c.wait("again", |pod| pod.restarts("main") == 1 && pod.is_ready()).await?;
         assert_eq!(again.container("main")["lastState"]["terminated"]["exitCode"], 43);
 
-        stage.started("again", 2).await?;
+        control.started("again", 2).await?;
 
         // A finished pod never runs again.
         node.program.start().await?;
         assert_eq!(c.output("later", c.spec([c.sh("echo ran")])).await?, ["ran"]);
         assert_eq!(c.pod("once").await?.container("main"), once.container("main"));
-        assert_eq!((stage.starts("once"), stage.starts("again")), (1, 2));
+        assert_eq!((control.starts("once"), control.starts("again")), (1, 2));
         Ok(())
     })
     .await
 }
 
 async fn a_deletion_meanwhile_is_finished() -> Result<()> {
-    on_own_node(async |node, c, stage| {
-        let pod = stage.start("p", stage.spec(stage.puppet()).restarting("Always").grace(600)).await?;
+    on_own_node(async |node, c, control| {
+        let pod = control.start("p", control.spec(control.controlled()).restarting("Always").grace(600)).await?;
         c.patch("pods/p", json!({"metadata": {"finalizers": ["example.com/hold"]}})).await?;
         node.program.kill().await;
         c.delete("pods/p").await?;
         node.program.start().await?;
         let last = c.wait("p", |pod| pod["metadata"]["deletionGracePeriodSeconds"] == 0).await?;
         assert_eq!((last.phase(), &last.end("main")["exitCode"]), ("Failed", &json!(5)), "it was not asked to stop");
-        assert_eq!(stage.starts("p"), 1);
+        assert_eq!(control.starts("p"), 1);
         node.cleared_of(&[pod.uid()]).await
     })
     .await
 }
 
 async fn a_pod_force_deleted_meanwhile_is_reaped() -> Result<()> {
-    on_own_node(async |node, c, stage| {
+    on_own_node(async |node, c, control| {
         let (gone, kept) =
-            tokio::try_join!(stage.start_puppet("gone", "Always"), stage.start_puppet("kept", "Always"))?;
+            tokio::try_join!(control.start_controlled("gone", "Always"), control.start_controlled("kept", "Always"))?;
         node.program.kill().await;
         c.delete("pods/gone?gracePeriodSeconds=0").await?;
-        stage.say("gone", "still running").await?;
+        control.say("gone", "still running").await?;
         node.program.start().await?;
         node.cleared_of(&[gone.uid()]).await?;
-        stage.say("kept", "untouched").await?;
+        control.say("kept", "untouched").await?;
         assert_eq!(c.pod("kept").await?.container("main"), kept.container("main"));
-        assert_eq!((stage.starts("gone"), stage.starts("kept")), (1, 1));
+        assert_eq!((control.starts("gone"), control.starts("kept")), (1, 1));
         Ok(())
     })
     .await
 }
 
 async fn a_new_pod_of_the_same_name_is_another_pod() -> Result<()> {
-    on_own_node(async |node, c, stage| {
-        let old = stage.start_puppet("p", "Always").await?;
+    on_own_node(async |node, c, control| {
+        let old = control.start_controlled("p", "Always").await?;
         node.program.kill().await;
         c.delete("pods/p?gracePeriodSeconds=0").await?;
         c.start("p", c.spec([c.sh(&format!("echo new; {IDLE}"))])).await?;
@@ -185,11 +185,11 @@ async fn a_new_pod_of_the_same_name_is_another_pod() -> Result<()> {
 }
 
 /// Starts a pod that never restarts and one that always does, has `lose` destroy them, and checks what follows.
-async fn loss(c: &Case, stage: &Stage<'_>, lose: impl AsyncFnOnce([&str; 2]) -> Result<()>) -> Result<()> {
-    let prepare = stage.container("echo >> /stage/init.starts").named("init");
-    let again = stage.start("again", stage.spec(stage.puppet()).restarting("Always").after([prepare]));
-    let (once, again) = tokio::try_join!(stage.start_puppet("once", "Never"), again)?;
-    let old_processes = residue::processes(again.uid());
+async fn loss(c: &Case, control: &Control<'_>, lose: impl AsyncFnOnce([&str; 2]) -> Result<()>) -> Result<()> {
+    let prepare = control.container("echo >> /control/init.starts").named("init");
+    let again = control.start("again", control.spec(control.controlled()).restarting("Always").after([prepare]));
+    let (once, again) = tokio::try_join!(control.start_controlled("once", "Never"), again)?;
+    let old_processes = leftovers::processes(again.uid());
     lose([once.uid(), again.uid()]).await?;
 
     let ended = c.ended("once").await?;
@@ -198,43 +198,43 @@ async fn loss(c: &Case, stage: &Stage<'_>, lose: impl AsyncFnOnce([&str; 2]) -> 
         assert_eq!((&end["reason"], &end["exitCode"]), (&json!("ContainerStatusUnknown"), &json!(137)));
     }
     assert_eq!(ended.phase(), "Failed");
-    assert_eq!(residue::processes(once.uid()), [], "the pod has ended, and its container runs on");
+    assert_eq!(leftovers::processes(once.uid()), [], "the pod has ended, and its container runs on");
     let is_old = |pid| old_processes.contains(pid);
-    assert!(!residue::processes(again.uid()).iter().any(is_old), "two attempts run at once");
-    stage.started("again", 2).await?;
+    assert!(!leftovers::processes(again.uid()).iter().any(is_old), "two attempts run at once");
+    control.started("again", 2).await?;
     // As with a kubelet, a new sandbox is initialized anew.
-    assert_eq!([stage.starts("once"), stage.starts("again"), stage.starts("init")], [1, 2, 2]);
+    assert_eq!([control.starts("once"), control.starts("again"), control.starts("init")], [1, 2, 2]);
     Ok(())
 }
 
 async fn a_killed_shim_is_a_loss_and_the_policy_applies() -> Result<()> {
-    on_own_node(async |node, c, stage| {
-        loss(c, stage, async |uids| uids.iter().try_for_each(|uid| node.kill_shim(uid))).await
+    on_own_node(async |node, c, control| {
+        loss(c, control, async |uids| uids.iter().try_for_each(|uid| node.kill_shim(uid))).await
     })
     .await
 }
 
 async fn a_reboot_is_a_loss_and_the_policy_applies() -> Result<()> {
-    on_own_node(async |node, c, stage| {
+    on_own_node(async |node, c, control| {
         let reboot = async |uids: [&str; 2]| {
             node.program.kill().await;
             for uid in uids {
                 node.kill_shim(uid)?;
-                for pid in residue::processes(uid) {
+                for pid in leftovers::processes(uid) {
                     // It may have gone with the shim.
                     kill_process(pid, Signal::KILL).ok();
                 }
-                residue::stopped(uid).await?;
+                leftovers::stopped(uid).await?;
             }
             node.program.start().await
         };
-        loss(c, stage, reboot).await
+        loss(c, control, reboot).await
     })
     .await
 }
 
 /// Checks that a node with the root folder of `owner` ends at once, giving `cause`, and harms no pod.
-async fn refusal(owner: &Node, stage: &Stage<'_>, cluster: &Cluster, name: &str, cause: &str) -> Result<()> {
+async fn refusal(owner: &Node, control: &Control<'_>, cluster: &Cluster, name: &str, cause: &str) -> Result<()> {
     let claim = fs::read(owner.root.join("owner.json"))?;
     let node =
         cluster.node(Backend::Local).name(name).flag(format!("--root-dir={}", owner.root.display())).spawn().await?;
@@ -242,32 +242,32 @@ async fn refusal(owner: &Node, stage: &Stage<'_>, cluster: &Cluster, name: &str,
     let log = node.program.log();
     assert!(!status.success() && log.contains(cause), "{status}: {log}");
     assert_eq!(fs::read(owner.root.join("owner.json"))?, claim);
-    stage.say("p", "still running").await
+    control.say("p", "still running").await
 }
 
 async fn a_second_process_on_a_root_folder_is_refused() -> Result<()> {
-    on_own_node(async |node, _, stage| {
-        stage.start_puppet("p", "Never").await?;
-        refusal(node, stage, shared().await?, &node.name, "another process").await
+    on_own_node(async |node, _, control| {
+        control.start_controlled("p", "Never").await?;
+        refusal(node, control, shared().await?, &node.name, "another process").await
     })
     .await
 }
 
 async fn another_node_s_root_folder_is_refused() -> Result<()> {
-    on_own_node(async |node, _, stage| {
-        stage.start_puppet("p", "Never").await?;
+    on_own_node(async |node, _, control| {
+        control.start_controlled("p", "Never").await?;
         node.program.kill().await;
-        refusal(node, stage, shared().await?, "other", &format!("belongs to node {}", node.name)).await
+        refusal(node, control, shared().await?, "other", &format!("belongs to node {}", node.name)).await
     })
     .await
 }
 
 async fn another_cluster_s_root_folder_is_refused() -> Result<()> {
     let other = Cluster::private(&[]).await?;
-    on_own_node(async |node, _, stage| {
-        stage.start_puppet("p", "Never").await?;
+    on_own_node(async |node, _, control| {
+        control.start_controlled("p", "Never").await?;
         node.program.kill().await;
-        refusal(node, stage, &other, &node.name, "another cluster").await
+        refusal(node, control, &other, &node.name, "another cluster").await
     })
     .await
 }

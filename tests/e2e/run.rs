@@ -41,7 +41,7 @@ impl Run {
         let (manifest, temporary) = (home.join("pod.yaml"), home.join("tmp"));
         fs::write(&manifest, objects.iter().map(|object| format!("---\n{object}\n")).collect::<String>())?;
         fs::create_dir(&temporary)?;
-        let mut command = Command::new(BINARY);
+        let mut command = Command::new(*BINARY);
         command.arg("run").arg(manifest).args(flags).env("TMPDIR", &temporary).kill_on_drop(true);
         Ok(Self { child: command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?, temporary })
     }

@@ -34,7 +34,7 @@ async fn the_usual_command_line_starts_a_working_node() -> Result<()> {
         --metrics-addr :{metrics_port} --full-resync-period 1m --enable-node-lease=true --disable-taint=0 --namespace= \
         --pod-sync-workers 50 --stream-idle-timeout 0.5m30s --stream-creation-timeout 30s --cluster-domain cluster.local"
     );
-    let launch = Launch::new(BINARY, log_file(name)).args(words.split(' '));
+    let launch = Launch::new(*BINARY, log_file(name)).args(words.split(' '));
     let mut launch = launch.flag("provider-config", folder.join("mock.json"));
     launch.env = vec![
         ("KUBECONFIG".into(), cluster.kubeconfig.clone().into()),
@@ -119,7 +119,7 @@ async fn a_kubeconfig_that_does_not_exist_means_the_pods_account() -> Result<()>
             let node = cluster
                 .node(Backend::Mock)
                 .program("unshare".as_ref())
-                .leading(&["-Urm", "sh", "-c", AS_A_POD, BINARY]);
+                .leading(&["-Urm", "sh", "-c", AS_A_POD, *BINARY]);
             let node = node.flag("--kubeconfig=/no/such/file").env("CA", &cluster.ca_file).env("TOKEN", token.trim());
             let node = node.env("KUBERNETES_SERVICE_HOST", HOST.to_string());
             let node = node.env("KUBERNETES_SERVICE_PORT", cluster.port.to_string()).start().await?;
@@ -130,8 +130,8 @@ async fn a_kubeconfig_that_does_not_exist_means_the_pods_account() -> Result<()>
 }
 
 async fn providers_lists_the_backends() -> Result<()> {
-    assert_eq!(output(BINARY, &["providers"]).await?, "local\nmock\nslurm\n");
-    assert_eq!(output(BINARY, &["providers", "mock"]).await?, "mock\n");
-    assert!(output(BINARY, &["providers", "azure"]).await.unwrap_err().to_string().contains("no such provider azure"));
+    assert_eq!(output(*BINARY, &["providers"]).await?, "local\nmock\nslurm\n");
+    assert_eq!(output(*BINARY, &["providers", "mock"]).await?, "mock\n");
+    assert!(output(*BINARY, &["providers", "azure"]).await.unwrap_err().to_string().contains("no such provider azure"));
     Ok(())
 }

@@ -24,7 +24,7 @@ impl Start {
 
 pub(super) struct Audit<'a> {
     c: &'a Case,
-    stage: &'a Stage<'a>,
+    control: &'a Control<'a>,
     killed_shims: BTreeSet<String>,
     /// The number of starts that each checked pod had then, by UID.
     checked: BTreeMap<String, usize>,
@@ -35,9 +35,9 @@ pub(super) struct Audit<'a> {
 }
 
 impl<'a> Audit<'a> {
-    pub(super) fn new(c: &'a Case, stage: &'a Stage<'a>) -> Self {
+    pub(super) fn new(c: &'a Case, control: &'a Control<'a>) -> Self {
         let (killed_shims, checked, faults) = Default::default();
-        Self { c, stage, killed_shims, checked, exit_codes: 0, logs: 0, losses: 0, faults }
+        Self { c, control, killed_shims, checked, exit_codes: 0, logs: 0, losses: 0, faults }
     }
 
     pub(super) fn note_killed_shim(&mut self, uid: String) {
@@ -134,7 +134,7 @@ impl<'a> Audit<'a> {
 
     /// Checks that no pod has started anything since it was reported as ended, and that none went unseen.
     pub(super) fn check_nothing_started_since(&self) -> Result<()> {
-        for file in fs::read_dir(&self.stage.folder)? {
+        for file in fs::read_dir(&self.control.folder)? {
             let uid = file?.file_name().to_string_lossy().into_owned();
             let starts = self.starts(&uid);
             ensure!(self.checked.get(&uid) == Some(&starts.len()), "pod {uid} ran after its end: {starts:?}");
@@ -143,7 +143,7 @@ impl<'a> Audit<'a> {
     }
 
     fn starts(&self, uid: &str) -> Vec<Start> {
-        let records = fs::read_to_string(self.stage.folder.join(uid)).unwrap_or_default();
+        let records = fs::read_to_string(self.control.folder.join(uid)).unwrap_or_default();
         let start = |line: &str| {
             let (token, code) = line.split_once(' ').expect("a token and a code");
             Start { token: token.to_owned(), code: code.parse().expect("a code") }

@@ -43,9 +43,9 @@ async fn no_work_is_lost_repeated_or_left_behind() -> Result<()> {
     let (seed, kills) = (setting("CHAOS_SEED", 1), setting("CHAOS_KILLS", 10));
     let cluster = Cluster::private(&[]).await?;
     let node = cluster.node(Backend::Local).start().await?;
-    let outcome = node.play(async |c, stage| {
-        let (rng, audit) = (Rng::with_seed(seed), Audit::new(c, stage));
-        Chaos { cluster: &cluster, node: &node, c, stage, rng, audit, kills: BTreeMap::new() }.run(kills).await
+    let outcome = node.exclusive_case(async |c, control| {
+        let (rng, audit) = (Rng::with_seed(seed), Audit::new(c, control));
+        Chaos { cluster: &cluster, node: &node, c, control, rng, audit, kills: BTreeMap::new() }.run(kills).await
     });
     outcome.await.with_context(|| format!("with CHAOS_SEED={seed} CHAOS_KILLS={kills}"))
 }
@@ -54,7 +54,7 @@ struct Chaos<'a> {
     cluster: &'a Cluster,
     node: &'a Node,
     c: &'a Case,
-    stage: &'a Stage<'a>,
+    control: &'a Control<'a>,
     rng: Rng,
     audit: Audit<'a>,
     kills: BTreeMap<Victim, u64>,
@@ -63,7 +63,7 @@ struct Chaos<'a> {
 impl Chaos<'_> {
     async fn run(mut self, kills: u64) -> Result<()> {
         let began = Instant::now();
-        self.c.create("deployments", "d", workload::deployment(self.stage)).await?;
+        self.c.create("deployments", "d", workload::deployment(self.control)).await?;
         let mut deck = Vec::new();
         let mut round = 0;
         while self.kills.values().sum::<u64>() < kills {
@@ -91,7 +91,7 @@ impl Chaos<'_> {
 
     /// Adds a Job, and has one of the Deployment's pods replaced.
     async fn add_work(&mut self, round: u64) -> Result<()> {
-        self.c.create("jobs", &format!("j{round}"), workload::job(self.stage, &mut self.rng)).await?;
+        self.c.create("jobs", &format!("j{round}"), workload::job(self.control, &mut self.rng)).await?;
         let mut servers = self.c.pods().await?;
         servers.retain(|pod| workload::is_server(pod) && pod["metadata"]["deletionTimestamp"].is_null());
         match self.rng.choice(&servers) {

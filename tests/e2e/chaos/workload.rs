@@ -16,30 +16,30 @@ pub(super) const LINES: usize = 20;
 pub(super) const FINALIZER: &str = "example.com/audit";
 
 /// `code` is a shell expression, which may use `$starts`, the number of earlier starts.
-fn recording(stage: &Stage, code: &str, then: &str) -> Value {
-    stage.container(&format!(
-        r#"read token < /proc/sys/kernel/random/uuid; starts=$(cat /stage/$POD_UID 2>/dev/null | wc -l); code=$(({code}))
-        trap 'stop=1' TERM; echo $token $code >> /stage/$POD_UID; : > /tmp/armed
+fn recording(control: &Control, code: &str, then: &str) -> Value {
+    control.container(&format!(
+        r#"read token < /proc/sys/kernel/random/uuid; starts=$(cat /control/$POD_UID 2>/dev/null | wc -l); code=$(({code}))
+        trap 'stop=1' TERM; echo $token $code >> /control/$POD_UID; : > /tmp/armed
         for line in $(seq {LINES}); do echo $token $line; [ $((line % 5)) = 0 ] && sleep 0.2; done
         {then}
         exit $code"#
     ))
 }
 
-fn template(stage: &Stage, container: Value, policy: &str, role: &str) -> Value {
+fn template(control: &Control, container: Value, policy: &str, role: &str) -> Value {
     let metadata = json!({"labels": {"role": role}, "finalizers": [FINALIZER]});
-    json!({"metadata": metadata, "spec": stage.spec(container).restarting(policy).grace(600)})
+    json!({"metadata": metadata, "spec": control.spec(container).restarting(policy).grace(600)})
 }
 
 /// A Job whose pods either end for good, each with a code of its own, or fail once and then succeed.
-pub(super) fn job(stage: &Stage, rng: &mut Rng) -> Value {
+pub(super) fn job(control: &Control, rng: &mut Rng) -> Value {
     let code = rng.u8(1..25);
     let spec = if rng.bool() {
-        let container = recording(stage, &format!("JOB_COMPLETION_INDEX * {code}"), "");
-        json!({"backoffLimitPerIndex": 0, "template": template(stage, container, "Never", "task")})
+        let container = recording(control, &format!("JOB_COMPLETION_INDEX * {code}"), "");
+        json!({"backoffLimitPerIndex": 0, "template": template(control, container, "Never", "task")})
     } else {
-        let container = recording(stage, &format!("starts == 0 ? {code} : 0"), "");
-        json!({"backoffLimit": 1000, "template": template(stage, container, "OnFailure", "task")})
+        let container = recording(control, &format!("starts == 0 ? {code} : 0"), "");
+        json!({"backoffLimit": 1000, "template": template(control, container, "OnFailure", "task")})
     };
     json!({"spec": spec.with(json!({"completionMode": "Indexed", "completions": COMPLETIONS, "parallelism": COMPLETIONS}))})
 }
@@ -50,11 +50,11 @@ pub(super) fn has_ended(job: &Value) -> bool {
 }
 
 /// A Deployment whose pods run until they are asked to stop.
-pub(super) fn deployment(stage: &Stage) -> Value {
-    let container = recording(stage, "100 + starts % 20", r#"until [ "$stop" ]; do sleep 0.5; done"#);
+pub(super) fn deployment(control: &Control) -> Value {
+    let container = recording(control, "100 + starts % 20", r#"until [ "$stop" ]; do sleep 0.5; done"#);
     // A signal that comes before its handler is lost.
     let armed = json!({"exec": {"command": ["sh", "-c", "until [ -e /tmp/armed ]; do sleep 0.1; done"]}});
-    let template = template(stage, container.with(json!({"lifecycle": {"preStop": armed}})), "Always", "server");
+    let template = template(control, container.with(json!({"lifecycle": {"preStop": armed}})), "Always", "server");
     json!({"spec": {"replicas": REPLICAS, "selector": {"matchLabels": {"role": "server"}}, "template": template}})
 }
 

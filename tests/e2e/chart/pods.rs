@@ -20,16 +20,16 @@ pub(super) fn tests() -> Vec<Test> {
 }
 
 /// The node that has the image. Its pods share the machine's network, where the API server and sshd are.
-async fn carrier() -> Result<&'static Node> {
+async fn host_node() -> Result<&'static Node> {
     static NODE: Shared<Node> = Shared::new();
     NODE.get(async {
         let ssh = ["/usr/bin/ssh".into(), hpc::tool("ssh")].into_iter().find(|path| Path::new(path).exists());
         let archive = crate::packages::make("image", &[&format!("SSH={}", ssh.unwrap_or_default())]).await?;
         let cluster = shared().await?;
         let node =
-            cluster.node(Backend::Local).name("carrier").flag(format!("--pod-api-server={HOST}:{}", cluster.port));
+            cluster.node(Backend::Local).name("host_node").flag(format!("--pod-api-server={HOST}:{}", cluster.port));
         let node = node.setting("network", json!("host")).setting("allowPrivileged", json!(is_root())).start().await?;
-        output(BINARY, &["image", "import", &format!("--root-dir={}", node.root.display()), &archive]).await?;
+        output(*BINARY, &["image", "import", &format!("--root-dir={}", node.root.display()), &archive]).await?;
         Ok(node)
     })
     .await
@@ -62,7 +62,7 @@ impl Release {
     async fn install(&self, values: Value) -> Result<String> {
         let placed = json!({
             "image": {"pullPolicy": "Never"},
-            "nodeSelector": {"kubernetes.io/hostname": carrier().await?.name},
+            "nodeSelector": {"kubernetes.io/hostname": host_node().await?.name},
             "tolerations": [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}],
             "ports": {"kubelet": free_port(), "metrics": free_port()},
         });
@@ -140,7 +140,7 @@ async fn a_fleet_goes_with_its_release() -> Result<()> {
 }
 
 async fn a_slurm_node_logs_in_with_the_secret() -> Result<()> {
-    carrier().await?;
+    host_node().await?;
     let (site, release) = (Site::start().await?, Release::prepare("charted-hpc", "restricted").await?);
     let host_key = fs::read_to_string(site.path("host.pub"))?;
     // The login host is also its own jump host.

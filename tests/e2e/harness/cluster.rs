@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::machine::{HOST, free_port, log_folder, scratch};
+use super::namespaces::{HOST, free_port, log_folder, scratch};
 use super::node::{Backend, NodeBuilder};
 use super::{Shared, output, until, within};
 use outrigger_control_plane::{ControlPlane, Options, Program, answers};
@@ -14,7 +14,7 @@ use outrigger_control_plane::{ControlPlane, Options, Program, answers};
 static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(3);
 
 /// Hold it while a control plane of the test's own runs.
-pub(crate) async fn cluster_turn() -> Result<SemaphorePermit<'static>> {
+pub(crate) async fn cluster_permit() -> Result<SemaphorePermit<'static>> {
     Ok(PRIVATE_CLUSTERS.acquire().await?)
 }
 
@@ -52,17 +52,17 @@ pub(crate) struct Cluster {
     /// The API server's port on [`HOST`].
     pub(crate) port: u16,
     plane: ControlPlane,
-    _turn: Option<SemaphorePermit<'static>>,
+    _permit: Option<SemaphorePermit<'static>>,
 }
 
 impl Cluster {
     /// A control plane of the test's own. `{ca}` in a flag for its API server stands for [`Self::ca_file`].
     pub(crate) async fn private(api_server_flags: &[&str]) -> Result<Self> {
-        let turn = cluster_turn().await?;
-        Self::start("cluster", free_port(), api_server_flags, Some(turn)).await
+        let permit = cluster_permit().await?;
+        Self::start("cluster", free_port(), api_server_flags, Some(permit)).await
     }
 
-    async fn start(name: &str, port: u16, flags: &[&str], turn: Option<SemaphorePermit<'static>>) -> Result<Self> {
+    async fn start(name: &str, port: u16, flags: &[&str], permit: Option<SemaphorePermit<'static>>) -> Result<Self> {
         let plane = ControlPlane::start(&Options {
             state: scratch(name),
             logs: log_folder(name)?,
@@ -78,7 +78,7 @@ impl Cluster {
             ca_file,
             port,
             plane,
-            _turn: turn,
+            _permit: permit,
         })
     }
 

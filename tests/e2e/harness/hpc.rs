@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::machine::tools;
+use super::namespaces::tools;
 use super::node::NodeBuilder;
 use super::{Backend, Launch, Program, free_port, log_file, output, scratch, shared};
 
@@ -44,7 +44,7 @@ pub(crate) struct Site {
     pub(crate) ssh_port: u16,
     pub(crate) controller: Program,
     _daemons: Vec<Program>,
-    _turn: SemaphorePermit<'static>,
+    _permit: SemaphorePermit<'static>,
 }
 
 pub(crate) fn tool(name: &str) -> String {
@@ -108,8 +108,8 @@ fn write_files(folder: &Path, ssh_port: u16) -> Result<()> {
 
 impl Site {
     pub(crate) async fn start() -> Result<Self> {
-        static TURNS: Semaphore = Semaphore::const_new(3);
-        let (_turn, folder, ssh_port) = (TURNS.acquire().await?, scratch("hpc"), free_port());
+        static SITES: Semaphore = Semaphore::const_new(3);
+        let (_permit, folder, ssh_port) = (SITES.acquire().await?, scratch("hpc"), free_port());
         for open in folder.ancestors().take(2) {
             fs::set_permissions(open, Permissions::from_mode(0o755))?;
         }
@@ -136,7 +136,7 @@ impl Site {
         for name in ["n1", "n2"] {
             daemons.push(daemon("slurmd", &["-D", "-N", name]).await?);
         }
-        let site = Self { folder, ssh_port, controller, _daemons: daemons, _turn };
+        let site = Self { folder, ssh_port, controller, _daemons: daemons, _permit };
         let ready = async || {
             let idle = site.slurm("sinfo", &["-h", "-p", "main", "-t", "idle", "-o", "%D"]).await;
             idle.is_ok_and(|count| count == "2") && TcpStream::connect(("127.0.0.1", ssh_port)).await.is_ok()

@@ -5,13 +5,15 @@ pub(crate) mod case;
 pub(crate) mod cgroups;
 mod cluster;
 pub(crate) mod hpc;
-mod link;
-mod machine;
+mod proxy;
+mod namespaces;
 mod node;
-mod puppet;
+mod control;
 mod registry;
-pub(crate) mod residue;
+pub(crate) mod leftovers;
 mod runner;
+
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use outrigger_control_plane::{Launch, Program, connect};
@@ -19,15 +21,16 @@ pub(crate) use rustix::process::Signal;
 
 pub(crate) use self::caller::Caller;
 pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, until, within};
-pub(crate) use self::cluster::{Cluster, Identity, cluster_turn, may_get, shared};
-pub(crate) use self::machine::{HOST, free_port, is_root, log_file, scratch};
+pub(crate) use self::cluster::{Cluster, Identity, cluster_permit, may_get, shared};
+pub(crate) use self::namespaces::{HOST, free_port, is_root, log_file, scratch};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
-pub(crate) use self::puppet::Stage;
+pub(crate) use self::control::Control;
 pub(crate) use self::registry::{REGISTRY, push_images, registry};
 pub(crate) use self::runner::{Test, main, test};
 
-/// The program under test.
-pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_outrigger");
+/// The program under test: `E2E_BINARY`, or else the one that cargo has built.
+pub(crate) static BINARY: LazyLock<&str> =
+    LazyLock::new(|| std::env::var("E2E_BINARY").map_or(env!("CARGO_BIN_EXE_outrigger"), |path| path.leak()));
 
 /// Runs a program that must succeed, and returns its standard output.
 pub(crate) async fn output(program: &str, args: &[&str]) -> Result<String> {

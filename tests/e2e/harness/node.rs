@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tokio::net::TcpStream;
 
-use super::machine::{HOST, free_port, is_root, log_file, scratch, tools};
+use super::namespaces::{HOST, free_port, is_root, log_file, scratch, tools};
 use super::{BINARY, Case, Cluster, REGISTRY, Shared, Target, registry, shared};
 use outrigger_control_plane::{ControlPlane, Launch, Program};
 
@@ -58,7 +58,7 @@ impl<'a> NodeBuilder<'a> {
             backend,
             name,
             port,
-            program: BINARY.into(),
+            program: (*BINARY).into(),
             leading: Vec::new(),
             flags: BTreeMap::new(),
             env: Vec::new(),

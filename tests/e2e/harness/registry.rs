@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tar::EntryType;
 use tokio::net::TcpStream;
 
-use super::machine::{log_file, scratch, tools};
+use super::namespaces::{log_file, scratch, tools};
 use super::{Fields, Launch, Program, Shared, output};
 
 pub(crate) const REGISTRY: &str = "localhost:5000";

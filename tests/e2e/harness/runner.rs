@@ -9,11 +9,11 @@ use futures::future::{FutureExt, LocalBoxFuture};
 use libtest_mimic::{Arguments, Completion, Trial};
 use tokio::runtime::{Handle, Runtime};
 
-use super::machine;
+use super::namespaces;
 
 /// Tests wait much more than they compute.
 const TESTS_AT_ONCE: usize = 12;
-/// It includes the wait for a turn at a private cluster.
+/// It includes the wait for a private cluster.
 const TIME_LIMIT: Duration = Duration::from_secs(900);
 /// An unoptimized build copies a test's nested futures through the stack, and a thread's usual 2 MiB do not hold them.
 const STACK_BYTES: usize = 32 << 20;
@@ -55,7 +55,7 @@ impl Test {
     fn into_trial(self, runtime: Handle) -> Trial {
         let Self { name, body, needs_root, time_limit } = self;
         Trial::ignorable_test(name, move || {
-            if let Some(reason) = needs_root.filter(|_| !machine::is_root()) {
+            if let Some(reason) = needs_root.filter(|_| !namespaces::is_root()) {
                 return match env::var("CI").as_deref() {
                     Ok("true") => Err(format!("CI skips nothing, and this test needs root: {reason}").into()),
                     _ => Ok(Completion::ignored_with(format!("needs root: {reason}"))),
@@ -76,8 +76,8 @@ pub(crate) fn main(tests: Vec<Test>) -> ExitCode {
     let runtime = Runtime::new().expect("a runtime");
     let trials: Vec<_> = tests.into_iter().map(|test| test.into_trial(runtime.handle().clone())).collect();
     let runs_any = !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial));
-    if runs_any && !machine::is_entered() {
-        return runtime.block_on(machine::run_this_program()).unwrap_or_else(|error| {
+    if runs_any && !namespaces::is_entered() {
+        return runtime.block_on(namespaces::run_this_program()).unwrap_or_else(|error| {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         });

@@ -1,4 +1,4 @@
-//! Waits on conditions. One that runs out of patience says what it last saw.
+//! Waits on conditions. One that times out says what it last saw.
 
 use std::fmt::Debug;
 use std::panic::Location;
@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::{Case, Pod};
 
 /// How long one wait may take: `E2E_PATIENCE` seconds, or two minutes.
-static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
+static WAIT_TIMEOUT: LazyLock<Duration> = LazyLock::new(|| {
     Duration::from_secs(std::env::var("E2E_PATIENCE").ok().and_then(|text| text.parse().ok()).unwrap_or(120))
 });
 
@@ -38,7 +38,7 @@ pub(crate) async fn until<T: Debug>(
             sleep(RETRY).await;
         }
     };
-    match timeout(*PATIENCE, looking).await {
+    match timeout(*WAIT_TIMEOUT, looking).await {
         Ok(seen) => Ok(seen),
         Err(_) => bail!("gave up waiting for {what}; last seen: {last:.2000}"),
     }
@@ -46,7 +46,7 @@ pub(crate) async fn until<T: Debug>(
 
 /// The result of `future`, unless it takes longer than a wait may.
 pub(crate) async fn within<T>(what: &str, future: impl Future<Output = T>) -> Result<T> {
-    timeout(*PATIENCE, future).await.with_context(|| format!("gave up waiting for {what}"))
+    timeout(*WAIT_TIMEOUT, future).await.with_context(|| format!("gave up waiting for {what}"))
 }
 
 impl Case {
@@ -100,7 +100,7 @@ impl Case {
                 sleep(RETRY).await;
             }
         };
-        if let Ok(pod) = timeout(*PATIENCE, watching).await {
+        if let Ok(pod) = timeout(*WAIT_TIMEOUT, watching).await {
             return Ok(pod);
         }
         let events = self.events(name).await.unwrap_or_default();

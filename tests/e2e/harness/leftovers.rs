@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{Node, until};
 
 /// A variable with the pod's UID, by which its processes are known.
-pub(crate) const MARK: &str = "POD_UID";
+pub(crate) const UID_VARIABLE: &str = "POD_UID";
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
@@ -33,7 +33,7 @@ fn processes_with(file: &str, text: &str) -> Vec<Pid> {
 
 /// The processes of a pod's containers.
 pub(crate) fn processes(uid: &str) -> Vec<Pid> {
-    processes_with("environ", &format!("{MARK}={uid}"))
+    processes_with("environ", &format!("{UID_VARIABLE}={uid}"))
 }
 
 /// Waits until none of a pod's containers has a process.
@@ -55,7 +55,7 @@ impl Node {
     }
 
     /// What is left of these pods.
-    fn traces(&self, uids: &[&str]) -> Vec<String> {
+    fn leftovers(&self, uids: &[&str]) -> Vec<String> {
         let is_theirs = |path: &PathBuf| uids.iter().any(|uid| path.to_string_lossy().contains(uid));
         let mut paths: Vec<_> =
             [self.root.as_path(), Path::new("/sys/fs/cgroup")].into_iter().flat_map(below).collect();
@@ -71,7 +71,7 @@ impl Node {
 
     /// Waits until nothing is left of these pods.
     pub(crate) async fn cleared_of(&self, uids: &[&str]) -> Result<()> {
-        until("the last traces of pods to go", async || Ok(self.traces(uids)), Vec::is_empty).await.map(drop)
+        until("the last traces of pods to go", async || Ok(self.leftovers(uids)), Vec::is_empty).await.map(drop)
     }
 
     /// Waits until the node holds no pod's folder and no address.
