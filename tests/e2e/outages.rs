@@ -273,13 +273,12 @@ async fn a_backend_outage_stops_new_pods_and_evicts_nothing() -> Result<()> {
 }
 
 async fn a_full_disk_harms_only_new_pods_and_says_so() -> Result<()> {
-    let disk = scratch("disk");
-    output("mount", &["-t", "tmpfs", "-o", "size=32m", "tmpfs", &disk.to_string_lossy()]).await?;
-    let node = shared().await?.node(Backend::Local).flag(format!("--root-dir={}/root", disk.display())).start().await?;
+    let disk = Disk::mount(&scratch("disk"), 32).await?;
+    let node = shared().await?.node(Backend::Local).flag(format!("--root-dir={}/root", disk.path.display())).start().await?;
     node.exclusive_case(async |c, control| {
         let (steady, _) =
             tokio::try_join!(control.start_controlled("steady", "Always"), control.start_controlled("ends", "Never"))?;
-        fs::write(disk.join("filler"), vec![1; 32 << 20]).expect_err("the disk should be full");
+        disk.fill()?;
 
         c.start("new", control.spec(control.controlled())).await?;
         let says_why =
@@ -291,7 +290,7 @@ async fn a_full_disk_harms_only_new_pods_and_says_so() -> Result<()> {
         let pressure = async || Ok(condition(&c.get(&c.node_path()).await?, "DiskPressure")["status"].clone());
         until("DiskPressure", pressure, |status| status == "True").await?;
 
-        fs::remove_file(disk.join("filler"))?;
+        disk.free()?;
         c.ready("new").await?;
         control.say("steady", "room again").await?;
         c.logged("steady", "main", "room again").await?;

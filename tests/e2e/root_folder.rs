@@ -38,7 +38,7 @@ async fn own_node() -> Result<Node> {
 /// Keeps a folder as a power cut would leave it, without images and containers' files.
 async fn record(fixture: &Path) -> Result<()> {
     let node = own_node().await?;
-    node.play(async |c, _| {
+    node.exclusive_case(async |c, _| {
         let mut pods = Vec::new();
         for (name, policy, script) in PODS {
             pods.push(c.start(name, c.spec([c.sh(script).mounting()]).scratch().restarting(policy)).await?);
@@ -58,7 +58,7 @@ async fn record(fixture: &Path) -> Result<()> {
 
 async fn open(fixture: &Path) -> Result<()> {
     let node = own_node().await?;
-    node.play(async |c, _| {
+    node.exclusive_case(async |c, _| {
         node.program.kill().await;
         let mut pods = Vec::new();
         for (name, policy, _) in PODS {

@@ -28,9 +28,7 @@ async fn on(site: &Site, node: &Node, test: impl AsyncFnOnce(&Case) -> Result<()
         test(c).await
     })
     .await?;
-    until("the pods' folders to go", async || pod_folders(site), Vec::is_empty).await?;
-    until("the queue to empty", async || site.slurm("squeue", &["-h"]).await, String::is_empty).await?;
-    Ok(())
+    site.emptied().await
 }
 
 async fn a_stateful_set_keeps_its_data_in_the_work_folder() -> Result<()> {
@@ -51,12 +49,8 @@ fn entries(folder: PathBuf) -> Result<Vec<PathBuf>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
 }
 
-fn pod_folders(site: &Site) -> Result<Vec<PathBuf>> {
-    Ok(entries(site.path("home/work/v1"))?.into_iter().map(entries).collect::<Result<Vec<_>>>()?.concat())
-}
-
 fn pod_folder(site: &Site, pod: &Pod) -> Result<PathBuf> {
-    pod_folders(site)?.into_iter().find(|folder| folder.ends_with(pod.uid())).context("the pod has no folder")
+    site.pod_folders().into_iter().find(|folder| folder.ends_with(pod.uid())).context("the pod has no folder")
 }
 
 /// A field of `squeue` for each job that the pod has had.

@@ -26,7 +26,7 @@ pub(crate) struct Control<'a> {
 impl Node {
     /// Runs a test that has this node to itself, and may leave it stopped. Then checks that all its pods are cleared away.
     pub(crate) async fn exclusive_case(&self, test: impl AsyncFnOnce(&Case, &Control) -> Result<()>) -> Result<()> {
-        self.case(async |case| test(case, &Control { case, folder: scratch("control") }).await).await?;
+        self.case(async |case| test(case, &Control::new(case, scratch("control"))).await).await?;
         if self.program.pid().is_none() {
             self.program.start().await?;
         }
@@ -34,7 +34,11 @@ impl Node {
     }
 }
 
-impl Control<'_> {
+impl<'a> Control<'a> {
+    pub(crate) fn new(case: &'a Case, folder: PathBuf) -> Self {
+        Self { case, folder }
+    }
+
     /// A container `main` that runs a script, with the folder and with the variables `NAME` and `POD_UID`.
     pub(crate) fn container(&self, script: &str) -> Value {
         let field = |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});

@@ -9,9 +9,10 @@ use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::leftovers::entries;
 use super::namespaces::tools;
 use super::node::NodeBuilder;
-use super::{Backend, Launch, Program, free_port, log_file, output, scratch, shared};
+use super::{Backend, Cluster, Disk, Launch, Program, free_port, log_file, output, scratch, shared, until};
 
 /// The account's user and group id.
 pub(crate) const ACCOUNT: u32 = 54321;
@@ -41,6 +42,8 @@ exec "$real" "$@"
 
 pub(crate) struct Site {
     folder: PathBuf,
+    /// Holds `workDir`.
+    pub(crate) disk: Disk,
     pub(crate) ssh_port: u16,
     pub(crate) controller: Program,
     _daemons: Vec<Program>,
@@ -114,6 +117,8 @@ impl Site {
             fs::set_permissions(open, Permissions::from_mode(0o755))?;
         }
         write_files(&folder, ssh_port)?;
+        // Before the daemons start, since each has mounts of its own.
+        let disk = Disk::mount(&folder.join("home/work"), 768).await?;
         let at = |name: &str| folder.join(name).display().to_string();
         for (key, gpu) in [("host", "gpu0"), ("id", "gpu1")] {
             output(&tool("ssh-keygen"), &["-q", "-t", "ed25519", "-N", "", "-f", &at(key)]).await?;
@@ -136,7 +141,7 @@ impl Site {
         for name in ["n1", "n2"] {
             daemons.push(daemon("slurmd", &["-D", "-N", name]).await?);
         }
-        let site = Self { folder, ssh_port, controller, _daemons: daemons, _permit };
+        let site = Self { folder, disk, ssh_port, controller, _daemons: daemons, _permit };
         let ready = async || {
             let idle = site.slurm("sinfo", &["-h", "-p", "main", "-t", "idle", "-o", "%D"]).await;
             idle.is_ok_and(|count| count == "2") && TcpStream::connect(("127.0.0.1", ssh_port)).await.is_ok()
@@ -156,6 +161,17 @@ impl Site {
         Ok(output("env", &[&[&*configuration, &tool(command)], args].concat()).await?.trim().into())
     }
 
+    /// The pods' folders in `workDir`.
+    pub(crate) fn pod_folders(&self) -> Vec<PathBuf> {
+        entries(&self.path("home/work/v1")).flat_map(|node| entries(&node)).collect()
+    }
+
+    /// Waits until the site has no pod's folder and no job.
+    pub(crate) async fn emptied(&self) -> Result<()> {
+        until("the pods' folders to go", async || Ok(self.pod_folders()), Vec::is_empty).await?;
+        until("the queue to empty", async || self.slurm("squeue", &["-h"]).await, String::is_empty).await.map(drop)
+    }
+
     /// How often the account has run `sbatch` or `squeue`.
     pub(crate) fn calls(&self, command: &str) -> u64 {
         self.path(&format!("home/{command}.calls")).metadata().map_or(0, |meta| meta.len())
@@ -168,6 +184,11 @@ impl Site {
 
     /// A node that reaches the site by ssh.
     pub(crate) async fn node(&self) -> Result<NodeBuilder<'static>> {
+        Ok(self.node_in(shared().await?))
+    }
+
+    /// The same in a cluster of the test's own.
+    pub(crate) fn node_in<'a>(&self, cluster: &'a Cluster) -> NodeBuilder<'a> {
         let args = json!([
             "-Fnone",
             "-oStrictHostKeyChecking=no",
@@ -182,8 +203,8 @@ impl Site {
             "name": "gpu", "variables": ["CUDA_VISIBLE_DEVICES"], "devices": [self.path("gpu*")], "libraries": ["libm.so"],
         });
         let folders = json!([{"path": self.path("home/data")}, {"path": self.path("home/software"), "readOnly": true}]);
-        let node = shared().await?.node(Backend::Slurm).env("PATH", format!("{}:/usr/bin:/bin", tool("")));
-        Ok(node
+        let node = cluster.node(Backend::Slurm).env("PATH", format!("{}:/usr/bin:/bin", tool("")));
+        node
             .setting("ssh", json!({"destination": "user@127.0.0.1", "args": args}))
             .setting("workDir", json!(self.path("home/work")))
             .setting("scratchDir", json!(self.path("home/scratch")))
@@ -191,6 +212,6 @@ impl Site {
             .setting("gres", json!({"nvidia.com/gpu": gpu}))
             .setting("allowHostImage", json!(true))
             .setting("allowedAnnotations", json!(["partition"]))
-            .setting("pollSeconds", json!(POLL_SECONDS)))
+            .setting("pollSeconds", json!(POLL_SECONDS))
     }
 }

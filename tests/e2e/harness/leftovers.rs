@@ -12,7 +12,7 @@ use super::{Node, until};
 /// A variable with the pod's UID, by which its processes are known.
 pub(crate) const UID_VARIABLE: &str = "POD_UID";
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub(crate) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
@@ -23,7 +23,7 @@ pub(crate) fn below(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// The processes that have `text` in a file of theirs under `/proc`.
-fn processes_with(file: &str, text: &str) -> Vec<Pid> {
+pub(crate) fn processes_with(file: &str, text: &str) -> Vec<Pid> {
     let process = |path: PathBuf| {
         let pid = Pid::from_raw(path.file_name()?.to_str()?.parse().ok()?)?;
         String::from_utf8_lossy(&fs::read(path.join(file)).ok()?).contains(text).then_some(pid)
@@ -46,12 +46,24 @@ impl Node {
         self.root.join("local/pods").join(uid)
     }
 
-    /// Kills a pod's shim.
-    pub(crate) fn kill_shim(&self, uid: &str) -> Result<()> {
+    /// The process of a pod's shim.
+    pub(crate) fn shim(&self, uid: &str) -> Result<Pid> {
         let record: Value = serde_json::from_slice(&fs::read(self.pod_folder(uid).join("shim.json"))?)?;
         let pid = record["pid"].as_i64().and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
         let shims = processes_with("comm", "outrigger-shim");
-        Ok(kill_process(pid.filter(|pid| shims.contains(pid)).context("the pod has no shim")?, Signal::KILL)?)
+        pid.filter(|pid| shims.contains(pid)).context("the pod has no shim")
+    }
+
+    pub(crate) fn kill_shim(&self, uid: &str) -> Result<()> {
+        Ok(kill_process(self.shim(uid)?, Signal::KILL)?)
+    }
+
+    /// The node's child process of this name, such as `ssh`, or `outrigger-shim` for the spawner.
+    pub(crate) fn child(&self, name: &str) -> Result<Pid> {
+        let parent = self.program.pid().context("the node does not run")?;
+        let children = processes_with("status", &format!("\nPPid:\t{parent}\n"));
+        let mut named = processes_with("comm", name).into_iter();
+        named.find(|pid| children.contains(pid)).with_context(|| format!("the node has no child {name}"))
     }
 
     /// What is left of these pods.

@@ -9,6 +9,7 @@ mod proxy;
 mod namespaces;
 mod node;
 mod control;
+mod disk;
 mod registry;
 pub(crate) mod leftovers;
 mod runner;
@@ -25,6 +26,7 @@ pub(crate) use self::cluster::{Cluster, Identity, cluster_permit, may_get, share
 pub(crate) use self::namespaces::{HOST, free_port, is_root, log_file, scratch};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
 pub(crate) use self::control::Control;
+pub(crate) use self::disk::Disk;
 pub(crate) use self::registry::{REGISTRY, push_images, registry};
 pub(crate) use self::runner::{Test, main, test};
 

@@ -1,6 +1,6 @@
 //! Crashes and outages lose no job, and run no pod twice.
 
-use rustix::process::{Pid, kill_process};
+use rustix::process::kill_process;
 
 use super::*;
 
@@ -11,14 +11,6 @@ pub(super) fn tests() -> Vec<Test> {
 /// A pod that notes its run in the site's folder, and ends when `end` appears there.
 fn counted(site: &Site, c: &Case, name: &str) -> Value {
     with_data(site, c, &format!("echo run >> /v/{name}; until [ -e /v/end ]; do sleep 0.5; done"))
-}
-
-/// The node's only child.
-fn ssh_of(node: &Node) -> Result<Pid> {
-    let threads = entries(format!("/proc/{}/task", node.program.pid().context("no node")?).into())?;
-    let children: String =
-        threads.iter().filter_map(|thread| fs::read_to_string(thread.join("children")).ok()).collect();
-    Pid::from_raw(children.trim().parse()?).context("no ssh")
 }
 
 async fn no_fault_loses_a_job_or_runs_one_twice() -> Result<()> {
@@ -41,7 +33,7 @@ async fn no_fault_loses_a_job_or_runs_one_twice() -> Result<()> {
 
         c.start_ready("running", counted(&site, c, "running")).await?;
         unanswered("dropped").await?;
-        kill_process(ssh_of(&node)?, Signal::KILL)?;
+        kill_process(node.child("ssh")?, Signal::KILL)?;
         c.wait("dropped", queued).await?;
 
         site.controller.terminate().await;

@@ -128,7 +128,7 @@ async fn one_squeue_serves_500_pods() -> Result<()> {
         let delete = async |number: u64| c.delete(&format!("pods/p{number}")).await;
         futures::stream::iter(0..PODS).map(delete).buffer_unordered(8).try_collect::<()>().await?;
         for left in (0..PODS as usize).step_by(50).rev() {
-            until("fewer pods", async || Ok(pod_folders(&site)?.len()), |count| *count <= left).await?;
+            until("fewer pods", async || Ok(site.pod_folders().len()), |count| *count <= left).await?;
         }
         Ok(())
     })
