@@ -29,7 +29,7 @@ pub(crate) fn tests() -> Vec<Test> {
 
 /// The program to run.
 pub(crate) fn program() -> PathBuf {
-    env::var_os("RELEASE_PROGRAM").map_or_else(|| BINARY.into(), PathBuf::from)
+    env::var_os("RELEASE_PROGRAM").map_or_else(|| *BINARY.into(), PathBuf::from)
 }
 
 /// Where to record the fixture `name`, if a release is being recorded. What was there is removed.
@@ -87,7 +87,7 @@ impl Placeholders {
 
 /// Copies files and links, with `translate` applied to their paths and texts.
 fn copy(from: &Path, to: &Path, keep: impl Fn(&Path) -> bool, translate: impl Fn(&str) -> String) -> Result<()> {
-    for file in residue::below(from).iter().filter(|path| path.is_symlink() || path.is_file()) {
+    for file in leftovers::below(from).iter().filter(|path| path.is_symlink() || path.is_file()) {
         let relative = file.strip_prefix(from)?;
         if !keep(relative) {
             continue;

@@ -70,9 +70,13 @@ impl Test {
     }
 }
 
-pub(crate) fn main(tests: Vec<Test>) -> ExitCode {
+pub(crate) fn main(mut tests: Vec<Test>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(TESTS_AT_ONCE);
+    // Several filters, with commas between them, run their tests on one control plane.
+    if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {
+        tests.retain(|test| filters.split(',').any(|filter| test.name.contains(filter)));
+    }
     let runtime = Runtime::new().expect("a runtime");
     let trials: Vec<_> = tests.into_iter().map(|test| test.into_trial(runtime.handle().clone())).collect();
     let runs_any = !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial));

@@ -66,7 +66,7 @@ async fn open(fixture: &Path) -> Result<()> {
         node.program.kill().await;
         let pod = start_bound(c, "job", spec(c, c.sh("echo ran again"))).await?;
         placeholders(&site, &node, pod)?.restore(fixture, &site.path("home/work"))?;
-        for path in residue::below(&site.path("home/work/v1")) {
+        for path in leftovers::below(&site.path("home/work/v1")) {
             lchown(path, Some(ACCOUNT), Some(ACCOUNT))?;
         }
         node.program.start().await?;
