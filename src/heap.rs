@@ -25,10 +25,6 @@ pub(crate) async fn trim_after(activity: Arc<Notify>) {
     }
 }
 
-// Alias: the former name, for src/pods.
-#[allow(unused_imports)]
-pub(crate) use self::trim_after as tidy_after;
-
 /// Makes all threads share one malloc arena. Otherwise each gets its own, which keeps its free pages.
 #[allow(unsafe_code, reason = "the C library's allocator has no safe interface")]
 pub(crate) fn use_one_arena() {

@@ -11,7 +11,3 @@ pub(crate) use self::connection::{connect, with_deadline};
 pub(crate) use self::errors::{describe_as, explain, is_outage, status_code};
 pub(crate) use self::kubeconfig::load_config;
 pub(crate) use self::watches::{watch, watch_logging_errors, watch_one};
-
-// Alias: the former names, for src/pods.
-#[allow(unused_imports)]
-pub(crate) use self::{connection::with_deadline as in_time, errors::status_code as code};

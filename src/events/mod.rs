@@ -19,16 +19,6 @@ const QUEUES: usize = 4;
 /// Events past this many in a queue are dropped and counted.
 const QUEUE_CAPACITY: usize = 1024;
 
-// Alias: the former names, for src/pods.
-#[allow(unused_imports)]
-pub(crate) use self::EventPause as Precedence;
-#[allow(dead_code)]
-impl Events {
-    pub(crate) fn give_way(&self) -> EventPause {
-        self.pause()
-    }
-}
-
 /// Events are delayed until this is dropped.
 pub(crate) struct EventPause(watch::Sender<usize>);
 

@@ -26,10 +26,6 @@ pub(crate) use self::services::ApiAddress;
 use self::services::Services;
 use self::tokens::Token;
 
-// Alias: the former name, for src/pods.
-#[allow(unused_imports)]
-pub(crate) use self::SharedInputs as Sources;
-
 /// What all pods of a node share.
 pub(crate) struct SharedInputs {
     client: Client,

@@ -56,15 +56,3 @@ impl NodeHandle {
         last_read.insert((Instant::now(), snapshot)).1.clone()
     }
 }
-
-// Alias: the former names, for src/pods.
-#[allow(dead_code)]
-impl NodeHandle {
-    pub(crate) fn view(&self) -> Arc<NodeSnapshot> {
-        self.snapshot()
-    }
-
-    pub(crate) async fn fresh_view(&self) -> Arc<NodeSnapshot> {
-        self.fresh_snapshot().await
-    }
-}

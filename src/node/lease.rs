@@ -121,11 +121,3 @@ async fn renew(api: &Api<Lease>, name: &str, node_uid: &str) -> kube::Result<()>
         outcome => outcome.map(drop),
     }
 }
-
-// Alias: the former names, for src/pods.
-#[allow(dead_code)]
-impl LeaseGate {
-    pub(crate) async fn goes_first(&self) {
-        self.wait_for_renewal().await;
-    }
-}

@@ -28,7 +28,3 @@ pub(crate) async fn infallible(task: impl Future<Output = ()>) -> anyhow::Result
     task.await;
     Ok(())
 }
-
-// Alias: the former names, for src/pods.
-#[allow(unused_imports)]
-pub(crate) use self::NodeSnapshot as NodeView;

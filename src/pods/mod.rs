@@ -6,7 +6,6 @@
 //! so that trouble on one side never blocks the other. Either task exists only while its pod has work for it.
 
 mod admission;
-mod aliases;
 mod backend_calls;
 mod extension;
 mod lister;
@@ -31,7 +30,6 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use self::admission::Allocated;
-pub(crate) use self::aliases::{Directory, Parts};
 pub(crate) use self::extension::{Extension, PodHandle, PodView, sleep_until};
 pub(crate) use self::lister::PodLister;
 use self::managed_pod::ManagedPod;

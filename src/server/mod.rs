@@ -130,7 +130,7 @@ impl Listeners {
                 // Callers wait in the backlog meanwhile, which is better than being refused.
                 None => ClientCa::look_up(&context.client, &tls, &context.readiness).await,
             };
-            let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, context.pods.complete()).await;
+            let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, context.pods.wait_for_sync()).await;
             tokio::select! {
                 never = client_ca.watch() => never,
                 never = server.serve(api) => never,

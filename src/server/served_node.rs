@@ -9,7 +9,7 @@ use outrigger_api::Node;
 use outrigger_contract::Access;
 use serde_json::Value;
 
-use crate::pods::Directory;
+use crate::pods::PodLister;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::readiness::Readiness;
 
@@ -19,7 +19,7 @@ pub(crate) struct ServedNode {
     pub(crate) node_name: String,
     pub(crate) node_ips: Vec<IpAddr>,
     pub(crate) root_dir: PathBuf,
-    pub(crate) pods: Directory,
+    pub(crate) pods: PodLister,
     pub(crate) access: Arc<dyn Access>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) readiness: Readiness,

@@ -114,22 +114,6 @@ impl PodTrace {
     }
 }
 
-// Alias: the former names, for src/pods.
-#[allow(dead_code)]
-impl PodTrace {
-    pub(crate) fn lead_with(&mut self, step: &Span) {
-        self.set_latest_step(step);
-    }
-
-    pub(crate) fn adopt(&self, span: Span, pod: &PodRef, node: &str) -> Span {
-        self.start_child(span, pod, node)
-    }
-
-    pub(crate) fn adopt_past(&self, past: PastSpan, pod: &PodRef, node: &str) {
-        self.export_child(past, pod, node);
-    }
-}
-
 fn identity(pod: &PodRef, node: &str) -> [(&'static str, String); 4] {
     [
         ("k8s.pod.uid", pod.uid.to_string()),

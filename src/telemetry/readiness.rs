@@ -9,10 +9,6 @@ use parking_lot::Mutex;
 #[derive(Clone, Default)]
 pub(crate) struct Readiness(Arc<Mutex<BTreeSet<&'static str>>>);
 
-// Alias: the former name, for src/pods.
-#[allow(unused_imports)]
-pub(crate) use self::PendingTask as Awaited;
-
 /// Outstanding until it is dropped.
 pub(crate) struct PendingTask(Readiness, &'static str);
 

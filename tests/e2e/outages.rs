@@ -274,7 +274,8 @@ async fn a_backend_outage_stops_new_pods_and_evicts_nothing() -> Result<()> {
 
 async fn a_full_disk_harms_only_new_pods_and_says_so() -> Result<()> {
     let disk = Disk::mount(&scratch("disk"), 32).await?;
-    let node = shared().await?.node(Backend::Local).flag(format!("--root-dir={}/root", disk.path.display())).start().await?;
+    let node =
+        shared().await?.node(Backend::Local).flag(format!("--root-dir={}/root", disk.path.display())).start().await?;
     node.exclusive_case(async |c, control| {
         let (steady, _) =
             tokio::try_join!(control.start_controlled("steady", "Always"), control.start_controlled("ends", "Never"))?;

@@ -20,7 +20,7 @@ mod protocol;
 mod shim;
 
 pub use node::backend::Local;
-pub use node::host_info::{HostInfo, HostInfo as Means, probe_host, probe_host as examine};
+pub use node::host_info::{HostInfo, probe_host};
 pub use node::settings::{Network, Settings};
 pub use shim::spawner::dispatch;
 

@@ -28,7 +28,7 @@ use std::process::ExitCode;
 
 use outrigger_contract::{Error, Result};
 
-pub use self::node::{Settings, Slurm, diagnose, diagnose as examine};
+pub use self::node::{Settings, Slurm, diagnose};
 use self::protocol::mode;
 use self::protocol::pod_folder::PodFolder;
 

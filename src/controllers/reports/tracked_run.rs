@@ -47,7 +47,7 @@ impl TrackedRun {
                 () = sleep_until(deadline) => {}
             }
         }
-        self.handle.steer(|steering| steering.hold_end = false);
+        self.handle.set_overrides(|overrides| overrides.hold_end = false);
         let (handle, mut changes) = (self.handle.clone(), self.changes.clone());
         tokio::select! {
             () = wait_until(&handle, &mut changes, |view| view.is_deleted) => {}
@@ -75,7 +75,7 @@ impl TrackedRun {
         }
         let report = self.reports.as_ref().map(|_| {
             // Once the cluster knows of the end the pod may go at any moment, so its report is stored first.
-            self.handle.steer(|steering| steering.hold_end = true);
+            self.handle.set_overrides(|overrides| overrides.hold_end = true);
             Box::new(Report::of(self.handle.id(), &view, self.handle.trace().traceparent(), now))
         });
         let deadline = (!view.report.finished && view.stop_by.is_none()).then(|| self.enforce(&view, now)).flatten();
@@ -98,9 +98,9 @@ impl TrackedRun {
                 (cause, Timestamp::MIN)
             }
         };
-        telemetry::fail(&self.handle.step(pod_span!("run.end")), &cause.message);
+        telemetry::fail(&self.handle.start_span(pod_span!("run.end")), &cause.message);
         self.handle.event(Event::warning(&cause.reason, cause.message.clone()));
-        self.handle.steer(|steering| steering.verdict = Some((cause, at)));
+        self.handle.set_overrides(|overrides| overrides.verdict = Some((cause, at)));
         None
     }
 
@@ -122,7 +122,7 @@ impl TrackedRun {
         self.handle.event(Event::normal("CleanedUp", "Deleting the finished pod"));
         let mut backoff = Backoff::backend();
         loop {
-            let step = self.handle.step(pod_span!("run.cleanup"));
+            let step = self.handle.start_span(pod_span!("run.cleanup"));
             match client::with_deadline(api.delete(&pod.name, &this_pod)).instrument(step.clone()).await {
                 Err(error) if !matches!(client::status_code(&error), Some(404 | 409)) => {
                     telemetry::fail(&step, &client::explain(&error))

@@ -204,8 +204,7 @@ impl Site {
         });
         let folders = json!([{"path": self.path("home/data")}, {"path": self.path("home/software"), "readOnly": true}]);
         let node = cluster.node(Backend::Slurm).env("PATH", format!("{}:/usr/bin:/bin", tool("")));
-        node
-            .setting("ssh", json!({"destination": "user@127.0.0.1", "args": args}))
+        node.setting("ssh", json!({"destination": "user@127.0.0.1", "args": args}))
             .setting("workDir", json!(self.path("home/work")))
             .setting("scratchDir", json!(self.path("home/scratch")))
             .setting("siteFolders", folders)

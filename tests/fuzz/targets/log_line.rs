@@ -2,12 +2,9 @@
 
 #![no_main]
 
-#[path = "../../../provider/local/src/logs/line.rs"]
-mod line;
-
 use bytes::Bytes;
 use jiff::Timestamp;
-use line::{Decoder, MAX_RECORD_BYTES};
+use outrigger_local::fuzzing::{Decoder, MAX_RECORD_BYTES};
 
 /// Bytes that stand for what mutation would rarely find: a record's head, and runs that reach the size limit.
 fn expand(byte: u8, log: &mut Vec<u8>) {

@@ -9,7 +9,7 @@ use outrigger_contract::{
     Backend, ContainerState, DesiredPod, Event, Image, Manifest, NodeIdentity, PodReport, Provider, Reporter, Timestamp,
 };
 use outrigger_engine::kit::MemoryInputs;
-use outrigger_local::{Local, Means, Network, Settings};
+use outrigger_local::{HostInfo, Local, Network, Settings};
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -22,11 +22,11 @@ const NAME: &str = "doctor";
 const POD_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report: &Report) {
-    let means = match outrigger_local::examine() {
-        Ok(means) => means,
+    let host = match outrigger_local::probe_host() {
+        Ok(host) => host,
         Err(error) => return report.fail("runtime", error.to_string()),
     };
-    match means.cgroup_version {
+    match host.cgroup_version {
         Some(version) => report.ok("cgroups", format!("pods get their own, of version {version}")),
         None => {
             report.warn("cgroups", "pods' limits are not enforced: for that, run as root with /sys/fs/cgroup writable")
@@ -46,7 +46,7 @@ pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report
     match Local::open(&root, offline) {
         Ok(local) => {
             report.ok("settings", "are valid");
-            try_container(local, &means, report).await;
+            try_container(local, &host, report).await;
         }
         Err(error) => return report.fail("settings", error.to_string()),
     }
@@ -57,21 +57,21 @@ pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report
     report.record("CNI", Local::open(&root, settings).map(|_| found).map_err(Into::into));
 }
 
-async fn try_container(local: Local, means: &Means, report: &Report) {
+async fn try_container(local: Local, host: &HostInfo, report: &Report) {
     let latest = Arc::new(LatestReport::default());
     let outcome = run_pod(&Engine::new(local), &latest).await;
-    let namespaces = if means.rootless { "user namespaces" } else { "namespaces" };
+    let namespaces = if host.rootless { "user namespaces" } else { "namespaces" };
     match outcome {
         Err(error) if !latest.had_sandbox() => {
             let hint = "see the sysctls user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns";
             let cause = error_chain(&error);
-            report.fail(namespaces, if means.rootless { format!("{cause}; {hint}") } else { cause });
+            report.fail(namespaces, if host.rootless { format!("{cause}; {hint}") } else { cause });
             return report.skip("runtime", "no container can be tried without a pod");
         }
         _ => report.ok(namespaces, "a pod got its own"),
     }
     let exists = async |path| tokio::fs::try_exists(path).await.unwrap_or(false);
-    let runtime = means.runtime.as_ref().map_or("the built-in runtime".into(), |path| path.to_string_lossy());
+    let runtime = host.runtime.as_ref().map_or("the built-in runtime".into(), |path| path.to_string_lossy());
     match outcome {
         Ok(()) => report.ok("runtime", format!("{runtime} has run a container")),
         Err(_) if !exists("/bin/true").await && !exists("/usr/bin/true").await => {

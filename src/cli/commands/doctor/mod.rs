@@ -192,7 +192,7 @@ async fn check_backend(
         BackendName::Slurm => {
             let record =
                 |check, outcome: outrigger_contract::Result<_>| report.record(check, outcome.map_err(Into::into));
-            outrigger_slurm::examine(&setup.settings()?, record).await;
+            outrigger_slurm::diagnose(&setup.settings()?, record).await;
             report.skip("runtime", "only a job can tell what the compute nodes have: try a pod with `outrigger run`");
         }
         _ => {

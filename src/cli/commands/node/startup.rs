@@ -15,7 +15,7 @@ use crate::inputs::SharedInputs;
 use crate::node::{
     BackendHealth, LeaseGate, NodeTemplate, Registration, RootDir, StartupRetry, Tasks, facts, infallible, labels,
 };
-use crate::pods::{Parts, Synchronizer};
+use crate::pods::{Dependencies, Synchronizer};
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::readiness::Readiness;
 use crate::{client, server};
@@ -94,7 +94,7 @@ pub(super) async fn start(
     let node_ips = facts.ips.clone();
     let names = nodes.iter().map(|node| node.name.clone()).collect();
     let facts = facts::watch_allocatable(&mut tasks, nodes.first().context("no node was registered")?, facts);
-    let parts = Parts {
+    let dependencies = Dependencies {
         client: client.clone(),
         provider: provider.clone(),
         identity,
@@ -109,7 +109,7 @@ pub(super) async fn start(
         namespace: options.namespace.clone(),
         workers: options.pod_sync_workers.into(),
     };
-    let pods = Synchronizer::new(parts, nodes);
+    let pods = Synchronizer::new(dependencies, nodes);
     tasks.spawn(pods.clone().run(&readiness));
     if options.provision_volumes {
         tasks.spawn(infallible(Provisioner::run(client.clone(), provider.clone(), events, name.clone(), names)));
@@ -119,7 +119,7 @@ pub(super) async fn start(
         node_name: name,
         node_ips,
         root_dir: setup.root_dir,
-        pods: pods.directory(),
+        pods: pods.lister(),
         config: options.configz(provider.name()),
         access: provider,
         metrics,
