@@ -17,6 +17,7 @@ mod target;
 #[cfg(test)]
 mod testing;
 mod tls;
+mod unauthenticated;
 mod usage;
 
 /// What the fuzz target for SPDY needs.
@@ -29,3 +30,4 @@ pub use auth::{Permission, Reviewer, User};
 pub use node::Node;
 pub use server::Server;
 pub use tls::{Tls, TlsError};
+pub use unauthenticated::{Unauthenticated, UnauthenticatedConnection};

@@ -4,6 +4,14 @@ use std::time::Duration;
 
 /// Open connections, upgraded ones included. One more is closed at once.
 pub(crate) const CONNECTIONS: usize = 4096;
+/// Those of them on which no request has been authorized yet. One more closes an old one.
+pub(crate) const UNAUTHENTICATED_CONNECTIONS: usize = 512;
+/// What all of those together have sent. More closes an old one.
+pub(crate) const UNAUTHENTICATED_BYTES: usize = 4 << 20;
+/// How long such a connection is safe from being closed for a newer one.
+pub(crate) const UNAUTHENTICATED_GRACE: Duration = Duration::from_secs(2);
+/// The same while it has sent nothing. An honest caller begins its handshake at once.
+pub(crate) const SILENT_GRACE: Duration = Duration::from_millis(250);
 /// For the TLS handshake.
 pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// From connecting to a first request that is allowed, so that callers without rights cannot keep connections open.

@@ -2,8 +2,7 @@
 
 use std::convert::Infallible;
 use std::error::Error;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::Router;
@@ -14,18 +13,20 @@ use http::header::CONNECTION;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use rustix::net::sockopt;
 use rustls::pki_types::CertificateDer;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::io::InspectReader;
 use tower::ServiceExt;
 use tracing::{debug, warn};
 
 use crate::routes::{self, Api};
 use crate::streams::Timeouts;
-use crate::{Node, Reviewer, Tls, auth, limits};
+use crate::{Node, Reviewer, Tls, Unauthenticated, UnauthenticatedConnection, auth, limits};
 
 /// The pause after a failed `accept`, which usually means that no file descriptor is left.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
@@ -58,6 +59,7 @@ impl Server {
     pub async fn serve(self, listener: TcpListener) -> Infallible {
         let filter = Arc::new(AuthFilter::new(self));
         let slots = Arc::new(Semaphore::new(limits::CONNECTIONS));
+        let unauthenticated = Arc::new(Unauthenticated::default());
         let mut connections = JoinSet::new();
         let mut full = false;
         loop {
@@ -79,9 +81,10 @@ impl Server {
                 continue;
             };
             full = false;
+            let share = unauthenticated.add(address.ip()).await;
             let filter = Arc::clone(&filter);
             connections.spawn(async move {
-                if let Err(error) = filter.serve_connection(socket, slot).await {
+                if let Err(error) = filter.serve_connection(socket, slot, share).await {
                     debug!(%address, %error, "a connection to the kubelet API has failed");
                 }
             });
@@ -92,8 +95,9 @@ impl Server {
 /// One connection. Each request holds it, so that an upgraded connection still counts against the limit.
 #[derive(Default)]
 pub(crate) struct Peer {
-    certificates: Vec<CertificateDer<'static>>,
-    is_authorized: AtomicBool,
+    certificates: OnceLock<Vec<CertificateDer<'static>>>,
+    /// Given up at the first request that is authorized.
+    unauthenticated: Mutex<Option<UnauthenticatedConnection>>,
     _slot: Option<OwnedSemaphorePermit>,
 }
 
@@ -112,16 +116,34 @@ impl AuthFilter {
         &self,
         socket: TcpStream,
         slot: OwnedSemaphorePermit,
+        share: UnauthenticatedConnection,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         socket.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, TCP_KEEPALIVE)?;
         sockopt::set_tcp_keepintvl(&socket, TCP_KEEPALIVE)?;
-        let deadline = sleep(limits::UNAUTHORIZED_TIME);
+        let must_close = share.must_close();
+        let peer = Arc::new(Peer { unauthenticated: Mutex::new(Some(share)), _slot: Some(slot), ..Peer::default() });
+        let still_unauthorized = async {
+            sleep(limits::UNAUTHORIZED_TIME).await;
+            peer.unauthenticated.lock().is_some()
+        };
+        tokio::select! {
+            biased;
+            () = must_close => Err("it was closed to make room, before any request was allowed".into()),
+            true = still_unauthorized => Err("no request was allowed in time".into()),
+            outcome = self.serve_requests(socket, &peer) => outcome,
+        }
+    }
+
+    async fn serve_requests(&self, socket: TcpStream, peer: &Arc<Peer>) -> Result<(), Box<dyn Error + Send + Sync>> {
+        let sender = Arc::clone(peer);
+        let socket = InspectReader::new(socket, move |received| {
+            sender.unauthenticated.lock().iter().for_each(|share| share.count_received(received.len()));
+        });
         let stream = timeout(limits::HANDSHAKE_TIME, self.server.tls.acceptor().accept(socket)).await??;
 
-        let certificates = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        let peer = &Arc::new(Peer { certificates, is_authorized: false.into(), _slot: Some(slot) });
+        peer.certificates.get_or_init(|| stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec());
         let service = service_fn(|request: Request<_>| async move {
             Ok::<_, Infallible>(self.handle(peer, request.map(Body::new)).await)
         });
@@ -131,14 +153,7 @@ impl AuthFilter {
             .max_buf_size(limits::REQUEST_HEAD_BYTES)
             .serve_connection(TokioIo::new(stream), service)
             .with_upgrades();
-        let still_unauthorized = async {
-            deadline.await;
-            !peer.is_authorized.load(Ordering::Relaxed)
-        };
-        tokio::select! {
-            outcome = connection => Ok(outcome?),
-            true = still_unauthorized => Err("no request was allowed in time".into()),
-        }
+        Ok(connection.await?)
     }
 
     pub(crate) async fn handle(&self, peer: &Arc<Peer>, request: Request) -> Response {
@@ -146,10 +161,11 @@ impl AuthFilter {
         let (mut head, body) = request.into_parts();
         let own = auth::pod_in(head.uri.path()).and_then(|(namespace, name)| node.node_of(&namespace, &name));
         let asked = own.as_deref().unwrap_or(node.name());
-        if let Err(error) = auth::authorize_request(&**reviewer, asked, tls.identify(&peer.certificates), &head).await {
+        let certified = peer.certificates.get().and_then(|chain| tls.identify(chain));
+        if let Err(error) = auth::authorize_request(&**reviewer, asked, certified, &head).await {
             return error.with_header(CONNECTION, "close").into_response();
         }
-        peer.is_authorized.store(true, Ordering::Relaxed);
+        peer.unauthenticated.lock().take();
         head.extensions.insert(Arc::clone(peer));
         self.router.clone().oneshot(Request::from_parts(head, body)).await.into_response()
     }
@@ -166,12 +182,13 @@ mod tests {
     async fn a_caller_that_never_shakes_hands_is_dropped() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut caller = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let (socket, _) = listener.accept().await.unwrap();
+        let (socket, address) = listener.accept().await.unwrap();
+        let share = Arc::new(Unauthenticated::default()).add(address.ip()).await;
         let slots = Arc::new(Semaphore::new(1));
         let start = Instant::now();
 
         let filter = AuthFilter::new(crate::testing::server());
-        assert!(filter.serve_connection(socket, Arc::clone(&slots).try_acquire_owned().unwrap()).await.is_err());
+        assert!(filter.serve_connection(socket, Arc::clone(&slots).try_acquire_owned().unwrap(), share).await.is_err());
         assert_eq!(start.elapsed(), limits::HANDSHAKE_TIME);
         assert_eq!(caller.read(&mut [0]).await.unwrap(), 0);
         assert_eq!(slots.available_permits(), 1);

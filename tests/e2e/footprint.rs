@@ -1,4 +1,4 @@
-//! Streams cost a node a bounded amount of memory and files, and give them back.
+//! Streams and callers cost a node a bounded amount of memory and files, and give them back.
 
 use std::fs;
 use std::time::Duration;
@@ -6,12 +6,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use futures::{AsyncBufReadExt, StreamExt, TryStreamExt};
-use tokio::io::AsyncReadExt;
+use kube::client::ConfigExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
-    vec![test!(a_gibibyte_through_exec_to_a_slow_reader), test!(log_followers_that_come_and_go)]
+    vec![
+        test!(a_gibibyte_through_exec_to_a_slow_reader),
+        test!(log_followers_that_come_and_go),
+        test!(unfinished_requests_without_credentials_take_little_memory),
+        test!(silent_connections_lock_nobody_out),
+    ]
 }
 
 const MIB: u64 = 1 << 20;
@@ -94,6 +101,57 @@ async fn log_followers_that_come_and_go() -> Result<()> {
         println!("before and after each round of 200 followers: {seen:?}");
         // The allocator keeps what the first rounds have freed, for the later ones.
         assert!(seen[5].kib < seen[2].kib + 4096, "{seen:?}");
+        Ok(())
+    })
+    .await
+}
+
+fn allow_many_files() -> Result<()> {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}
+
+async fn unfinished_requests_without_credentials_take_little_memory() -> Result<()> {
+    allow_many_files()?;
+    let node = shared().await?.node(Backend::Mock).start().await?;
+    let mut config = kube::Config::new(format!("https://{HOST}:{}", node.port).parse()?);
+    config.accept_invalid_certs = true;
+    let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(config.rustls_client_config()?));
+    let unfinished = format!("GET /pods HTTP/1.1\r\nx-long: {}", "a".repeat(200_000));
+    node.case(async |c| {
+        c.start_ready("p", c.spec([c.sh(IDLE)])).await?;
+        let (before, mut peak, mut open) = (footprint(&node)?.kib, 0, Vec::new());
+        for _ in 0..600 {
+            let mut stream = connector.connect(HOST.into(), TcpStream::connect((HOST, node.port)).await?).await?;
+            // The node may close it at any moment.
+            let _ = within("the node to read", stream.write_all(unfinished.as_bytes())).await?;
+            open.push(stream);
+            peak = peak.max(footprint(&node)?.kib);
+        }
+        c.logs("p", &[]).await?;
+        println!("600 unfinished requests: before {before} KiB, peak {peak} KiB");
+        assert!(peak < before + 32 * 1024, "{before} KiB grew to {peak}");
+        Ok(())
+    })
+    .await
+}
+
+async fn silent_connections_lock_nobody_out() -> Result<()> {
+    allow_many_files()?;
+    let monitoring = free_port();
+    let node = shared().await?.node(Backend::Mock).flag(format!("--metrics-addr={HOST}:{monitoring}")).start().await?;
+    node.case(async |c| {
+        c.start_ready("p", c.spec([c.sh(IDLE)])).await?;
+        let mut silent = Vec::new();
+        for port in std::iter::repeat_n(node.port, 4200) {
+            silent.push(within("a connection", TcpStream::connect((HOST, port))).await??);
+        }
+        c.logs("p", &[]).await?;
+        for port in std::iter::repeat_n(monitoring, 600) {
+            silent.push(within("a connection", TcpStream::connect((HOST, port))).await??);
+        }
+        assert_eq!(Caller::of(&format!("http://{HOST}:{monitoring}")).status("/livez").await?, 200);
         Ok(())
     })
     .await
