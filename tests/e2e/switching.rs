@@ -47,7 +47,15 @@ async fn the_usual_command_line_starts_a_working_node() -> Result<()> {
     ];
     launch.env.extend(collector.environment().map(|(name, value)| (name.into(), value.into())));
     let (client, kubeconfig) = (cluster.client.clone(), cluster.kubeconfig.clone());
-    let node = Node { name: name.into(), port, root: folder, program: launch.start().await?, client, kubeconfig };
+    let node = Node {
+        addresses: Default::default(),
+        name: name.into(),
+        port,
+        root: folder,
+        program: launch.start().await?,
+        client,
+        kubeconfig,
+    };
     node.ready().await?;
 
     node.case(async |c| {

@@ -1,11 +1,13 @@
 //! Compares what the node says about each pod with what its containers recorded themselves.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::{fmt, fs};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+use super::faults::Damage;
 use super::workload::{self, FINALIZER, LINES};
 use crate::harness::*;
 
@@ -14,6 +16,7 @@ use crate::harness::*;
 struct Start {
     token: String,
     code: i64,
+    slurm_job: String,
 }
 
 impl Start {
@@ -23,42 +26,48 @@ impl Start {
 }
 
 pub(super) struct Audit<'a> {
+    backend: Backend,
     c: &'a Case,
     control: &'a Control<'a>,
-    killed_shims: BTreeSet<String>,
+    damage: &'a RefCell<Damage>,
     /// The number of starts that each checked pod had then, by UID.
     checked: BTreeMap<String, usize>,
     exit_codes: usize,
     logs: usize,
     losses: usize,
-    faults: Vec<String>,
+    violations: Vec<String>,
 }
 
 impl<'a> Audit<'a> {
-    pub(super) fn new(c: &'a Case, control: &'a Control<'a>) -> Self {
-        let (killed_shims, checked, faults) = Default::default();
-        Self { c, control, killed_shims, checked, exit_codes: 0, logs: 0, losses: 0, faults }
+    pub(super) fn new(backend: Backend, c: &'a Case, control: &'a Control<'a>, damage: &'a RefCell<Damage>) -> Self {
+        let (checked, violations) = Default::default();
+        Self { backend, c, control, damage, checked, exit_codes: 0, logs: 0, losses: 0, violations }
     }
 
-    pub(super) fn note_killed_shim(&mut self, uid: String) {
-        self.killed_shims.insert(uid);
+    fn is_lost(&self, pod: &Pod) -> bool {
+        self.damage.borrow().lost.contains(pod.uid())
+    }
+
+    fn lacked_space(&self, pod: &Pod) -> bool {
+        self.damage.borrow().without_space.contains(pod.uid())
     }
 
     /// The UIDs of the pods that were checked.
-    pub(super) fn checked(&self) -> Vec<&str> {
-        self.checked.keys().map(String::as_str).collect()
+    pub(super) fn checked(&self) -> Vec<String> {
+        self.checked.keys().cloned().collect()
     }
 
-    pub(super) fn verdict(&self) -> Result<()> {
-        ensure!(self.faults.is_empty(), "{}", self.faults.join("\n"));
+    pub(super) fn result(&self) -> Result<()> {
+        ensure!(self.violations.is_empty(), "{}", self.violations.join("\n"));
         Ok(())
     }
 
     /// Deletes one of the Deployment's pods. Its log goes with it, so that is checked first.
-    pub(super) async fn retire(&mut self, pod: &Pod) -> Result<()> {
+    pub(super) async fn delete_server(&mut self, pod: &Pod) -> Result<()> {
         let starts = self.starts(pod.uid());
         if let [only] = &starts[..]
-            && !self.killed_shims.contains(pod.uid())
+            && !self.is_lost(pod)
+            && !self.lacked_space(pod)
         {
             let log = async || self.c.log(pod.name(), "main").await;
             until(&format!("the whole log of {}", pod.name()), log, |log| *log == only.log()).await?;
@@ -76,8 +85,7 @@ impl<'a> Audit<'a> {
         for pod in ended {
             if !self.checked.contains_key(pod.uid()) {
                 let starts = self.starts(pod.uid());
-                let has_log =
-                    !starts.is_empty() && !workload::is_server(&pod) && !self.killed_shims.contains(pod.uid());
+                let has_log = !starts.is_empty() && !workload::is_server(&pod) && !self.is_lost(&pod);
                 let mut log = if has_log { Some(self.c.log(pod.name(), "main").await?) } else { None };
                 // A create whose answer dies with the API server makes the Job's controller create a second pod for
                 // one index and then delete one of them. A deleted pod's log goes with it.
@@ -87,8 +95,8 @@ impl<'a> Audit<'a> {
                     println!("chaos: the controller has deleted {}, and so its log", pod.name());
                     log = None;
                 }
-                if let Err(fault) = self.check(&pod, &starts, log) {
-                    self.faults.push(format!("{fault}: {pod:?} ({}) recorded {starts:?}", pod.uid()));
+                if let Err(violation) = self.check(&pod, &starts, log) {
+                    self.violations.push(format!("{violation}: {pod:?} ({}) recorded {starts:?}", pod.uid()));
                 }
                 self.checked.insert(pod.uid().to_owned(), starts.len());
             }
@@ -103,30 +111,38 @@ impl<'a> Audit<'a> {
 
     fn check(&mut self, pod: &Pod, starts: &[Start], log: Option<String>) -> Result<()> {
         let attempts = pod.restarts("main") as usize + 1;
-        ensure!(starts.len() <= attempts, "an attempt started twice");
-        ensure!(pod["spec"]["restartPolicy"] != "Never" || attempts == 1, "restarted against its policy");
-        let shim_lived = !self.killed_shims.contains(pod.uid());
+        let (is_lost, restarts) = (self.is_lost(pod), pod["spec"]["restartPolicy"] != "Never");
+        // A job's last reports are lost with its agent or folder, and may have told of a restart within the job.
+        let may_lack_reports = is_lost && restarts && self.backend == Backend::Slurm;
+        ensure!(starts.iter().all(|start| start.slurm_job == starts[0].slurm_job), "two jobs ran the pod");
+        ensure!(starts.len() <= attempts || may_lack_reports, "an attempt started twice");
+        ensure!(restarts || attempts == 1, "restarted against its policy");
         let (last, earlier) = (pod.end("main"), &pod.container("main")["lastState"]["terminated"]);
-        if starts.is_empty() && !pod["metadata"]["deletionTimestamp"].is_null() && pod.phase() != "Succeeded" {
-            // It was deleted before it ran.
+        let is_deleted = !pod["metadata"]["deletionTimestamp"].is_null();
+        if starts.is_empty() && (is_deleted || is_lost) && pod.phase() != "Succeeded" {
+            // It was deleted or lost before it ran.
             return Ok(());
         }
         ensure!(last.is_object(), "the pod has ended and its container has not");
-        ensure!(!shim_lived || starts.len() == attempts, "an attempt was counted and never ran");
+        ensure!(is_lost || starts.len() == attempts, "an attempt was counted and never ran");
 
         let mut starts = starts.iter().rev();
         if let Some(log) = log {
-            ensure!(starts.clone().next().is_some_and(|start| start.log() == log), "a wrong log: {log:?}");
+            let whole = starts.clone().next().map(Start::log).unwrap_or_default();
+            let mut whole_lines = whole.lines();
+            let has_only_gaps = log.lines().all(|line| whole_lines.any(|whole_line| whole_line == line));
+            ensure!(log == whole || (self.lacked_space(pod) && has_only_gaps), "a wrong log: {log:?}");
             self.logs += 1;
         }
         for end in [last, earlier].into_iter().filter(|end| end.is_object()) {
             if is_loss(end) {
-                ensure!(!shim_lived, "an outcome was lost though the shim lived");
+                ensure!(is_lost, "an outcome was lost though its shim or agent, and its folder, were spared");
                 // A lost attempt may not have come as far as its record, so the ones before cannot be paired up.
                 self.losses += 1;
                 break;
             }
-            ensure!(starts.next().is_some_and(|start| end["exitCode"] == start.code), "a wrong exit code");
+            let mut candidates = starts.by_ref().take(if may_lack_reports { usize::MAX } else { 1 });
+            ensure!(candidates.any(|start| end["exitCode"] == start.code), "a wrong exit code");
             self.exit_codes += 1;
         }
         Ok(())
@@ -145,8 +161,8 @@ impl<'a> Audit<'a> {
     fn starts(&self, uid: &str) -> Vec<Start> {
         let records = fs::read_to_string(self.control.folder.join(uid)).unwrap_or_default();
         let start = |line: &str| {
-            let (token, code) = line.split_once(' ').expect("a token and a code");
-            Start { token: token.to_owned(), code: code.parse().expect("a code") }
+            let [token, code, job] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("a bad record: {line}") };
+            Start { token: token.to_owned(), code: code.parse().expect("a code"), slurm_job: job.to_owned() }
         };
         records.lines().map(start).collect()
     }
@@ -161,6 +177,6 @@ impl fmt::Display for Audit<'_> {
         let Self { checked, exit_codes, logs, losses, .. } = self;
         let (pods, starts) = (checked.len(), checked.values().sum::<usize>());
         write!(f, "{pods} pods, {starts} starts; {exit_codes} exit codes and {logs} logs compared; ")?;
-        write!(f, "{losses} outcomes reported as lost, each with its shim")
+        write!(f, "{losses} outcomes reported as lost, each with its shim, agent or folder")
     }
 }

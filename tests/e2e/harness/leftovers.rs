@@ -73,7 +73,7 @@ impl Node {
             [self.root.as_path(), Path::new("/sys/fs/cgroup")].into_iter().flat_map(below).collect();
         paths.retain(is_theirs);
         let holds_theirs = |path: &PathBuf| fs::read_to_string(path).is_ok_and(|text| is_theirs(&text.into()));
-        paths.extend(entries(&self.root.with_file_name("ipam/pods")).filter(holds_theirs));
+        paths.extend(entries(&self.addresses).filter(holds_theirs));
         // A shim has a mount for its pod, and a container has the mark.
         let files =
             entries(Path::new("/proc")).flat_map(|process| ["mountinfo", "environ"].map(|file| process.join(file)));
@@ -90,7 +90,7 @@ impl Node {
     pub(crate) async fn emptied(&self) -> Result<()> {
         let is_address =
             |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit());
-        let addresses = || entries(&self.root.with_file_name("ipam/pods")).filter(is_address);
+        let addresses = || entries(&self.addresses).filter(is_address);
         let held = async || Ok(entries(&self.pod_folder("")).chain(addresses()).collect::<Vec<_>>());
         until("the node to be empty", held, Vec::is_empty).await.map(drop)
     }

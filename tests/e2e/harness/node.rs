@@ -156,7 +156,15 @@ impl<'a> NodeBuilder<'a> {
             .args(flags.iter().filter_map(|(name, rest)| Some(format!("{name}{}", rest.as_ref()?))));
         launch.env = env;
         let program = launch.start().await?;
-        Ok(Node { name, port, root, program, client: cluster.client.clone(), kubeconfig: cluster.kubeconfig.clone() })
+        Ok(Node {
+            name,
+            port,
+            root,
+            addresses: home.join("ipam/pods"),
+            program,
+            client: cluster.client.clone(),
+            kubeconfig: cluster.kubeconfig.clone(),
+        })
     }
 }
 
@@ -191,8 +199,10 @@ pub(crate) struct Node {
     pub(crate) name: String,
     /// The port of its kubelet API on [`HOST`].
     pub(crate) port: u16,
-    /// Its `--root-dir`. Beside it, `ipam/pods` has a file for each address that a pod holds.
+    /// Its `--root-dir`.
     pub(crate) root: PathBuf,
+    /// A folder with a file for each address that a pod holds.
+    pub(crate) addresses: PathBuf,
     pub(crate) program: Program,
     /// Has full rights in the node's cluster.
     pub(crate) client: kube::Client,
