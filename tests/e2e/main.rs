@@ -28,6 +28,7 @@ mod restart;
 mod root_folder;
 mod run;
 mod runs;
+mod shared_network;
 mod slurm;
 mod stateful;
 mod streams;
@@ -66,6 +67,7 @@ fn main() -> std::process::ExitCode {
         root_folder::tests(),
         run::tests(),
         runs::tests(),
+        shared_network::tests(),
         stateful::tests(),
         streams::tests(),
         switching::tests(),

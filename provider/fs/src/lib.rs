@@ -10,6 +10,7 @@
 mod atomic;
 mod host_path;
 mod remove;
+mod size;
 
 use std::fmt::Display;
 use std::io;
@@ -17,6 +18,7 @@ use std::io;
 pub use atomic::{Durability, WriteOptions, sync_dir, write_atomic};
 pub use host_path::prepare_host_path;
 pub use remove::remove_tree;
+pub use size::{TreeSize, tree_size};
 
 /// Runs file system work off the async threads. If `work` panics, the result is an error.
 pub async fn blocking<T, E>(work: impl FnOnce() -> Result<T, E> + Send + 'static) -> Result<T, E>

@@ -22,6 +22,7 @@ mod shim;
 pub use node::backend::Local;
 pub use node::host_info::{HostInfo, probe_host};
 pub use node::settings::{Network, Settings};
+pub use node::shared_network::SharedNetwork;
 pub use shim::spawner::dispatch;
 
 /// What the fuzz targets call.

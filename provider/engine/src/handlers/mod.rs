@@ -125,7 +125,7 @@ impl HandlerRunner {
         }
         // A pod with no address of its own may have only a loopback, or may listen on the node's address alone.
         match self.access.dial(&self.uid, None, port).await {
-            Err(error) if !is_backend_failure(&error) => {
+            Err(error) if !is_backend_failure(&error) && error.reason() != Some(Cause::PORT_IN_USE) => {
                 // Report the loopback's failure, since the node's address may be unreachable from the pod. A kubelet's
                 // message has the pod's address in it.
                 let failure = |_| Error::retry(error.to_string().replace("127.0.0.1", &ip)).with_source(error);

@@ -6,6 +6,7 @@
 )]
 
 pub(crate) mod cgroup;
+pub(crate) mod listeners;
 pub(crate) mod paths;
 pub(crate) mod procfs;
 pub(crate) mod seccomp;

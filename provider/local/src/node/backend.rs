@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use futures::StreamExt;
 use outrigger_contract::{
-    Access, Attempt, AttemptId, Backend, Connection, Error, Image, ImageRequest, LogBatches, LogRequest, NodeIdentity,
-    NodeProfile, PodRef, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec, Streams, Support,
-    UsageReport,
+    Access, Attempt, AttemptId, Backend, Connection, DiskUsage, Error, Image, ImageRequest, LogBatches, LogRequest,
+    NodeIdentity, NodeProfile, PodRef, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec, Streams,
+    Support, UsageReport,
 };
 use outrigger_fs::Context;
 use outrigger_fs::blocking;
@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 use crate::linux::cgroup::Cgroup;
 use crate::node::cni::Cni;
 use crate::node::dial;
+use crate::node::disk_usage;
 use crate::node::exec;
 use crate::node::host::{self, Host};
 use crate::node::logs;
@@ -58,6 +59,7 @@ pub(crate) struct Node {
     /// The node's own folders.
     pub(crate) private: Vec<PathBuf>,
     pods: PathBuf,
+    image_dir: PathBuf,
     /// Tells this folder's cgroups from those of another node of the machine.
     tag: String,
     cni: Option<Cni>,
@@ -124,9 +126,9 @@ impl Local {
         let tag = fs::metadata(&pods).map(|meta| format!("{:x}.{:x}", meta.dev(), meta.ino()))?;
         // The node keeps its keys beside the backend's folder.
         let whole = root.parent().filter(|_| root.ends_with("local")).unwrap_or(&root).to_owned();
-        let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir] };
+        let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir.clone()] };
         let (spawner, claims) = Default::default();
-        let node = Node { settings, host, images, spawner, claims, private, pods, tag, cni };
+        let node = Node { settings, host, images, spawner, claims, private, pods, image_dir, tag, cni };
         Ok(Self { node: Arc::new(node), pods: Mutex::default(), collected: Mutex::new(Instant::now()) })
     }
 
@@ -145,7 +147,13 @@ impl Local {
                 pods.retain(|_, pod| pod.strong_count() > 0);
             }
             let (node, dir) = (self.node.clone(), self.node.dir(uid));
-            let pod = Arc::new(Pod { node, uid: uid.clone(), dir, shim_lock: Default::default() });
+            let pod = Arc::new(Pod {
+                node,
+                uid: uid.clone(),
+                dir,
+                shim_lock: Default::default(),
+                shared_network: Default::default(),
+            });
             pods.insert(uid.clone(), Arc::downgrade(&pod));
             pod
         })
@@ -177,6 +185,10 @@ impl Backend for Local {
         "local"
     }
 
+    fn is_linux_only(&self) -> bool {
+        true
+    }
+
     fn support(&self) -> Support {
         let Node { settings, host, cni, .. } = &*self.node;
         policy::support(settings, host, cni.as_ref().is_some_and(Cni::supports_port_mappings))
@@ -199,7 +211,7 @@ impl Backend for Local {
     async fn profile(&self) -> Result<NodeProfile> {
         self.collect_images_when_due();
         let node = self.node.clone();
-        blocking(move || Ok(node.host.profile(&node.pods, node.settings.max_pods)?)).await
+        blocking(move || Ok(node.host.profile(&node.pods, &node.image_dir, node.settings.max_pods)?)).await
     }
 
     async fn create_volume(&self, name: &str) -> Result<PathBuf> {
@@ -275,5 +287,9 @@ impl Access for Local {
         let all = futures::stream::iter(uids).map(of_pod).buffer_unordered(USAGE_AT_ONCE);
         report.pods = all.filter_map(std::future::ready).collect().await;
         Ok(report)
+    }
+
+    async fn disk_usage(&self, uid: &PodUid) -> Result<DiskUsage> {
+        Ok(self.pod(uid).with_dir(disk_usage::measure).await?)
     }
 }

@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use outrigger_contract::{Error, NodeProfile, Pressure, Result, Usage};
+use outrigger_contract::{Availability, Error, EvictionSignal, NodeProfile, Pressure, Result, Usage};
 use outrigger_fs::Context;
 
 use crate::linux::cgroup::Cgroup;
@@ -56,7 +56,7 @@ impl Host {
         Ok(Self { rootless, cgroup, runtime, memory_bytes })
     }
 
-    pub(crate) fn profile(&self, root: &Path, max_pods: u32) -> io::Result<NodeProfile> {
+    pub(crate) fn profile(&self, root: &Path, images: &Path, max_pods: u32) -> io::Result<NodeProfile> {
         let disk = rustix::fs::statvfs(root).context(root.display())?;
         let (size, free) = (disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize);
         let capacity = [
@@ -65,7 +65,8 @@ impl Host {
             ("ephemeral-storage", format!("{}Ki", size >> 10)),
             ("pods", max_pods.to_string()),
         ];
-        let available = field(&read("/proc/meminfo")?, "MemAvailable:");
+        let memory = read("/proc/meminfo")?;
+        let available = field(&memory, "MemAvailable:");
         let tasks = read("/proc/loadavg")?.split([' ', '/']).nth(4).and_then(|count| count.parse::<u64>().ok());
         let most_tasks = read("/proc/sys/kernel/pid_max")?.trim().parse::<u64>().ok();
         let shortages = [
@@ -76,6 +77,25 @@ impl Host {
         let mut profile = NodeProfile::default();
         profile.capacity = capacity.into_iter().map(|(name, amount)| (name.into(), Quantity(amount))).collect();
         profile.pressure = shortages.into_iter().filter_map(|(pressure, short)| short.then_some(pressure)).collect();
+        let inodes = (disk.f_favail, disk.f_files);
+        let image_disk = rustix::fs::statvfs(images).unwrap_or(disk);
+        let left = |used: u64, capacity: u64| (capacity.saturating_sub(used), capacity);
+        let most_threads = read("/proc/sys/kernel/threads-max")?.trim().parse::<u64>().ok();
+        let signals = [
+            (EvictionSignal::Memory, left(working_set_bytes(&memory), self.memory_bytes)),
+            (EvictionSignal::NodeFs, (free, size)),
+            (EvictionSignal::NodeFsInodes, inodes),
+            (
+                EvictionSignal::ImageFs,
+                (image_disk.f_bavail * image_disk.f_frsize, image_disk.f_blocks * image_disk.f_frsize),
+            ),
+            (EvictionSignal::ImageFsInodes, (image_disk.f_favail, image_disk.f_files)),
+            (EvictionSignal::Pids, left(tasks.unwrap_or_default(), most_tasks.min(most_threads).unwrap_or_default())),
+        ];
+        // A file system that makes its inodes on demand counts none.
+        let known = signals.into_iter().filter(|(_, (_, capacity))| *capacity > 0);
+        profile.availability =
+            known.map(|(signal, (available, capacity))| (signal, Availability { available, capacity })).collect();
         Ok(profile)
     }
 }
@@ -89,8 +109,12 @@ fn parse_usage(stat: &str, memory: &str) -> Usage {
     // User, nice, system, idle, iowait, irq and softirq.
     let times = stat.split_whitespace().skip(1).take(7).map(|time| time.parse::<u64>().unwrap_or_default());
     let busy = times.enumerate().filter(|(index, _)| !matches!(index, 3 | 4)).map(|(_, time)| time).sum();
+    Usage::new(ticks(busy), working_set_bytes(memory))
+}
+
+fn working_set_bytes(memory: &str) -> u64 {
     let kib = |key| field(memory, key).unwrap_or_default();
-    Usage::new(ticks(busy), kib("MemTotal:").saturating_sub(kib("MemFree:") + kib("Inactive(file):")) << 10)
+    kib("MemTotal:").saturating_sub(kib("MemFree:") + kib("Inactive(file):")) << 10
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use outrigger_contract::{Attempt, AttemptId, Error, Exit, PodRef, PodUid, Result};
@@ -20,6 +20,7 @@ use crate::linux::paths;
 use crate::linux::procfs::ProcessIdentity;
 use crate::linux::sys;
 use crate::node::backend::Node;
+use crate::node::shared_network::SharedNetwork;
 use crate::protocol::records::{self, PodDir, PodRecord};
 use crate::protocol::wire::{self, Channel};
 use crate::protocol::{Envelope, Hello, Reply, Request, VERSION};
@@ -43,6 +44,8 @@ pub(crate) struct Pod {
     pub(crate) dir: PodDir,
     /// Held while a shim is started or killed, so that cleaning up after a dead shim never kills the next one.
     pub(crate) shim_lock: tokio::sync::Mutex<()>,
+    /// Set with the sandbox, where the node's pods share the machine's network.
+    pub(crate) shared_network: OnceLock<SharedNetwork>,
 }
 
 pub(crate) fn unexpected(reply: &Reply) -> Error {

@@ -85,15 +85,6 @@ pub(crate) fn unenforced(host: &Host, pod: &PodSpec, container: &Container, conf
     for (name, _) in limits {
         if matches!(name.as_str(), "cpu" | "memory") && host.cgroup.is_none() {
             notes.push(format!("resources.limits.{name} is not enforced: the node cannot write cgroups"));
-        } else if name == "ephemeral-storage" {
-            notes.push(format!("resources.limits.{name} is not enforced: the node evicts no pods"));
-        }
-    }
-    for volume in pod.volumes.iter().flatten() {
-        let mounted = container.volume_mounts.iter().flatten().any(|mount| mount.name == volume.name);
-        let folder = volume.empty_dir.as_ref().filter(|folder| folder.medium.as_deref() != Some("Memory"));
-        if mounted && folder.is_some_and(|folder| folder.size_limit.is_some()) {
-            notes.push(format!("volumes[{}].emptyDir.sizeLimit is not enforced: use medium: Memory", volume.name));
         }
     }
     let root = |name: &str| matches!(name, "" | "0" | "root");

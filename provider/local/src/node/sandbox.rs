@@ -23,6 +23,7 @@ use crate::node::container_config::{self, pod_wide};
 use crate::node::pod::{self, Pod, sandbox_not_running, unexpected};
 use crate::node::policy;
 use crate::node::settings::Network;
+use crate::node::shared_network::SharedNetwork;
 use crate::node::stop_signal::stop_signal;
 use crate::node::volumes;
 use crate::node::volumes::ChangePolicy;
@@ -54,6 +55,9 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 impl LocalSandbox {
     pub(crate) async fn open(pod: Arc<Pod>, spec: &SandboxSpec) -> Result<Self> {
+        if pod.node.settings.network == Network::Host {
+            pod.shared_network.get_or_init(|| SharedNetwork::new(spec));
+        }
         let ips = {
             let _guard = pod.shim_lock.lock().await;
             match pod.hello().await?.and_then(|hello| hello.ips) {
