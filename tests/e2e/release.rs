@@ -29,7 +29,7 @@ pub(crate) fn tests() -> Vec<Test> {
 
 /// The program to run.
 pub(crate) fn program() -> PathBuf {
-    env::var_os("RELEASE_PROGRAM").map_or_else(|| *BINARY.into(), PathBuf::from)
+    env::var_os("RELEASE_PROGRAM").map_or_else(|| (*BINARY).into(), PathBuf::from)
 }
 
 /// Where to record the fixture `name`, if a release is being recorded. What was there is removed.
