@@ -28,11 +28,11 @@ parity: tools
 	$(if $(RECORD),PARITY_RECORD=1) $(CARGO) test --workspace --locked --test e2e -- parity::$(CASES) \
 	$(if $(RECORD),--skip ::sooner::)
 
-CHAOS_KILLS ?= 200
+CHAOS_FAULTS ?= 500
 CHAOS_SEED ?= $(shell date +%s)
 
 chaos: tools
-	CHAOS_KILLS=$(CHAOS_KILLS) CHAOS_SEED=$(CHAOS_SEED) $(CARGO) test --workspace --locked --test e2e -- chaos:: --nocapture
+	CHAOS_FAULTS=$(CHAOS_FAULTS) CHAOS_SEED=$(CHAOS_SEED) $(CARGO) test --workspace --locked --test e2e -- chaos:: --nocapture
 
 # docs/benchmark.md describes the variables, which reach the program through its environment.
 .PHONY: bench
