@@ -17,14 +17,14 @@ use crate::{Error, PodRef, PodUid, Result};
 ///
 /// A parsed [`Pod`] takes about ten times the memory, so parse where needed and don't keep the result. Two manifests
 /// are equal if they differ only in fields that mean nothing to a backend, such as `resourceVersion`.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize)]
 pub struct Manifest(Arc<ManifestData>);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct ManifestData {
     id: PodRef,
     generation: i64,
-    #[serde(serialize_with = "serialize_json", deserialize_with = "deserialize_json")]
+    #[serde(serialize_with = "serialize_json")]
     json: Box<str>,
 }
 
@@ -32,8 +32,29 @@ fn serialize_json<S: Serializer>(compressed: &str, to: S) -> std::result::Result
     RawValue::from_string(compression::decompress(compressed)).map_err(serde::ser::Error::custom)?.serialize(to)
 }
 
-fn deserialize_json<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Box<str>, D::Error> {
-    Ok(compression::compress(Box::<RawValue>::deserialize(from)?.get().to_owned()))
+/// Refuses text that is not a pod with a spec. The parsed pod is cached, so a start that follows does not parse again.
+impl<'de> Deserialize<'de> for Manifest {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> std::result::Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Stored {
+            id: PodRef,
+            generation: i64,
+            json: Box<RawValue>,
+        }
+
+        let Stored { id, generation, json } = Stored::deserialize(from)?;
+        let invalid = |why: &dyn fmt::Display| {
+            serde::de::Error::custom(format!("the manifest of pod {}/{} is not valid: {why}", id.namespace, id.name))
+        };
+        let pod: Pod = serde_json::from_str(json.get()).map_err(|error| invalid(&error))?;
+        if pod.spec.is_none() {
+            return Err(invalid(&"it has no spec"));
+        }
+        let json = compression::compress(json.get().to_owned());
+        let manifest = Self(Arc::new(ManifestData { id, generation, json }));
+        manifest.cache(pod);
+        Ok(manifest)
+    }
 }
 
 /// Starting a pod parses its manifest many times in a row, so each thread caches the last few results.
@@ -80,8 +101,8 @@ impl Manifest {
         let find = |recent: &RefCell<VecDeque<(Self, Arc<Pod>)>>| {
             recent.borrow().iter().find(|(known, _)| Arc::ptr_eq(&known.0, &self.0)).map(|(_, pod)| pod.clone())
         };
-        // The text was written from a `Pod`, so it reads back as one.
-        let read = || self.cache(serde_json::from_str(&compression::decompress(&self.0.json)).unwrap_or_default());
+        #[expect(clippy::expect_used, reason = "the text was written from a `Pod`, or has been read as one before")]
+        let read = || self.cache(serde_json::from_str(&compression::decompress(&self.0.json)).expect("a valid pod"));
         PARSE_CACHE.try_with(find).ok().flatten().unwrap_or_else(read)
     }
 
@@ -137,6 +158,28 @@ mod tests {
         let stored = serde_json::to_string(&manifest(json!({}))).unwrap();
         assert!(stored.contains(r#""json":{"apiVersion":"v1","kind":"Pod","#), "{stored}");
         assert_eq!(serde_json::from_str::<Manifest>(&stored).unwrap(), manifest(json!({})));
+    }
+
+    #[test]
+    fn text_that_is_not_a_pod_is_refused() {
+        let cases = [
+            (json!({"spec": {"containers": 7}}), "invalid type"),
+            (json!({"kind": "Secret", "spec": {}}), "Secret"),
+            (json!({"metadata": {"name": "p"}}), "it has no spec"),
+            (json!(null), "invalid type"),
+        ];
+        for (pod, why) in cases {
+            let stored = json!({"id": manifest(json!({})).id(), "generation": 1, "json": pod}).to_string();
+            let error = serde_json::from_str::<Manifest>(&stored).unwrap_err().to_string();
+            assert!(error.starts_with("the manifest of pod n/p is not valid: ") && error.contains(why), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_manifest_that_was_just_read_is_not_parsed_again() {
+        let read: Manifest = serde_json::from_str(&serde_json::to_string(&manifest(json!({}))).unwrap()).unwrap();
+        let cached = PARSE_CACHE.with_borrow(|recent| recent[0].1.clone());
+        assert!(Arc::ptr_eq(&read.parse(), &cached));
     }
 
     #[test]

@@ -7,11 +7,14 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use crate::{
-    Access, AttemptId, Backend, ContainerSpec, Exit, Image, ImageRequest, PodUid, Result, SandboxSpec, Volume,
+    Access, AttemptId, Backend, Cause, ContainerSpec, Exit, Image, ImageRequest, PodUid, Result, SandboxSpec, Volume,
 };
 
 /// Runs containers. The engine decides what starts and stops when, and may drop any call's future to cancel it, except
 /// those of [`Runtime::sandbox`] and [`Sandbox::start`].
+///
+/// A panic counts as a temporary error. If one of those two calls hangs while its pod is removed, the engine calls
+/// [`Backend::remove`] beside it, and once more after it has returned.
 ///
 /// ```
 /// # use std::{collections::HashMap, sync::{Arc, Mutex}};
@@ -46,6 +49,22 @@ pub trait Runtime: Backend + Access {
     /// keeps no record returns `None`: the engine then trusts the pod's last status, and calls [`Sandbox::wait`] for
     /// each container that it shows as running.
     async fn attempts(&self, uid: &PodUid) -> Result<Option<Vec<Attempt>>> {
+        let _ = uid;
+        Ok(None)
+    }
+
+    /// Records that the pod is being evicted, where the record outlives this process and the sandbox. Idempotent.
+    ///
+    /// A runtime that implements [`Access::disk_usage`], and whose pods outlive the node's process, needs this and
+    /// [`eviction`](Self::eviction). Without them, an evicted pod may run again if the node restarts before the cluster
+    /// has heard of its end.
+    async fn record_eviction(&self, uid: &PodUid, cause: &Cause) -> Result<()> {
+        let _ = (uid, cause);
+        Ok(())
+    }
+
+    /// What [`record_eviction`](Self::record_eviction) has recorded. Asked only for a pod that has a storage limit.
+    async fn eviction(&self, uid: &PodUid) -> Result<Option<Cause>> {
         let _ = uid;
         Ok(None)
     }
