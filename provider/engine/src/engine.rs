@@ -3,23 +3,35 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use outrigger_contract::{
-    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, Feature, LogBatches, LogRequest, NodeIdentity,
-    NodeProfile, PodRef, PodUid, Process, Provider, Result, Runtime, Streams, Support, UsageReport,
+    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, ErrorKind, Feature, LogBatches, LogRequest,
+    NodeIdentity, NodeProfile, PodRef, PodUid, Process, Provider, Result, Runtime, Streams, Support, UsageReport,
 };
 use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
 
-use crate::pod_task::PodHandle;
+use crate::backoff::Backoff;
+use crate::guard::{catch_panic, until_answered, within};
+use crate::pod_task::{Call, PodHandle, SharedRuntime};
+
+/// How long a removal waits for a `sandbox` or `start` call in flight, before it goes ahead beside it.
+const CALL_IN_FLIGHT_PATIENCE: Duration = Duration::from_secs(10);
+/// Deleting a large `emptyDir` is slow. The caller repeats a removal that has timed out.
+const REMOVE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Runs whole pods on a [`Runtime`], as a kubelet does: init containers, sidecars, restarts, probes, hooks, variables,
 /// volumes and graceful stops.
 ///
 /// Each pod is a task on the tokio runtime that `apply` was called on. Dropping the engine ends those tasks and leaves
 /// the containers running, for another engine to adopt.
+///
+/// A panic in the runtime is shown on the pod and retried, and so is a call that does not return. A pod that is over a
+/// limit on local storage is evicted, if the runtime has [`Access::disk_usage`].
 pub struct Engine<R> {
-    runtime: Arc<R>,
+    runtime: Arc<SharedRuntime<R>>,
     /// A finished pod stays until it is removed, so that it never runs again.
     pods: Mutex<HashMap<PodUid, Arc<PodHandle>>>,
 }
@@ -27,7 +39,7 @@ pub struct Engine<R> {
 impl<R: Runtime> Engine<R> {
     /// An engine with no pods yet.
     pub fn new(runtime: R) -> Self {
-        Self { runtime: Arc::new(runtime), pods: Mutex::default() }
+        Self { runtime: Arc::new(SharedRuntime::new(runtime)), pods: Mutex::default() }
     }
 }
 
@@ -55,7 +67,7 @@ impl<R: Runtime> Backend for Engine<R> {
     }
 
     fn support(&self) -> Support {
-        support_of(&*self.runtime)
+        support_of(&**self.runtime)
     }
 
     fn is_simulated(&self) -> bool {
@@ -67,30 +79,45 @@ impl<R: Runtime> Backend for Engine<R> {
     }
 
     async fn recover(&self, node: &NodeIdentity) -> Result<Vec<PodRef>> {
-        self.runtime.recover(node).await
+        catch_panic("recover", || self.runtime.recover(node)).await
     }
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {
         let pod = self.pods.lock().get(uid).cloned();
-        if let Some(pod) = pod {
-            pod.shut_down();
-            pod.ended().await;
-        }
-        self.runtime.remove(uid).await?;
+        let remove = || within("remove", REMOVE_TIMEOUT, || self.runtime.remove(uid));
+        let Some(pod) = pod else { return remove().await };
+        pod.shut_down();
+        let has_call_in_flight = timeout(CALL_IN_FLIGHT_PATIENCE, pod.ended()).await.is_err();
+        pod.warn_if_slow(Call::new("remove"), remove()).await?;
         self.pods.lock().remove(uid);
+        if has_call_in_flight {
+            tokio::spawn(remove_again(self.runtime.clone(), uid.clone(), pod));
+        }
         Ok(())
     }
 
     async fn profile(&self) -> Result<NodeProfile> {
-        self.runtime.profile().await
+        catch_panic("profile", || self.runtime.profile()).await
     }
 
     async fn create_volume(&self, name: &str) -> Result<std::path::PathBuf> {
-        self.runtime.create_volume(name).await
+        catch_panic("create_volume", || self.runtime.create_volume(name)).await
     }
 
     async fn delete_volume(&self, name: &str) -> Result<()> {
-        self.runtime.delete_volume(name).await
+        catch_panic("delete_volume", || self.runtime.delete_volume(name)).await
+    }
+}
+
+/// Removes what a hung call has made, once it returns. If the process ends first, `recover` lists it for the next one.
+async fn remove_again<R: Runtime>(runtime: Arc<SharedRuntime<R>>, uid: PodUid, pod: Arc<PodHandle>) {
+    pod.ended().await;
+    let mut failures = 0;
+    while let Err(error) = until_answered("remove", REMOVE_TIMEOUT, || runtime.remove(&uid)).await
+        && error.kind() != ErrorKind::NotFound
+    {
+        tracing::warn!(k8s.pod.uid = %uid, %error, "cannot remove what a late call has left of a deleted pod");
+        sleep(Backoff::RETRY.next(&mut failures)).await;
     }
 }
 
@@ -101,26 +128,26 @@ pub(crate) fn support_of(runtime: &dyn Runtime) -> Support {
 #[async_trait]
 impl<R: Runtime> Access for Engine<R> {
     async fn logs(&self, uid: &PodUid, attempt: &AttemptId, request: LogRequest) -> Result<LogBatches> {
-        self.runtime.logs(uid, attempt, request).await
+        catch_panic("logs", || self.runtime.logs(uid, attempt, request)).await
     }
 
     async fn exec(&self, uid: &PodUid, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
-        self.runtime.exec(uid, attempt, command, streams).await
+        catch_panic("exec", || self.runtime.exec(uid, attempt, command, streams)).await
     }
 
     async fn attach(&self, uid: &PodUid, attempt: &AttemptId, streams: Streams) -> Result<Process> {
-        self.runtime.attach(uid, attempt, streams).await
+        catch_panic("attach", || self.runtime.attach(uid, attempt, streams)).await
     }
 
     async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
-        self.runtime.dial(uid, host, port).await
+        catch_panic("dial", || self.runtime.dial(uid, host, port)).await
     }
 
     async fn usage(&self) -> Result<UsageReport> {
-        self.runtime.usage().await
+        catch_panic("usage", || self.runtime.usage()).await
     }
 
     async fn disk_usage(&self, uid: &PodUid) -> Result<DiskUsage> {
-        self.runtime.disk_usage(uid).await
+        catch_panic("disk_usage", || self.runtime.disk_usage(uid)).await
     }
 }

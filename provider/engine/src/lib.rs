@@ -8,12 +8,14 @@
 
 mod backoff;
 mod engine;
+mod guard;
 mod handlers;
 pub mod kit;
 mod lifecycle;
 mod pod_task;
 mod poller;
 mod resolve;
+mod storage_limits;
 #[cfg(test)]
 mod tests;
 mod time;

@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
+use crate::guard::catch_panic;
+
 const MIN_PERIOD: Duration = Duration::from_millis(10);
 const MAX_PERIOD: Duration = Duration::from_secs(3600);
 /// A poll times out after this long, or after one period if that is longer.
@@ -31,7 +33,7 @@ enum Watched {
 impl Poller {
     /// Starts polling, at a `period` between 10 ms and an hour. Call it inside tokio.
     ///
-    /// If a poll fails or leaves a pod out, the pod keeps its last status. Report a pod that is known to be lost with
+    /// If a poll fails, panics or leaves a pod out, the pod keeps its last status. Report a pod that is known to be lost with
     /// [`Exit::unknown`](outrigger_contract::Exit::unknown). `poll` is not called while there are no unfinished pods.
     pub fn start<F>(period: Duration, mut poll: impl FnMut(Vec<PodUid>) -> F + Send + 'static) -> Self
     where
@@ -50,7 +52,7 @@ impl Poller {
                 if live.is_empty() {
                     continue;
                 }
-                match timeout(period.max(POLL_TIMEOUT), poll(live)).await {
+                match timeout(period.max(POLL_TIMEOUT), catch_panic("a poll", || poll(live))).await {
                     Ok(Ok(reports)) => deliver(&watched, reports),
                     Ok(Err(error)) => tracing::warn!(%error, "cannot poll the backend; pods keep their last status"),
                     Err(_) => tracing::warn!("the backend did not answer a poll; pods keep their last status"),
@@ -159,10 +161,12 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_failed_silent_or_empty_poll_changes_nothing() {
+    async fn a_failed_panicking_silent_or_empty_poll_changes_nothing() {
         let (poller, mut calls) = poller();
         let (_, uid, reports) = watched(&poller);
         calls.recv().await.unwrap().1.send(Err(Error::retry("down"))).unwrap();
+        // With its answer dropped, the poll panics.
+        drop(calls.recv().await.unwrap());
         let _never_answered = calls.recv().await.unwrap();
         calls.recv().await.unwrap().1.send(Ok(Vec::new())).unwrap();
         assert_eq!(calls.recv().await.unwrap().0, [uid]);

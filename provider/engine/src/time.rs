@@ -34,9 +34,10 @@ pub(crate) struct Now {
 }
 
 impl Now {
-    /// Converts a wall-clock time, past or future.
-    pub(crate) fn tick_of(self, time: Timestamp) -> Tick {
-        Tick(self.tick.0.saturating_add(time.as_millisecond() - self.wall.as_millisecond()))
+    /// Converts the wall-clock time of something that has happened. It is never later than now, though a clock that has
+    /// been set back, or another machine's, may say so.
+    pub(crate) fn tick_of_past(self, time: Timestamp) -> Tick {
+        Tick(self.tick.0.saturating_add((time.as_millisecond() - self.wall.as_millisecond()).min(0)))
     }
 }
 
@@ -51,7 +52,18 @@ pub(crate) fn wall_clock() -> Timestamp {
     thread_local! {
         static ORIGIN: (tokio::time::Instant, Timestamp) = (tokio::time::Instant::now(), Timestamp::now());
     }
-    ORIGIN.with(|(instant, wall)| *wall + instant.elapsed())
+    ORIGIN.with(|(instant, wall)| *wall + instant.elapsed() + WALL_CLOCK_STEPS.get())
+}
+
+#[cfg(test)]
+thread_local! {
+    static WALL_CLOCK_STEPS: std::cell::Cell<jiff::SignedDuration> = const { std::cell::Cell::new(jiff::SignedDuration::ZERO) };
+}
+
+/// Sets the wall clock of this test forward, or back.
+#[cfg(test)]
+pub(crate) fn step_wall_clock(seconds: i64) {
+    WALL_CLOCK_STEPS.set(WALL_CLOCK_STEPS.get() + jiff::SignedDuration::from_secs(seconds));
 }
 
 /// A number of seconds from a pod's spec. A negative one counts as zero.

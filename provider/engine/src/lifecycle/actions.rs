@@ -4,7 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outrigger_contract::{AttemptId, Check, ContainerSpec, Error, Event, Exit, Image, Result, Signal, Timestamp};
+use outrigger_contract::{
+    AttemptId, Cause, Check, ContainerSpec, Error, Event, Exit, Image, Result, Signal, Timestamp,
+};
 
 use crate::handlers::{Handler, HandlerResult};
 
@@ -20,6 +22,8 @@ pub(crate) enum Input {
     Destroyed(Result<()>),
     /// A Secret, ConfigMap, Service or token of the pod has changed.
     InputsChanged,
+    /// The pod must be evicted.
+    OverStorageLimit(Cause),
     Container(Index, Outcome),
 }
 
@@ -63,6 +67,8 @@ pub(crate) enum Action {
     /// May be asked for while the sandbox is being opened. If opening fails, this is cancelled and has no result.
     ProvideVolumes,
     DestroySandbox,
+    /// Destroys the sandbox to end containers that SIGKILL has not ended. No result but their exits.
+    KillSandbox,
     Begin(Index, AttemptId, Operation),
     /// Cancels one group of a container's operations. None of them delivers a result afterwards.
     Cancel(Index, CancelGroup),
@@ -96,6 +102,7 @@ pub(crate) enum CancelGroup {
     Hook,
     Probe,
     Stop,
+    Wait,
 }
 
 impl Operation {
@@ -103,7 +110,8 @@ impl Operation {
     pub(crate) fn cancel_group(&self) -> Option<CancelGroup> {
         match self {
             Self::Inspect(_) | Self::Pull(_) | Self::Configure { .. } => Some(CancelGroup::Creation),
-            Self::Start(_) | Self::Wait { .. } => None,
+            Self::Start(_) => None,
+            Self::Wait { .. } => Some(CancelGroup::Wait),
             Self::Hook(_) => Some(CancelGroup::Hook),
             Self::Probe(..) => Some(CancelGroup::Probe),
             Self::Stopping | Self::Signal(_) => Some(CancelGroup::Stop),

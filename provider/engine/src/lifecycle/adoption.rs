@@ -3,7 +3,7 @@
 //! There are two sources: the runtime's record of attempts, and the pod's last status in the cluster. An attempt that
 //! appears in either has been started. The record says how it ended, and the status says what the probes had found.
 
-use outrigger_contract::{Attempt, ContainerReport, ContainerState, Exit, PodReport};
+use outrigger_contract::{Attempt, Cause, ContainerReport, ContainerState, Exit, PodReport};
 
 use super::PodLifecycle;
 use super::actions::ProbeKind;
@@ -17,7 +17,15 @@ const LOST_MESSAGE: &str =
 
 impl PodLifecycle {
     /// Restores the state of a pod that may have run before. `record` is `None` for a runtime that keeps none.
-    pub(crate) fn handle_history(&mut self, record: Option<&[Attempt]>, prior: Option<&PodReport>, step: &mut Step) {
+    ///
+    /// With a `failure`, such as a recorded eviction, the pod is stopped and nothing starts.
+    pub(crate) fn handle_history(
+        &mut self,
+        record: Option<&[Attempt]>,
+        prior: Option<&PodReport>,
+        failure: Option<Cause>,
+        step: &mut Step,
+    ) {
         let count = self.containers.len();
         let status_shows_sandbox =
             record.is_none() && prior.is_some_and(|prior| prior.sandbox_ready && !prior.finished);
@@ -41,6 +49,8 @@ impl PodLifecycle {
         if let Some(prior) = prior.filter(|prior| prior.finished) {
             self.terminate(step.now.tick + self.spec.grace, prior.fault.clone(), step);
             self.termination.iter_mut().for_each(|termination| termination.already_reported = true);
+        } else if let Some(cause) = failure {
+            self.fail(cause, step);
         } else if self.ended_past_deadline(step) {
             self.exceed_deadline(step);
         } else if !ran_in_sandbox.contains(&true) {
@@ -62,7 +72,7 @@ impl PodLifecycle {
     fn ended_past_deadline(&self, step: &Step) -> bool {
         let regular = self.containers.iter().filter(|container| container.spec.role == Role::Regular);
         let last_end = regular.filter_map(|container| container.exit.as_ref()?.finished_at).max();
-        last_end.zip(self.active_deadline()).is_some_and(|(end, deadline)| step.now.tick_of(end) >= deadline)
+        last_end.zip(self.active_deadline()).is_some_and(|(end, deadline)| step.now.tick_of_past(end) >= deadline)
     }
 }
 
@@ -111,7 +121,7 @@ impl Container {
         };
         match running_since {
             Some(since) => {
-                self.state = State::Running(RunningAttempt::new(since, step.now.tick_of(since).min(step.now.tick)));
+                self.state = State::Running(RunningAttempt::new(since, step.now.tick_of_past(since)));
                 self.resume(current, step);
             }
             None => self.record_exit(exit_of(number).unwrap_or_else(|| Box::new(Exit::unknown(LOST_MESSAGE))), step),

@@ -5,15 +5,17 @@ use std::time::Duration;
 use outrigger_contract::Signal;
 
 use super::PodLifecycle;
-use super::actions::{CancelGroup, Operation};
+use super::actions::{Action, CancelGroup, Operation};
 use super::container::Container;
 use super::sandbox::SandboxState;
 use super::spec::Role;
 use super::step::Step;
-use crate::time::Tick;
+use crate::time::{Tick, go_duration};
 
 /// The least time between SIGTERM and SIGKILL, even when the grace period is over.
 const MIN_GRACE_PERIOD: Duration = Duration::from_secs(2);
+/// A container that has not ended this long after SIGKILL has not got the signal, or its exit has gone unnoticed.
+const KILL_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(super) struct Stopping {
     deadline: Tick,
@@ -29,7 +31,10 @@ enum StopStage {
     Signalled {
         at: Tick,
     },
-    Killed,
+    Killed {
+        at: Tick,
+        recheck: Tick,
+    },
 }
 
 impl Container {
@@ -78,12 +83,33 @@ impl Container {
         if let StopStage::Signalled { at } = stage
             && step.is_due(deadline.max(at + MIN_GRACE_PERIOD))
         {
-            stage = StopStage::Killed;
+            stage = StopStage::Killed { at: step.now.tick, recheck: step.now.tick + KILL_PATIENCE };
             self.begin(Operation::Signal(Signal::Kill), step);
         }
         if let Some(stopping) = self.running_mut().and_then(|running| running.stopping.as_mut()) {
             stopping.stage = stage;
         }
+    }
+
+    fn stop_stage(&mut self) -> Option<&mut StopStage> {
+        Some(&mut self.running_mut()?.stopping.as_mut()?.stage)
+    }
+
+    /// Asks again for the exit of a container that has outlived SIGKILL, at doubling intervals. Returns whether it did.
+    fn recheck_killed(&mut self, step: &mut Step) -> bool {
+        let Some(StopStage::Killed { at, recheck }) = self.stop_stage() else { return false };
+        if !step.is_due(*recheck) {
+            return false;
+        }
+        *recheck = step.now.tick + (step.now.tick - *at);
+        // This sets the step's deadline.
+        step.is_due(*recheck);
+        let (name, patience) = (&self.spec.name, go_duration(KILL_PATIENCE));
+        let message = format!("error killing pod: container {name} has not ended within {patience} of SIGKILL");
+        self.warning_event("FailedKillPod", message, step);
+        self.cancel(CancelGroup::Wait, step);
+        self.await_exit(step);
+        true
     }
 }
 
@@ -103,6 +129,19 @@ impl PodLifecycle {
             }
             container.advance_stop(deadline.is_none() || !is_sidecar(container) || !others_alive, step);
             others_alive |= container.is_alive();
+        }
+        self.recheck_killed(step);
+    }
+
+    /// Destroying the sandbox is a second way to kill, once no container has any of its grace period left.
+    fn recheck_killed(&mut self, step: &mut Step) {
+        let (mut any_overdue, mut all_killed) = (false, true);
+        for container in self.containers.iter_mut().filter(|container| container.is_alive()) {
+            any_overdue |= container.recheck_killed(step);
+            all_killed &= matches!(container.stop_stage(), Some(StopStage::Killed { .. }));
+        }
+        if any_overdue && all_killed && self.termination.is_some() {
+            step.act(Action::KillSandbox);
         }
     }
 }

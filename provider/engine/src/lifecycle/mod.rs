@@ -20,8 +20,8 @@ mod termination;
 mod termination_message;
 mod volumes;
 
+use outrigger_contract::Manifest;
 use outrigger_contract::k8s::Pod;
-use outrigger_contract::{Manifest, Timestamp};
 
 pub(crate) use self::actions::{Action, CancelGroup, Index, Input, OpenedSandbox, Operation, Outcome, ProvidedVolumes};
 use self::container::Container;
@@ -29,7 +29,7 @@ use self::sandbox::Sandbox;
 use self::spec::{ParsedContainer, ParsedPodSpec};
 pub(crate) use self::step::Step;
 use self::termination::Termination;
-use crate::time::{Now, Tick};
+use crate::time::Tick;
 
 /// Decides what to start, probe and stop in one pod, and when.
 ///
@@ -78,14 +78,14 @@ impl PodLifecycle {
     pub(crate) const BYTES_PER_CONTAINER: usize = size_of::<Container>();
 
     /// A pod in which nothing has run yet. `pod` is the parsed `manifest`.
-    pub(crate) fn new(manifest: Manifest, pod: &Pod, start_time: Timestamp, has_volumes: bool, now: Now) -> Self {
+    pub(crate) fn new(manifest: Manifest, pod: &Pod, start_time: Tick, has_volumes: bool) -> Self {
         let specs = ParsedContainer::all_of(pod).into_iter().enumerate();
         let mut containers: Vec<_> = specs.map(|(index, spec)| Container::new(index, spec)).collect();
         containers.shrink_to_fit();
         Self {
             manifest,
             spec: ParsedPodSpec::of(pod),
-            start_time: now.tick_of(start_time),
+            start_time,
             sandbox: Sandbox::new(has_volumes),
             containers,
             termination: None,
@@ -95,6 +95,10 @@ impl PodLifecycle {
 
     pub(crate) fn manifest(&self) -> &Manifest {
         &self.manifest
+    }
+
+    pub(crate) fn start_time(&self) -> Tick {
+        self.start_time
     }
 
     pub(crate) fn is_finished(&self) -> bool {
@@ -129,6 +133,7 @@ impl PodLifecycle {
                 self.sandbox.refresh_volumes(false);
                 self.containers.iter_mut().for_each(Container::inputs_changed);
             }
+            Input::OverStorageLimit(cause) => self.evict(cause, step),
             Input::Container(index, outcome) => self.handle_outcome(index, outcome, step),
         }
     }

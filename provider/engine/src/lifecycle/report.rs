@@ -1,6 +1,6 @@
 //! The pod's status.
 
-use outrigger_contract::{ContainerReport, ContainerState, PodReport};
+use outrigger_contract::{Cause, ContainerReport, ContainerState, PodReport};
 
 use super::PodLifecycle;
 use super::container::Container;
@@ -9,15 +9,31 @@ use super::spec::{RestartPolicy, Role};
 
 impl PodLifecycle {
     /// `None` between the last exit and the end of the teardown, so that the cluster learns of both at once.
-    pub(crate) fn report(&self) -> Option<PodReport> {
+    ///
+    /// `slow_call` becomes the message of the containers that are being created.
+    pub(crate) fn report(&self, slow_call: Option<&str>) -> Option<PodReport> {
         let tearing_down = self.termination.as_ref().is_some_and(|termination| {
             termination.already_reported
                 || self.sandbox.state == SandboxState::Destroying
                 || !self.containers.iter().any(Container::is_alive)
         });
-        if tearing_down && !self.finished {
-            return None;
+        (!tearing_down || self.finished).then(|| self.status(slow_call))
+    }
+
+    /// The prior status for a lifecycle that takes over from this one.
+    pub(crate) fn status_for_adoption(&self) -> PodReport {
+        let mut status = self.status(None);
+        if self.termination.as_ref().is_some_and(|termination| termination.already_reported) {
+            (status.finished, status.fault) = (true, self.failure().cloned());
         }
+        status
+    }
+
+    fn status(&self, slow_call: Option<&str>) -> PodReport {
+        let slow_cause = slow_call.map(|message| {
+            let has_init = self.containers.iter().any(|it| matches!(it.spec.role, Role::Init | Role::Sidecar));
+            Cause::new(if has_init { "PodInitializing" } else { "ContainerCreating" }, message)
+        });
         let mut report = PodReport::default();
         report.finished = self.finished;
         report.sandbox_ready = self.sandbox.reported_ready && !self.finished;
@@ -34,32 +50,31 @@ impl PodLifecycle {
             Some(success_report) if self.spec.restart != RestartPolicy::Always && !self.finished => {
                 Some((**success_report).clone())
             }
-            _ => container.report(self.termination.is_some()),
+            _ => container.report(self.termination.is_some(), slow_cause.as_ref()),
         };
         report.containers = self.containers.iter().filter_map(of_container).collect();
         // A pod that has failed leaves its Services at once, as a deleted one does.
         if self.termination.as_ref().is_some_and(|termination| termination.fault.is_some()) {
             report.containers.iter_mut().for_each(|container| container.ready = false);
         }
-        Some(report)
+        report
     }
 }
 
 impl Container {
     /// `None` if it is only waiting for its first start.
-    pub(super) fn report(&self, termination: bool) -> Option<ContainerReport> {
+    pub(super) fn report(&self, termination: bool, slow_cause: Option<&Cause>) -> Option<ContainerReport> {
+        let cause = slow_cause.filter(|_| self.is_being_created()).or(self.waiting_cause.as_deref());
         let running = self.running().filter(|running| !running.in_post_start);
-        let waiting = || ContainerState::Waiting(self.waiting_cause.as_deref().cloned());
+        let waiting = || ContainerState::Waiting(cause.cloned());
         let mut attempt = self.latest.as_ref().map_or(0, |latest| latest.number);
         let (state, last) = match (&self.exit, running) {
             (_, Some(running)) => (ContainerState::Running { since: running.since }, &self.exit),
             (_, None) if self.running().is_some() => (waiting(), &self.exit),
-            (Some(exit), None)
-                if (termination && !self.is_alive()) || (self.waiting_cause.is_none() && !self.restart_required) =>
-            {
+            (Some(exit), None) if (termination && !self.is_alive()) || (cause.is_none() && !self.restart_required) => {
                 (ContainerState::Terminated(exit.clone()), &self.earlier_exit)
             }
-            (None, None) if self.waiting_cause.is_none() => return None,
+            (None, None) if cause.is_none() => return None,
             (_, None) => (waiting(), &self.exit),
         };
         if self.running().is_some_and(|running| running.in_post_start) {

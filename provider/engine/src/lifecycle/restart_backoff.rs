@@ -58,7 +58,7 @@ impl Container {
         self.earlier_exit = self.exit.replace(exit);
         self.backoff_since = step.now.tick;
         if initializes {
-            self.success_report = self.report(false).map(Box::new);
+            self.success_report = self.report(false, None).map(Box::new);
         }
     }
 

@@ -13,7 +13,7 @@ impl Container {
     }
 
     /// A kubelet starts a pod's containers one by one and waits for each postStart hook. Service meshes rely on it.
-    fn is_being_created(&self) -> bool {
+    pub(super) fn is_being_created(&self) -> bool {
         match &self.state {
             State::Idle => false,
             State::Creating(creation) => creation.is_under_way(),

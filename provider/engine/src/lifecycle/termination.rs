@@ -1,6 +1,8 @@
-//! The end of a pod: completion, deletion, `activeDeadlineSeconds`, and the teardown of its sandbox.
+//! The end of a pod: completion, deletion, `activeDeadlineSeconds`, eviction, and the teardown of its sandbox.
 
-use outrigger_contract::{Cause, Event, Result, Timestamp};
+use std::time::Duration;
+
+use outrigger_contract::{Cause, Event, Result};
 
 use super::PodLifecycle;
 use super::actions::Action;
@@ -10,7 +12,13 @@ use super::spec::{RestartPolicy, Role};
 use super::step::Step;
 use crate::time::Tick;
 
+/// A kubelet's grace period for an evicted pod, whatever its spec says.
+const EVICTION_GRACE_PERIOD: Duration = Duration::from_secs(1);
+/// How long a pod in which nothing runs waits for a sandbox that is still being opened, before it finishes without it.
+const OPENING_PATIENCE: Duration = Duration::from_secs(10);
+
 pub(super) struct Termination {
+    since: Tick,
     pub(super) deadline: Tick,
     pub(super) fault: Option<Cause>,
     /// The status already says that the pod has finished, and no report may contradict it.
@@ -19,14 +27,32 @@ pub(super) struct Termination {
 
 impl PodLifecycle {
     /// The pod is being deleted.
-    pub(crate) fn handle_stop(&mut self, deadline: Timestamp, step: &mut Step) {
-        self.terminate(step.now.tick_of(deadline), None, step);
+    pub(crate) fn handle_stop(&mut self, deadline: Tick, step: &mut Step) {
+        self.terminate(deadline, None, step);
+    }
+
+    /// Why the pod has failed as a whole, even if it is still being stopped.
+    pub(crate) fn failure(&self) -> Option<&Cause> {
+        self.termination.as_ref()?.fault.as_ref()
+    }
+
+    pub(super) fn evict(&mut self, cause: Cause, step: &mut Step) {
+        step.event(Event::warning(&cause.reason, cause.message.clone()));
+        self.fail(cause, step);
+    }
+
+    /// Stops the pod as an eviction does, even if it is already being stopped with more time.
+    pub(super) fn fail(&mut self, cause: Cause, step: &mut Step) {
+        self.terminate(step.now.tick + EVICTION_GRACE_PERIOD, None, step);
+        if let Some(termination) = self.termination.as_mut().filter(|termination| !termination.already_reported) {
+            termination.fault.get_or_insert(cause);
+        }
     }
 
     /// From here on nothing starts. The first call sets the fault; later calls can only bring the deadline forward.
     pub(super) fn terminate(&mut self, deadline: Tick, fault: Option<Cause>, step: &mut Step) {
-        let termination =
-            self.termination.get_or_insert_with(|| Box::new(Termination { deadline, fault, already_reported: false }));
+        let begun = || Box::new(Termination { since: step.now.tick, deadline, fault, already_reported: false });
+        let termination = self.termination.get_or_insert_with(begun);
         termination.deadline = termination.deadline.min(deadline);
         self.containers.iter_mut().for_each(|container| container.cancel_creation(step));
     }
@@ -62,7 +88,8 @@ impl PodLifecycle {
     }
 
     pub(super) fn finish_if_stopped(&mut self, step: &mut Step) {
-        if self.termination.is_none() || self.containers.iter().any(Container::is_alive) {
+        let Some(since) = self.termination.as_ref().map(|termination| termination.since) else { return };
+        if self.containers.iter().any(Container::is_alive) {
             return;
         }
         match self.sandbox.state {
@@ -71,7 +98,8 @@ impl PodLifecycle {
                 step.act(Action::DestroySandbox);
             }
             SandboxState::Closed { exists: false, .. } => self.finished = true,
-            SandboxState::Closed { exists: true, .. } | SandboxState::Opening { .. } | SandboxState::Destroying => {}
+            SandboxState::Opening { .. } => self.finished = step.is_due(since + OPENING_PATIENCE),
+            SandboxState::Closed { exists: true, .. } | SandboxState::Destroying => {}
         }
     }
 

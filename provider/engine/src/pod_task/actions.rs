@@ -1,17 +1,20 @@
 //! Turns the lifecycle's actions into calls.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use outrigger_contract::k8s::Pod;
-use outrigger_contract::{AttemptId, Sandbox};
+use outrigger_contract::{AttemptId, Event, Sandbox};
 use tokio::sync::oneshot;
 
 use super::pending_calls::{CallKind, CallResult};
-use super::{PodTask, runtime_calls, volumes};
-use crate::handlers::HandlerRunner;
+use super::{PodTask, runtime_calls, storage, volumes};
+use crate::guard::panicked;
+use crate::handlers::{HandlerResult, HandlerRunner};
 use crate::lifecycle::{Action, Index, Input, Operation, Outcome};
+use crate::storage_limits::EVICTED;
 
 impl PodTask {
     pub(super) fn perform(&mut self, action: Action) {
@@ -36,9 +39,25 @@ impl PodTask {
             }
             Action::DestroySandbox => {
                 self.pending_calls.cancel(|kind| kind != CallKind::Uncancellable);
-                let destroy = runtime_calls::destroy(self.sandbox.take());
-                self.pending_calls
-                    .add(CallKind::Other, destroy.map(|result| CallResult::Input(Input::Destroyed(result))));
+                let (handle, sandbox) = (self.handle.clone(), self.sandbox.take());
+                let eviction = self.lifecycle.failure().filter(|cause| &*cause.reason == EVICTED).cloned();
+                self.pending_calls.add(CallKind::Other, async move {
+                    let result = runtime_calls::destroy(sandbox).await;
+                    // Again, since the disk may have been full the first time.
+                    if let Some(cause) = eviction {
+                        storage::record_eviction(&handle, &cause).await;
+                    }
+                    CallResult::Input(Input::Destroyed(result))
+                });
+            }
+            Action::KillSandbox => {
+                let (handle, sandbox) = (self.handle.clone(), self.sandbox.clone());
+                self.pending_calls.add(CallKind::Other, async move {
+                    if let Err(error) = runtime_calls::destroy(sandbox).await {
+                        handle.reporter.event(Event::warning("FailedKillPod", format!("error killing pod: {error}")));
+                    }
+                    CallResult::Nothing
+                });
             }
             Action::Begin(index, attempt, operation) => self.begin_operation(index, attempt, operation),
             Action::Cancel(index, group) => self.pending_calls.cancel(|kind| kind == CallKind::Container(index, group)),
@@ -72,14 +91,13 @@ impl PodTask {
             }
             (Operation::Hook(handler), Some(sandbox)) => {
                 let runner = self.runner(sandbox, attempt);
-                self.pending_calls
-                    .add(call_kind, async move { to_input(Outcome::Hooked(runner.hook(&handler).await)) });
+                let hook = async move { runner.hook(&handler).await };
+                self.pending_calls.add(call_kind, unknown_on_panic(hook).map(Outcome::Hooked).map(to_input));
             }
             (Operation::Probe(kind, handler, timeout), Some(sandbox)) => {
                 let runner = self.runner(sandbox, attempt);
-                self.pending_calls.add(call_kind, async move {
-                    to_input(Outcome::Probed(kind, runner.probe(kind.into(), &handler, timeout).await))
-                });
+                let probe = unknown_on_panic(async move { runner.probe(kind.into(), &handler, timeout).await });
+                self.pending_calls.add(call_kind, probe.map(move |result| to_input(Outcome::Probed(kind, result))));
             }
             (Operation::Stopping, _) => {
                 let span = tracing::info_span!("container.stop", k8s.container.name = &*attempt.container);
@@ -123,13 +141,12 @@ impl PodTask {
     fn runner(&self, sandbox: Arc<dyn Sandbox>, attempt: AttemptId) -> HandlerRunner {
         let (ips, has_own_ip) = self.addresses();
         let ip = ips.first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into());
-        HandlerRunner {
-            access: self.handle.runtime.clone(),
-            sandbox,
-            uid: self.handle.uid.clone(),
-            attempt,
-            ip,
-            has_own_ip,
-        }
+        HandlerRunner { access: self.handle.clone(), sandbox, uid: self.handle.uid.clone(), attempt, ip, has_own_ip }
     }
+}
+
+/// Probes and hooks also run the backend's code as they use its streams and connections.
+fn unknown_on_panic(handler: impl Future<Output = HandlerResult>) -> impl Future<Output = HandlerResult> {
+    let unknown = |_| HandlerResult::Unknown(panicked("a probe or hook").to_string());
+    AssertUnwindSafe(handler).catch_unwind().map(move |result| result.unwrap_or_else(unknown))
 }

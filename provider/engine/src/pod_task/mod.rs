@@ -5,32 +5,33 @@ mod attempt_history;
 mod handle;
 mod pending_calls;
 mod runtime_calls;
+mod slow_calls;
+mod stop_deadline;
+mod storage;
+mod supervision;
 mod termination_message;
 mod volumes;
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use futures::FutureExt;
 use outrigger_contract::k8s::Pod;
-use outrigger_contract::{PodReport, Sandbox, Timestamp};
+use outrigger_contract::{PodReport, Sandbox};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, Sleep};
 
-pub(crate) use self::handle::PodHandle;
+use self::attempt_history::RecordReader;
 use self::handle::Update;
+pub(crate) use self::handle::{PodHandle, SharedRuntime};
 use self::pending_calls::{CallKind, CallResult, PendingCalls};
+pub(crate) use self::slow_calls::Call;
+use self::supervision::Origin;
 use self::volumes::Digests;
 use crate::lifecycle::{CancelGroup, Input, PodLifecycle, Step};
+use crate::storage_limits::StorageLimits;
 use crate::time::{Now, Tick, wall_clock};
-
-async fn run(handle: Arc<PodHandle>, start_time: Timestamp, prior: Option<Arc<PodReport>>) {
-    // Boxed, so that this large future does not add to the task's size for the life of the pod.
-    if let Some(mut task) = Box::pin(PodTask::begin(handle, start_time, prior)).await {
-        poll_fn(move |cx| task.poll(cx)).await;
-    }
-}
 
 struct PodTask {
     handle: Arc<PodHandle>,
@@ -48,29 +49,32 @@ struct PodTask {
     parsed: Option<Arc<Pod>>,
     /// The pod's last status in the cluster, kept until the first sandbox has been opened.
     prior: Option<Arc<PodReport>>,
+    /// How many earlier tasks of this pod have panicked.
+    panics: u8,
 }
 
 impl PodTask {
-    /// `None` if the task is shut down first, or the pod has already finished.
-    async fn begin(handle: Arc<PodHandle>, start_time: Timestamp, prior: Option<Arc<PodReport>>) -> Option<Box<Self>> {
-        let mut record = tokio::select! {
-            biased;
-            () = poll_fn(|cx| handle.poll_shutdown_requested(cx)) => return None,
-            record = attempt_history::fetch(&handle, prior.as_deref()) => record,
-        };
-        let Update { manifest, stop } = poll_fn(|cx| Poll::Ready(handle.take_update(cx))).await?;
-        let manifest = manifest?;
-        let pod = manifest.parse();
-        if let Some(attempts) = &mut record.attempts {
-            attempt_history::fill_in_messages(&handle, &pod, attempts).await;
+    /// Reads the runtime's record and takes the first step. `None` if the pod has already finished.
+    async fn begin(handle: &Arc<PodHandle>, origin: &mut Origin) -> Option<Box<Self>> {
+        let mut record = RecordReader::new(handle, origin.prior.as_deref());
+        let mut attempts = record.attempts().await;
+        if let Some(latest) = handle.take_manifest() {
+            origin.manifest = latest;
         }
-        let epoch = Instant::now();
-        let mut step = Step::at(now(epoch));
+        let pod = origin.manifest.parse();
+        let storage_limits = StorageLimits::of(&pod);
+        if storage_limits.is_some() && origin.failure.is_none() {
+            origin.failure = Box::pin(record.eviction()).await;
+        }
+        if let Some(attempts) = &mut attempts {
+            attempt_history::fill_in_messages(handle, &pod, attempts).await;
+        }
+        let mut step = Step::at(now(origin.epoch));
         let has_inputs = handle.runtime.needs_inputs();
         let mut task = Box::new(Self {
-            lifecycle: PodLifecycle::new(manifest, &pod, start_time, has_inputs, step.now),
-            handle,
-            epoch,
+            handle: handle.clone(),
+            lifecycle: PodLifecycle::new(origin.manifest.clone(), &pod, origin.start_time, has_inputs),
+            epoch: origin.epoch,
             pending_calls: PendingCalls::default(),
             timer: None,
             sandbox: None,
@@ -78,29 +82,40 @@ impl PodTask {
             provided: Digests::default(),
             resolv_conf: None,
             parsed: Some(pod),
-            prior,
+            prior: origin.prior.clone(),
+            panics: origin.panics,
         });
         if has_inputs {
-            task.await_change(task.handle.inputs.changes());
+            task.await_change(handle.inputs.changes());
         }
-        task.lifecycle.handle_history(record.attempts.as_deref(), task.prior.as_deref(), &mut step);
-        if let Some(deadline) = stop {
-            task.lifecycle.handle_stop(deadline, &mut step);
+        if let Some(limits) = storage_limits.filter(|_| origin.failure.is_none()) {
+            let evict =
+                |cause: Option<_>| cause.map(Input::OverStorageLimit).map_or(CallResult::Nothing, CallResult::Input);
+            task.pending_calls.add(CallKind::Other, storage::until_over_limit(handle.clone(), limits).map(evict));
+        }
+        task.lifecycle.handle_history(attempts.as_deref(), task.prior.as_deref(), origin.failure.clone(), &mut step);
+        if let Some(deadline) = handle.stop_deadline() {
+            task.lifecycle.handle_stop(tick_of(deadline, origin.epoch), &mut step);
         }
         task.finish_step(step);
-        if let Some(report) = task.lifecycle.report()
+        if let Some(report) = task.report()
             && (report != PodReport::default() || task.prior.is_some() || record.fault_was_shown)
         {
-            task.handle.reporter.report(report);
+            handle.reporter.report(report);
         }
         (!task.lifecycle.is_finished()).then_some(task)
     }
 
+    fn report(&self) -> Option<PodReport> {
+        self.lifecycle.report(self.handle.slow_call().as_deref())
+    }
+
+    /// Ready once the pod has finished or the task is shut down. Calls may still be in flight then.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         // Computed again each time, since keeping it would cost every idle pod memory.
-        let before = self.lifecycle.report();
+        let before = self.report();
         while !self.lifecycle.is_finished() {
-            let Some(update) = self.handle.take_update(cx) else { return self.poll_shutdown(cx) };
+            let Some(update) = self.handle.take_update(cx) else { return Poll::Ready(()) };
             let Poll::Ready(step) = self.poll_step(update, cx) else { break };
             self.finish_step(step);
         }
@@ -109,7 +124,7 @@ impl PodTask {
         }) {
             self.parsed = None;
         }
-        if let Some(report) = self.lifecycle.report().filter(|after| before.as_ref() != Some(after)) {
+        if let Some(report) = self.report().filter(|after| before.as_ref() != Some(after)) {
             self.handle.reporter.report(report);
         }
         if self.lifecycle.is_finished() { Poll::Ready(()) } else { Poll::Pending }
@@ -121,7 +136,7 @@ impl PodTask {
         if manifest.is_some() || update.stop.is_some() {
             let mut step = Step::at(now(self.epoch));
             if let Some(deadline) = update.stop {
-                self.lifecycle.handle_stop(deadline, &mut step);
+                self.lifecycle.handle_stop(tick_of(deadline, self.epoch), &mut step);
             }
             if let Some(manifest) = manifest {
                 let pod = self.parsed.insert(manifest.parse());
@@ -187,33 +202,33 @@ impl PodTask {
             (deadline, timer) => *timer = deadline.map(|deadline| Box::pin(tokio::time::sleep_until(deadline))),
         }
     }
-
-    fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.pending_calls.cancel(|kind| kind != CallKind::Uncancellable);
-        while self.pending_calls.any(|_| true) {
-            ready!(self.pending_calls.poll_next(cx));
-        }
-        Poll::Ready(())
-    }
 }
 
 fn now(epoch: Instant) -> Now {
-    Now { tick: Tick::default() + epoch.elapsed(), wall: wall_clock() }
+    Now { tick: tick_of(Instant::now(), epoch), wall: wall_clock() }
+}
+
+fn tick_of(instant: Instant, epoch: Instant) -> Tick {
+    Tick::default() + instant.saturating_duration_since(epoch)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn size_of_future<A, B, C, F>(_: fn(A, B, C) -> F) -> usize {
+    fn size_of_future<A, B, F>(_: fn(A, B) -> F) -> usize {
         size_of::<F>()
     }
 
     /// A node holds tens of thousands of these.
     #[test]
     fn what_every_pod_keeps_stays_small() {
-        let sizes =
-            (size_of_future(run), size_of::<PodTask>(), size_of::<PodHandle>(), PodLifecycle::BYTES_PER_CONTAINER);
+        let sizes = (
+            size_of_future(supervision::run),
+            size_of::<PodTask>(),
+            size_of::<PodHandle>(),
+            PodLifecycle::BYTES_PER_CONTAINER,
+        );
         assert!(sizes.0 <= 64 && sizes.1 <= 320 && sizes.2 <= 208 && sizes.3 <= 208, "{sizes:?}");
     }
 }

@@ -1,5 +1,7 @@
 //! The calls that a pod has in flight.
 
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -55,5 +57,25 @@ impl PendingCalls {
             }
         }
         Poll::Pending
+    }
+
+    /// Cancels the calls that may be cancelled, and waits for the others. Returns the sandbox that one of them opened.
+    pub(super) async fn drain(&mut self) -> Option<Arc<dyn Sandbox>> {
+        let mut opened = None;
+        poll_fn(|cx| {
+            for (kind, mut call) in std::mem::take(&mut self.0) {
+                // A call that has panicked the task may be among them, and dropping one can panic too.
+                let _ = catch_unwind(AssertUnwindSafe(|| {
+                    match (kind == CallKind::Uncancellable).then(|| call.as_mut().poll(cx)) {
+                        Some(Poll::Pending) => self.0.push((kind, call)),
+                        Some(Poll::Ready(CallResult::Sandbox(Ok((sandbox, ..))))) => opened = Some(sandbox),
+                        Some(Poll::Ready(_)) | None => {}
+                    }
+                }));
+            }
+            if self.0.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        opened
     }
 }

@@ -1,25 +1,31 @@
 //! The calls to the runtime, with their spans.
 
 use std::net::IpAddr;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use outrigger_contract::k8s::Pod;
 use outrigger_contract::{
-    AttemptId, ContainerSpec, Error, ErrorKind, Event, Exit, Image, ImageRequest, Manifest, PodReport, Result, Sandbox,
-    SandboxSpec, Signal, Timestamp,
+    Attempt, AttemptId, Cause, ContainerSpec, ErrorKind, Event, Exit, Image, ImageRequest, Manifest, PodReport, Result,
+    Sandbox, SandboxSpec, Signal, Timestamp,
 };
 use tracing::field::{Empty, display};
 use tracing::{Instrument, Span, info_span};
 
+use super::slow_calls::Call;
 use super::{PodHandle, termination_message};
 use crate::backoff::Backoff;
 use crate::engine::support_of;
+use crate::guard::{REQUEST_TIMEOUT, catch_panic, panicked, within};
 use crate::lifecycle::OpenedSandbox;
 use crate::resolve;
 
 /// How long a pod's end waits for its sandbox to be destroyed.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
+/// A `wait` that fails more often than this is shown on the pod.
+const QUIET_WAIT_FAILURES: u8 = 2;
 
 /// The text of a sandbox's `resolv.conf`, if the runtime needs it. A thin pointer, since every pod keeps one.
 pub(super) type ResolvConf = Option<Arc<String>>;
@@ -39,29 +45,35 @@ pub(super) async fn open_sandbox(
     prior: Option<Arc<PodReport>>,
     exists: bool,
 ) -> Result<(Arc<dyn Sandbox>, ResolvConf, OpenedSandbox)> {
-    traced(&handle, info_span!("sandbox.create", otel.status_description = Empty), async {
+    let open = async {
         let own_network = pod.spec.as_ref().is_none_or(|spec| spec.host_network != Some(true));
-        let hostname = resolve::hostname(&pod, &handle.inputs.node(), own_network)?;
+        let node = handle.inputs.node();
+        let hostname = resolve::hostname(&pod, &node, own_network)?;
         let mut spec = SandboxSpec::new(manifest, hostname, handle.reporter.clone());
-        spec.prior = prior;
+        (spec.prior, spec.max_pids) = (prior, node.pod_max_pids);
         let sandbox = handle.runtime.sandbox(&spec).await?;
         let (resolv_conf, warnings) =
             handle.needed_inputs().map(|inputs| resolve::resolv_conf(&pod, &inputs.node())).unzip();
         if !exists {
             warnings.into_iter().flatten().for_each(|event| handle.reporter.event(event));
         }
-        let record = if exists { handle.runtime.attempts(&handle.uid).await? } else { None };
+        let record = if exists { Box::pin(attempts(&handle)).await? } else { None };
         let replaced = record.is_some_and(|attempts| attempts.iter().all(|attempt| attempt.sandbox_gone));
         let ips = sandbox.ips();
         Ok((sandbox, resolv_conf.map(Arc::new), OpenedSandbox { ips, replaced }))
-    })
-    .await
+    };
+    let open = handle.warn_if_slow(Call::new("sandbox"), catch_panic("sandbox", || Box::pin(open)));
+    traced(&handle, info_span!("sandbox.create", otel.status_description = Empty), open).await
+}
+
+/// For use inside a call that cannot be cancelled, so it does not go on for ever.
+async fn attempts(handle: &PodHandle) -> Result<Option<Vec<Attempt>>> {
+    within("attempts", REQUEST_TIMEOUT, || handle.runtime.attempts(&handle.uid)).await
 }
 
 pub(super) async fn destroy(sandbox: Option<Arc<dyn Sandbox>>) -> Result<()> {
     let Some(sandbox) = sandbox else { return Ok(()) };
-    let late = |_| Err(Error::retry(format!("the sandbox was not destroyed within {DESTROY_TIMEOUT:?}")));
-    tokio::time::timeout(DESTROY_TIMEOUT, sandbox.destroy()).await.unwrap_or_else(late)
+    within("destroy", DESTROY_TIMEOUT, || sandbox.destroy()).await
 }
 
 async fn image_request(handle: &PodHandle, pod: &Pod, image: &str) -> ImageRequest {
@@ -73,14 +85,14 @@ async fn image_request(handle: &PodHandle, pod: &Pod, image: &str) -> ImageReque
 
 pub(super) async fn inspect(handle: Arc<PodHandle>, pod: Arc<Pod>, image: Arc<str>) -> Result<Option<Box<Image>>> {
     let request = image_request(&handle, &pod, &image).await;
-    Ok(handle.runtime.image(&request).await?.map(Box::new))
+    Ok(handle.call(Call::of("image", &image), || handle.runtime.image(&request)).await?.map(Box::new))
 }
 
 pub(super) async fn pull(handle: Arc<PodHandle>, pod: Arc<Pod>, image: Arc<str>) -> Result<Box<Image>> {
     let span = info_span!("image.pull", container.image.name = &*image, otel.status_description = Empty);
     traced(&handle, span, async {
         let request = image_request(&handle, &pod, &image).await;
-        handle.runtime.pull(&request).await.map(Box::new)
+        handle.call(Call::pull(&image), || handle.runtime.pull(&request)).await.map(Box::new)
     })
     .await
 }
@@ -97,7 +109,7 @@ pub(super) async fn configure(
     let span = info_span!("inputs.resolve", k8s.container.name = &*attempt.container, otel.status_description = Empty);
     traced(&handle, span, async {
         if let Some(spec) = &pod.spec {
-            let checked = support_of(&*handle.runtime).check_container(spec, &attempt.container);
+            let checked = support_of(&**handle.runtime).check_container(spec, &attempt.container);
             checked.map_err(|refusal| refusal.with_reason("CreateContainerConfigError"))?;
         }
         let traceparent = handle.traceparent.as_deref();
@@ -120,7 +132,26 @@ pub(super) async fn start(
         k8s.container.restart_count = i64::from(spec.attempt.number),
         otel.status_description = Empty,
     );
-    Ok(traced(&handle, span, sandbox.start(&spec)).await?.at)
+    let start = async {
+        match AssertUnwindSafe(async { sandbox.start(&spec).await }).catch_unwind().await {
+            Ok(started) => Ok(started?.at),
+            Err(_) => Box::pin(started_before_panic(&handle, &spec.attempt)).await,
+        }
+    };
+    traced(&handle, span, handle.warn_if_slow(Call::of("start", &spec.attempt.container), start)).await
+}
+
+/// A `start` that has panicked may have started the container, which must then be watched and not started again.
+async fn started_before_panic(handle: &PodHandle, attempt: &AttemptId) -> Result<Timestamp> {
+    let (error, mut failures) = (panicked("start"), 0);
+    handle.reporter.event(Event::warning(Cause::PROVIDER_FAILED, error.to_string()).of(attempt.container.clone()));
+    while !handle.is_shutting_down() {
+        if let Ok(record) = attempts(handle).await {
+            return record.into_iter().flatten().find(|it| it.id == *attempt).map(|it| it.started_at).ok_or(error);
+        }
+        tokio::time::sleep(Backoff::RETRY.next(&mut failures)).await;
+    }
+    Err(error)
 }
 
 /// Every running container has one of these, so what is rarely needed is boxed.
@@ -132,12 +163,18 @@ pub(super) async fn wait(
 ) -> Box<Exit> {
     let mut failures = 0;
     let mut exit = loop {
-        match sandbox.wait(&attempt).await {
+        // Not `catch_panic`, whose future is larger.
+        let answer = AssertUnwindSafe(async { sandbox.wait(&attempt).await }).catch_unwind();
+        match answer.await.unwrap_or_else(|_| Err(panicked("wait"))) {
             Ok(exit) => break Box::new(exit),
             Err(error) if error.kind() == ErrorKind::NotFound => break Box::new(Exit::unknown(error.to_string())),
             Err(error) => {
                 let container = &*attempt.container;
                 tracing::warn!(k8s.pod.uid = %handle.uid, container, %error, "cannot tell whether a container runs");
+                if failures >= QUIET_WAIT_FAILURES {
+                    let message = format!("cannot tell whether the container runs: {error}");
+                    handle.reporter.event(Event::warning(Cause::PROVIDER_FAILED, message).of(container));
+                }
             }
         }
         Box::pin(tokio::time::sleep(Backoff::RETRY.next(&mut failures))).await;
@@ -150,7 +187,9 @@ pub(super) async fn wait(
 
 pub(super) async fn signal(handle: Arc<PodHandle>, sandbox: Arc<dyn Sandbox>, attempt: AttemptId, signal: Signal) {
     let mut failures = 0;
-    while let Err(error) = sandbox.signal(&attempt, signal).await {
+    while let Err(error) =
+        handle.call(Call::of("signal", &attempt.container), || sandbox.signal(&attempt, signal)).await
+    {
         // The attempt is lost, which `wait` will report.
         if error.kind() == ErrorKind::NotFound {
             return;

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use outrigger_contract::{AttemptId, Error, Exit, LogRequest, Result};
+use outrigger_contract::{AttemptId, Exit, LogRequest, Result};
 
 use super::PodHandle;
+use crate::guard::within;
 
 const MAX_LINES: u64 = 80;
 const MAX_BYTES: usize = 2048;
@@ -15,8 +16,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// `terminationMessagePolicy: FallbackToLogsOnError`.
 pub(super) async fn fall_back_to_logs(handle: &PodHandle, attempt: &AttemptId, exit: &mut Exit) {
     if exit.code != 0 && exit.message.is_empty() {
-        let read = tokio::time::timeout(READ_TIMEOUT, tail(handle, attempt)).await;
-        exit.message = match read.unwrap_or_else(|_| Err(Error::retry("timed out"))) {
+        exit.message = match within("logs", READ_TIMEOUT, || tail(handle, attempt)).await {
             Ok(tail) => String::from_utf8_lossy(&tail).into(),
             Err(error) => format!("Error on reading termination message from logs: {error}").into(),
         };

@@ -13,6 +13,7 @@ use tracing::{Instrument, Span, info_span};
 
 use super::PodHandle;
 use super::pending_calls::CallResult;
+use super::slow_calls::Call;
 use crate::lifecycle::ProvidedVolumes;
 use crate::resolve;
 
@@ -45,7 +46,11 @@ pub(super) async fn provide(
             Err(error) => return (name, Err((error, false))),
         };
         let digest = digest(&volume);
-        let result = if current.get(name.as_str()) == Some(&digest) { Ok(()) } else { sandbox.provide(&volume).await };
+        let result = if current.get(name.as_str()) == Some(&digest) {
+            Ok(())
+        } else {
+            handle.call(Call::provide(&name), || sandbox.provide(&volume)).await
+        };
         let with_loss = |error: outrigger_contract::Error| (error.clone(), error.kind() == ErrorKind::NotFound);
         (name, result.map(|()| digest).map_err(with_loss))
     }))

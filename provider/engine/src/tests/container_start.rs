@@ -150,3 +150,13 @@ async fn every_container_gets_the_resolv_conf_and_the_pod_is_warned_once() {
     assert_eq!(fixture.state().resolv_confs, ["nameserver ::1\nnameserver ::2\nnameserver ::3\n"; 3]);
     assert_eq!(fixture.events("DNSConfigForming").len(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_nodes_process_limit_reaches_the_sandbox() {
+    let mut fixture = Fixture::new(single("Always", json!({})));
+    let mut node = NodeFacts::default();
+    node.pod_max_pids = Some(77);
+    fixture.pod.inputs = Arc::new(MemoryInputs::new(node));
+    fixture.apply().await;
+    assert_eq!(fixture.state().max_pids, Some(77));
+}

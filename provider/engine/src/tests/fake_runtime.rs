@@ -13,6 +13,24 @@ use tokio::time::{Instant, sleep};
 
 use crate::time::wall_clock;
 
+/// What happens to one call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Fault {
+    Panic,
+    PanicAfterEffect,
+    /// It takes effect only after that many seconds.
+    Hang(f64),
+}
+
+impl Fault {
+    pub(super) const HANG_FOR_EVER: Self = Self::Hang(1e7);
+}
+
+/// Panics without printing anything.
+fn panic_quietly() -> ! {
+    std::panic::resume_unwind(Box::new("a fault of the fake runtime"))
+}
+
 #[derive(Default)]
 pub(super) struct HostState {
     /// Each call as `start main/0`, with its time.
@@ -27,11 +45,19 @@ pub(super) struct HostState {
     pub(super) volumes: BTreeMap<String, Volume>,
     pub(super) targets: Vec<AttemptId>,
     pub(super) resolv_confs: Vec<String>,
+    pub(super) max_pids: Option<u64>,
+    pub(super) eviction: Option<Cause>,
+    /// The eviction has been recorded and announced.
+    pub(super) eviction_is_known: bool,
 
     /// Calls that begin with a key fail with its error.
     pub(super) errors: HashMap<&'static str, Error>,
     /// Calls that begin with a key take that many seconds.
     pub(super) delays: HashMap<&'static str, f64>,
+    /// Each strikes the next call that begins with its key, once.
+    pub(super) faults: Vec<(&'static str, Fault)>,
+    /// Emptied with the sandbox.
+    pub(super) disk_usage: DiskUsage,
     /// Programs that exit 1 when they are run as a probe or hook.
     pub(super) failing: HashSet<&'static str>,
     /// Containers that ignore TERM.
@@ -41,7 +67,7 @@ pub(super) struct HostState {
     pub(super) log: String,
     /// The pod's init containers in order, and whether each is a sidecar.
     pub(super) init: Vec<(String, bool)>,
-    /// Draws more delays and temporary errors.
+    /// Draws more delays, temporary errors, hangs and panics.
     pub(super) chaos: Option<fastrand::Rng>,
 }
 
@@ -75,7 +101,7 @@ impl FakeHost {
     pub(super) fn lose_sandbox(&self) {
         self.end(|_| true, |_| Exit::unknown("lost"));
         let mut state = self.state();
-        state.sandbox_exists = false;
+        (state.sandbox_exists, state.disk_usage) = (false, DiskUsage::default());
         state.attempts.values_mut().for_each(|attempt| attempt.sandbox_gone = true);
     }
 
@@ -89,18 +115,35 @@ impl FakeHost {
 
     /// The call takes effect at once, and its answer may take a while.
     async fn call<T>(&self, call: String, effect: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (error, delay) = {
+        let (error, delay, fault) = {
             let mut state = self.state();
+            let mut fault = state.take_fault(&call);
             let mut error = state.errors.iter().find(|(key, _)| call.starts_with(*key)).map(|(_, it)| it.clone());
             let mut delay = state.delays.iter().find(|(key, _)| call.starts_with(*key)).map_or(0.0, |(_, it)| *it);
             if let Some(random) = &mut state.chaos {
                 delay = if random.bool() { 0.0 } else { random.f64() * 3.0 };
                 error = (random.u8(..8) == 0).then(|| Error::retry("chaos"));
+                match random.u8(..48) {
+                    0 => fault = Some(Fault::Panic),
+                    1 => fault = Some(Fault::PanicAfterEffect),
+                    // The engine must wait for these two, and may drop the others.
+                    2 if call.starts_with("sandbox") || call.starts_with("start") => delay = random.f64() * 200.0,
+                    2 => fault = Some(Fault::HANG_FOR_EVER),
+                    _ => {}
+                }
             }
             state.calls.push((self.epoch.elapsed(), call));
-            (error, delay)
+            (error, delay, fault)
         };
+        match fault {
+            Some(Fault::Panic) => panic_quietly(),
+            Some(Fault::Hang(seconds)) => sleep(Duration::from_secs_f64(seconds)).await,
+            _ => {}
+        }
         let result = error.map_or_else(effect, Err);
+        if fault == Some(Fault::PanicAfterEffect) {
+            panic_quietly();
+        }
         if delay > 0.0 {
             sleep(Duration::from_secs_f64(delay)).await;
         }
@@ -109,6 +152,11 @@ impl FakeHost {
 }
 
 impl HostState {
+    fn take_fault(&mut self, call: &str) -> Option<Fault> {
+        let at = self.faults.iter().position(|(key, _)| call.starts_with(key))?;
+        Some(self.faults.remove(at).1)
+    }
+
     pub(super) fn running(&self) -> impl Iterator<Item = &AttemptId> {
         self.attempts.values().filter(|attempt| attempt.exit.is_none()).map(|attempt| &attempt.id)
     }
@@ -128,6 +176,7 @@ impl HostState {
         let broken = [
             (skipped, "starts ahead of an init container"),
             (rerun, "is an init container that has succeeded in this sandbox"),
+            (self.eviction_is_known, "starts after the eviction"),
             (self.forgotten.contains(id), "starts twice"),
             (self.running().any(|other| other.container == id.container), "starts beside an earlier attempt"),
         ];
@@ -175,13 +224,18 @@ impl Access for FakeRuntime {
         process.stderr = Some(Box::new(&b"output"[..]));
         Ok(process)
     }
+
+    async fn disk_usage(&self, _: &PodUid) -> Result<DiskUsage> {
+        self.0.call("disk_usage".into(), || Ok(self.0.state().disk_usage.clone())).await
+    }
 }
 
 #[async_trait]
 impl Runtime for FakeRuntime {
-    async fn sandbox(&self, _: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
+    async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
         let open = || {
             let mut state = self.0.state();
+            state.max_pids = spec.max_pids;
             if !std::mem::replace(&mut state.sandbox_exists, true) {
                 state.generation += 1;
                 state.volumes.clear();
@@ -197,6 +251,18 @@ impl Runtime for FakeRuntime {
         let later = |id: &AttemptId| AttemptId { number: id.number + 2, ..id.clone() };
         let last_two = state.attempts.values().filter(|attempt| !state.attempts.contains_key(&later(&attempt.id)));
         Ok((!state.keeps_no_record).then(|| last_two.cloned().collect()))
+    }
+
+    async fn record_eviction(&self, _: &PodUid, cause: &Cause) -> Result<()> {
+        let record = || {
+            self.0.state().eviction = Some(cause.clone());
+            Ok(())
+        };
+        self.0.call("record_eviction".into(), record).await
+    }
+
+    async fn eviction(&self, _: &PodUid) -> Result<Option<Cause>> {
+        self.0.call("eviction".into(), || Ok(self.0.state().eviction.clone())).await
     }
 
     async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {
@@ -230,7 +296,11 @@ impl FakeSandbox {
 
 #[async_trait]
 impl Sandbox for FakeSandbox {
+    /// The pod's task calls this itself before each start, probe and hook, so a panic here is one in that task.
     fn ips(&self) -> Vec<IpAddr> {
+        if self.host.state().take_fault("ips").is_some() {
+            panic_quietly();
+        }
         vec![[127, 0, 1, self.generation as u8].into()]
     }
 
@@ -257,6 +327,12 @@ impl Sandbox for FakeSandbox {
     }
 
     async fn wait(&self, attempt: &AttemptId) -> Result<Exit> {
+        let fault = self.host.state().take_fault("wait");
+        match fault {
+            Some(Fault::Hang(seconds)) => sleep(Duration::from_secs_f64(seconds)).await,
+            Some(_) => panic_quietly(),
+            None => {}
+        }
         loop {
             let changed = self.host.changed.notified();
             if let Some(exit) = self.host.state().attempts.get(attempt).ok_or(Error::not_found("lost"))?.exit.clone() {

@@ -1,10 +1,14 @@
 //! The engine's rules, each shown on simulated time with one pod on a fake runtime.
 
 mod adoption;
+mod clock_steps;
 mod container_start;
+mod eviction;
 mod fake_runtime;
 mod graceful_stop;
+mod hangs;
 mod lifecycle;
+mod panics;
 mod probes;
 mod properties;
 
@@ -15,7 +19,7 @@ use outrigger_contract::*;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 
-use self::fake_runtime::{FakeHost, FakeRuntime, HostState};
+use self::fake_runtime::{FakeHost, FakeRuntime, Fault, HostState};
 use crate::Engine;
 use crate::kit::MemoryInputs;
 use crate::time::wall_clock;
@@ -40,6 +44,8 @@ impl Reporter for Recorder {
     }
 
     fn event(&self, event: Event) {
+        let mut state = self.host.state();
+        state.eviction_is_known |= &*event.cause.reason == "Evicted" && state.eviction.is_some();
         self.events.lock().push(event.cause);
     }
 }
@@ -75,6 +81,21 @@ fn exec(program: &str) -> Value {
 /// The spec of a pod with the one container `main`.
 fn single(policy: &str, fields: Value) -> Value {
     json!({"restartPolicy": policy, "containers": [container("main", fields)]})
+}
+
+/// The same, with the volume `v` from `source`.
+fn single_with_volume(policy: &str, source: Value) -> Value {
+    let mut spec = single(policy, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
+    spec["volumes"] = json!([source]);
+    spec["volumes"][0]["name"] = "v".into();
+    spec
+}
+
+/// A pod whose start makes every call to the runtime.
+fn using_every_call() -> Value {
+    let mut spec = single_with_volume("Never", json!({"emptyDir": {}}));
+    spec["containers"][0]["imagePullPolicy"] = "Always".into();
+    spec
 }
 
 fn manifest(spec: &Value) -> Manifest {
@@ -127,6 +148,19 @@ impl Fixture {
         self.advance(0.0).await;
     }
 
+    /// Applies a copy of the pod, with `name` as its UID and as the name of its container.
+    async fn apply_another_pod(&self, name: &str) -> Arc<Recorder> {
+        let mut pod = k8s::Pod::clone(&self.pod.manifest.parse());
+        pod.metadata.uid = Some(name.into());
+        pod.spec.as_mut().unwrap().containers[0].name = name.into();
+        let recorder =
+            Arc::new(Recorder { host: self.host.clone(), reports: Mutex::default(), events: Mutex::default() });
+        let pod = DesiredPod::new(Manifest::new(pod).unwrap(), wall_clock(), self.inputs.clone(), recorder.clone());
+        self.engine.apply(pod).await.unwrap();
+        self.advance(0.0).await;
+        recorder
+    }
+
     async fn edit(&mut self, change: impl FnOnce(&mut Value)) {
         change(&mut self.spec);
         self.pod.manifest = manifest(&self.spec);
@@ -136,6 +170,10 @@ impl Fixture {
     async fn delete(&mut self, grace: u64) {
         self.pod.stop = Some(Stop::by(wall_clock() + Duration::from_secs(grace)));
         self.apply().await;
+    }
+
+    async fn remove(&self) -> Result<()> {
+        self.engine.remove(&self.pod.manifest.id().uid).await
     }
 
     async fn exit(&self, name: &str, code: i32) {

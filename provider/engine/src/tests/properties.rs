@@ -1,7 +1,7 @@
-//! Random pods through random events, on a runtime that is slow and fails at random.
+//! Random pods through random events, on a runtime that is slow, fails, hangs and panics at random.
 //!
-//! The fake runtime checks at every call and report that init order holds, that no attempt starts twice, and that
-//! `finished` neither comes while a container runs nor is taken back.
+//! The fake runtime checks at every call and report that init order holds, that no attempt starts twice or after
+//! an eviction, and that `finished` neither comes while a container runs nor is taken back.
 
 use fastrand::Rng;
 
@@ -32,14 +32,14 @@ fn random_pod(random: &mut Rng) -> Value {
         "restartPolicy": random.choice(["Always", "OnFailure", "Never"]),
         "initContainers": init.iter().map(|name| random_container(random, name, true)).collect::<Vec<_>>(),
         "containers": regular.iter().map(|name| random_container(random, name, false)).collect::<Vec<_>>(),
-        "volumes": [{"name": "v", "configMap": {"name": "m"}}],
+        "volumes": [{"name": "v", "configMap": {"name": "m"}}, {"name": "e", "emptyDir": {"sizeLimit": random.bool().then_some("1")}}],
         "activeDeadlineSeconds": (random.u8(..8) == 0).then_some(100),
     })
 }
 
 async fn random_event(random: &mut Rng, fixture: &mut Fixture) {
     let running: Vec<_> = fixture.state().running().cloned().collect();
-    match random.u8(..24) {
+    match random.u8(..27) {
         0..8 => {
             let code = i32::from(random.u8(..3) == 0);
             random.choice(running).into_iter().for_each(|attempt| fixture.host.exit(&attempt.container, code));
@@ -68,6 +68,10 @@ async fn random_event(random: &mut Rng, fixture: &mut Fixture) {
             fixture.state().failing = programs.into_iter().filter(|_| random.u8(..4) == 0).collect();
         }
         17 if random.u8(..4) == 0 => fixture.delete(random.u64(..20)).await,
+        18 if random.u8(..4) == 0 => drop(fixture.state().disk_usage.volumes.insert("e".into(), 2)),
+        19 => fixture.state().faults.push(("ips", Fault::Panic)),
+        20 => fixture.state().faults.push(("wait", if random.bool() { Fault::Panic } else { Fault::HANG_FOR_EVER })),
+        21 => fixture.advance(random.f64() * 200.0).await,
         _ => fixture.advance(random.f64() * 15.0).await,
     }
     fixture.advance(if random.bool() { 0.0 } else { random.f64() * 4.0 }).await;
@@ -104,10 +108,15 @@ async fn run_one_pod(seed: u64) -> usize {
     let starts = fixture.calls("start").len();
     fixture.delete(random.u64(..20)).await;
     fixture.state().chaos = None;
-    fixture.advance(120.0).await;
+    fixture.advance(3600.0).await;
     assert!(fixture.report().finished, "the deletion did not end: {:#?}", fixture.timeline(""));
     assert!(fixture.calls("start").len() <= starts, "something started after the deletion");
     check_transitions(&fixture);
+    if fixture.state().eviction_is_known {
+        assert!(fixture.report().fault.is_some(), "the eviction was forgotten: {:#?}", fixture.timeline(""));
+    }
+    fixture.remove().await.unwrap();
+    assert!(!fixture.state().sandbox_exists);
     fixture.state().attempts.len()
 }
 
