@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use futures::StreamExt;
 use outrigger_contract::{
-    Access, Attempt, AttemptId, Backend, Connection, DiskUsage, Error, Image, ImageRequest, LogBatches, LogRequest,
-    NodeIdentity, NodeProfile, PodRef, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec, Streams,
-    Support, UsageReport,
+    Access, Attempt, AttemptId, Backend, Cause, Connection, DiskUsage, Error, Image, ImageRequest, LogBatches,
+    LogRequest, NodeIdentity, NodeProfile, PodRef, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec,
+    Streams, Support, UsageReport,
 };
 use outrigger_fs::Context;
 use outrigger_fs::blocking;
@@ -24,6 +24,7 @@ use crate::linux::cgroup::Cgroup;
 use crate::node::cni::Cni;
 use crate::node::dial;
 use crate::node::disk_usage;
+use crate::node::eviction;
 use crate::node::exec;
 use crate::node::host::{self, Host};
 use crate::node::logs;
@@ -233,6 +234,14 @@ impl Runtime for Local {
 
     async fn attempts(&self, uid: &PodUid) -> Result<Option<Vec<Attempt>>> {
         self.pod(uid).attempts().await.map(Some)
+    }
+
+    async fn record_eviction(&self, uid: &PodUid, cause: &Cause) -> Result<()> {
+        eviction::record(&self.node.dir(uid), cause).await
+    }
+
+    async fn eviction(&self, uid: &PodUid) -> Result<Option<Cause>> {
+        eviction::recorded(&self.node.dir(uid)).await
     }
 
     async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {

@@ -5,6 +5,7 @@ pub(crate) mod cni;
 pub(crate) mod container_config;
 pub(crate) mod dial;
 mod disk_usage;
+mod eviction;
 pub(crate) mod exec;
 pub(crate) mod host;
 pub(crate) mod host_info;
