@@ -31,6 +31,7 @@ mod runs;
 mod shared_network;
 mod slurm;
 mod stateful;
+mod storage_limits;
 mod streams;
 mod switching;
 mod tracing;
@@ -69,6 +70,7 @@ fn main() -> std::process::ExitCode {
         runs::tests(),
         shared_network::tests(),
         stateful::tests(),
+        storage_limits::tests(),
         streams::tests(),
         switching::tests(),
         tracing::tests(),

@@ -22,6 +22,7 @@ macro_rules! cases {
 mod admission;
 mod deletion;
 mod env;
+mod eviction;
 mod hooks;
 mod images;
 mod init;
@@ -41,6 +42,7 @@ mod workloads;
 pub(super) fn all() -> Vec<Comparison> {
     let groups = [
         sooner::CASES,
+        eviction::CASES,
         lifecycle::CASES,
         volumes::CASES,
         admission::CASES,
