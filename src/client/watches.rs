@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::{Stream, StreamExt};
 use kube::runtime::watcher;
 use kube::{Api, Resource};
+use outrigger_contract::{Error, Result};
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
@@ -13,10 +14,12 @@ use super::explain;
 use super::retry::Backoff;
 
 /// Lists and watches without end. After each failure, which is passed on, it pauses before it tries again.
+///
+/// A failure prints as one line, and has the watcher's error as its source.
 pub(crate) fn watch<K>(
     api: Api<K>,
     config: watcher::Config,
-) -> impl Stream<Item = Result<watcher::Event<K>, String>> + Send + Unpin + use<K>
+) -> impl Stream<Item = Result<watcher::Event<K>>> + Send + Unpin + use<K>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -32,7 +35,8 @@ where
                 if failed_at.is_some_and(|at| at.elapsed() > Duration::from_secs(60)) {
                     backoff.reset();
                 }
-                Some((Err(explain(&error)), (events, backoff, Some(Instant::now()), true)))
+                let error = Error::retry(explain(&error)).with_source(error);
+                Some((Err(error), (events, backoff, Some(Instant::now()), true)))
             }
         }
     })
@@ -64,7 +68,7 @@ where
 }
 
 /// The object of one name as it changes: `None` while there is none.
-pub(crate) fn watch_one<K>(api: Api<K>, name: &str) -> impl Stream<Item = Result<Option<K>, String>> + Send + use<K>
+pub(crate) fn watch_one<K>(api: Api<K>, name: &str) -> impl Stream<Item = Result<Option<K>>> + Send + use<K>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {

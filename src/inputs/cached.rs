@@ -12,13 +12,13 @@ pub(super) const FIRST_VALUE_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Cached<T> {
     /// Nothing yet; holds the last failure.
-    Unknown(Option<String>),
+    Unknown(Option<Error>),
     Value(T),
 }
 
 impl<T> Cached<T> {
     /// A value that was known stays good through a failure.
-    pub(super) fn note_failure(&mut self, error: String) {
+    pub(super) fn note_failure(&mut self, error: Error) {
         if let Self::Unknown(last) = self {
             *last = Some(error);
         }
@@ -35,9 +35,25 @@ pub(super) async fn read<T, R>(
     let _ = tokio::time::timeout(FIRST_VALUE_TIMEOUT, first).await;
     match &*watched.borrow() {
         Cached::Value(value) => Ok(pick(value)),
-        Cached::Unknown(error) => {
-            let cause = error.as_deref().unwrap_or("the API server has not answered yet");
-            Err(Error::retry(format!("failed to fetch {what}: {cause}")))
+        Cached::Unknown(Some(error)) => {
+            Err(Error::retry(format!("failed to fetch {what}: {error}")).with_source(error.clone()))
         }
+        Cached::Unknown(None) => Err(Error::retry(format!("failed to fetch {what}: the API server has not answered yet"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_read_fails_with_the_cause_of_the_watch_s_failure() {
+        let failure = Error::retry("refused").with_source(io::Error::from(io::ErrorKind::ConnectionRefused));
+        let (_publisher, watched) = watch::channel(Cached::<()>::Unknown(Some(failure)));
+        let error = anyhow::Error::from(read(watched, "it", |()| ()).await.unwrap_err());
+        assert_eq!(error.to_string(), "failed to fetch it: refused");
+        assert!(error.root_cause().is::<io::Error>());
     }
 }

@@ -112,7 +112,7 @@ impl Objects {
         }
     }
 
-    fn versions(&self, key: &Key) -> BoxStream<'static, Result<Option<Data>, String>> {
+    fn versions(&self, key: &Key) -> BoxStream<'static, Result<Option<Data>>> {
         let client = self.client.clone();
         match key.kind {
             Kind::ConfigMap => client::watch_one(Api::<ConfigMap>::namespaced(client, &key.namespace), &key.name)

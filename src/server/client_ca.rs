@@ -59,7 +59,7 @@ pub(super) struct ClusterCa {
     api: Api<ConfigMap>,
     tls: Arc<Tls>,
     /// `None` after a failure. A node may lack the right for good, so it asks again more slowly than a watch would.
-    versions: Option<BoxStream<'static, Result<Option<ConfigMap>, String>>>,
+    versions: Option<BoxStream<'static, outrigger_contract::Result<Option<ConfigMap>>>>,
     backoff: Backoff,
     is_loaded: bool,
     last_error: Option<String>,
@@ -72,7 +72,7 @@ impl ClusterCa {
             Some(Ok(map)) => self.apply(map),
             failure => {
                 self.versions = None;
-                Err(failure.and_then(Result::err).unwrap_or_else(|| "the watch has ended".into()))
+                Err(failure.and_then(Result::err).map_or_else(|| "the watch has ended".into(), |error| error.to_string()))
             }
         };
         match &outcome {
