@@ -38,7 +38,9 @@ pub(super) async fn read<T, R>(
         Cached::Unknown(Some(error)) => {
             Err(Error::retry(format!("failed to fetch {what}: {error}")).with_source(error.clone()))
         }
-        Cached::Unknown(None) => Err(Error::retry(format!("failed to fetch {what}: the API server has not answered yet"))),
+        Cached::Unknown(None) => {
+            Err(Error::retry(format!("failed to fetch {what}: the API server has not answered yet")))
+        }
     }
 }
 

@@ -7,8 +7,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use outrigger_contract::{Event, PodRef, PodReport, Reporter};
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tracing::Span;
 
+use super::clock::Now;
 use super::managed_pod::ManagedPod;
 use super::state::Overrides;
 use super::status::Phase;
@@ -46,7 +48,7 @@ pub(crate) struct PodView {
     /// The API server has its final status.
     pub(crate) is_end_published: bool,
     pub(crate) start_time: Timestamp,
-    pub(crate) stop_by: Option<Timestamp>,
+    pub(crate) stop_by: Option<Instant>,
     /// The `resourceVersion` of its status in the API server.
     pub(crate) resource_version: u64,
 }
@@ -70,11 +72,15 @@ impl PodHandle {
         self.0.node_name()
     }
 
+    pub(crate) fn start_time(&self) -> Timestamp {
+        self.0.with_lock(|locked| locked.state.start_time())
+    }
+
     pub(crate) fn view(&self) -> PodView {
         self.0.with_lock(|locked| {
             let state = &mut locked.state;
             PodView {
-                pod: state.pod_with_status(&self.0.sync.status_context, Timestamp::now()),
+                pod: state.pod_with_status(&self.0.sync.status_context, Now::read()),
                 report: state.report().clone(),
                 phase: state.phase(),
                 has_reached_backend: state.has_reached_backend(),
@@ -105,7 +111,7 @@ impl PodHandle {
 
     /// Returns whether that changed anything.
     pub(crate) fn set_overrides(&self, change: impl FnOnce(&mut Overrides)) -> bool {
-        let has_changed = self.0.with_lock(|locked| locked.state.set_overrides(change, Timestamp::now()));
+        let has_changed = self.0.with_lock(|locked| locked.state.set_overrides(change, Now::read()));
         if has_changed {
             self.0.update(|_| ());
         }
@@ -123,13 +129,5 @@ impl PodHandle {
 
     pub(crate) fn trace(&self) -> crate::telemetry::PodTrace {
         self.0.with_lock(|locked| locked.spans.trace)
-    }
-}
-
-/// Waits until `at`, or without end.
-pub(crate) async fn sleep_until(at: Option<Timestamp>) {
-    match at {
-        Some(at) => tokio::time::sleep(at.duration_since(Timestamp::now()).try_into().unwrap_or_default()).await,
-        None => std::future::pending().await,
     }
 }

@@ -2,17 +2,17 @@
 
 use std::sync::{Arc, Weak};
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use outrigger_contract::{DesiredPod, Event, EventKind, Manifest, PastSpan, PodRef, PodReport, Reporter, Stop};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 use tracing::Span;
 
 use super::spans::PodSpans;
 use super::state::{ApiAction, BackendAction, DeletionStage, PodState};
 use super::status::Phase;
-use super::{ManagedNode, PodHandle, Synchronizer, pod_worker, status_manager};
+use super::{ManagedNode, Now, PodHandle, Synchronizer, pod_worker, status_manager};
 use crate::events::EventPause;
 use crate::inputs::PodInputs;
 
@@ -139,7 +139,7 @@ impl ManagedPod {
 
     fn wake_tasks(&self, locked: &mut Locked) {
         let Some(this) = self.this.upgrade() else { return };
-        let now = Timestamp::now();
+        let now = Now::read();
         if locked.pod_worker_runs {
             self.wake_pod_worker.notify_one();
         } else if locked.state.next_backend_action(now) != BackendAction::Idle {
@@ -158,14 +158,14 @@ impl ManagedPod {
         let state = &locked.state;
         let mut desired =
             DesiredPod::new(state.manifest().clone(), state.start_time(), self.inputs.clone(), self.clone());
-        desired.stop = state.desired_stop().map(Stop::by);
+        desired.stop = state.desired_stop().map(|deadline| Stop::by(Now::read().wall_of(deadline)));
         desired.prior = state.is_adopting().then(|| state.report().clone());
         desired.traceparent = locked.spans.trace.for_containers().map(Into::into);
         desired
     }
 
     pub(super) fn pod_with_status(&self) -> Box<Pod> {
-        self.with_lock(|locked| locked.state.pod_with_status(&self.sync.status_context, Timestamp::now()))
+        self.with_lock(|locked| locked.state.pod_with_status(&self.sync.status_context, Now::read()))
     }
 
     pub(super) fn close_spans(&self) {
@@ -192,7 +192,7 @@ impl ManagedPod {
 }
 
 /// Waits until `wake` is notified, or until `at`.
-pub(super) async fn wait_until(wake: &Notify, at: Timestamp) {
+pub(super) async fn wait_until(wake: &Notify, at: Instant) {
     tokio::select! {
         () = wake.notified() => {}
         () = super::sleep_until(Some(at)) => {}
@@ -201,7 +201,7 @@ pub(super) async fn wait_until(wake: &Notify, at: Timestamp) {
 
 impl Reporter for ManagedPod {
     fn report(&self, report: PodReport) {
-        self.update(|locked| locked.state.handle_report(report, &self.sync.deps.ips, Timestamp::now()));
+        self.update(|locked| locked.state.handle_report(report, &self.sync.deps.ips, Now::read()));
     }
 
     fn event(&self, event: Event) {

@@ -7,6 +7,7 @@
 
 mod admission;
 mod backend_calls;
+mod clock;
 mod extension;
 mod lister;
 mod managed_pod;
@@ -30,7 +31,8 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use self::admission::Allocated;
-pub(crate) use self::extension::{Extension, PodHandle, PodView, sleep_until};
+pub(crate) use self::clock::{Now, later, sleep_until};
+pub(crate) use self::extension::{Extension, PodHandle, PodView};
 pub(crate) use self::lister::PodLister;
 use self::managed_pod::ManagedPod;
 use self::status::StatusContext;

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use outrigger_contract::{Cause, Error, Event, Reporter, Result};
 use tokio::time::timeout;
 use tracing::field::Empty;
 use tracing::{Instrument, info_span};
 
 use super::backend_calls;
+use super::clock::Now;
 use super::managed_pod::{ManagedPod, wait_until};
 use super::state::BackendAction;
 use crate::client::retry::Backoff;
@@ -18,7 +18,7 @@ pub(super) async fn run(pod: Arc<ManagedPod>) {
     let mut backoff = Backoff::backend();
     loop {
         let (action, stop_by) = pod.with_lock(|locked| {
-            let action = locked.state.next_backend_action(Timestamp::now());
+            let action = locked.state.next_backend_action(Now::read());
             locked.pod_worker_runs = action != BackendAction::Idle;
             (action, locked.state.stop_by())
         });
@@ -46,7 +46,7 @@ async fn sync_pod(pod: &Arc<ManagedPod>) -> Result<()> {
     let queued = pod.identify(info_span!(parent: &parent, "queue.wait"));
     let permit = sync.backend_permit().instrument(queued).await;
     let (action, desired) = pod.with_lock(|locked| {
-        let action = locked.state.next_backend_action(Timestamp::now());
+        let action = locked.state.next_backend_action(Now::read());
         let desired = (action == BackendAction::Apply).then(|| {
             locked.state.begin_apply();
             pod.desired_state(locked)

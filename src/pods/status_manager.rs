@@ -5,7 +5,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Resource;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
@@ -14,6 +13,7 @@ use serde::Deserialize;
 use tracing::field::Empty;
 use tracing::{Instrument, Span, info_span};
 
+use super::clock::Now;
 use super::managed_pod::{ManagedPod, wait_until};
 use super::state::{ApiAction, DeletionStage};
 use super::status;
@@ -56,7 +56,7 @@ pub(super) async fn run(pod: Arc<ManagedPod>) {
     let mut backoff = Backoff::api();
     loop {
         let action = pod.with_lock(|locked| {
-            let action = locked.state.next_api_action(Timestamp::now());
+            let action = locked.state.next_api_action(Now::read());
             locked.status_manager_runs = action != ApiAction::Idle;
             action
         });
@@ -90,7 +90,7 @@ pub(super) async fn run(pod: Arc<ManagedPod>) {
 
 async fn write_status(pod: &ManagedPod) -> kube::Result<()> {
     let begun = pod.update(|locked| {
-        let write = locked.state.begin_write(&pod.sync.status_context, Timestamp::now())?;
+        let write = locked.state.begin_write(&pod.sync.status_context, Now::read())?;
         Some((write, locked.spans.status(&locked.state, pod.node_name())))
     });
     let Some((write, parent)) = begun else { return Ok(()) };
@@ -101,7 +101,7 @@ async fn write_status(pod: &ManagedPod) -> kube::Result<()> {
     pod.update(|locked| {
         match &outcome {
             Ok(Some(reply)) => locked.state.handle_written(&write, reply.metadata.resource_version.as_deref()),
-            Ok(None) => locked.state.handle_deletion(DeletionStage::NotFound, Timestamp::now()),
+            Ok(None) => locked.state.handle_deletion(DeletionStage::NotFound, Now::read()),
             Err(_) => locked.state.handle_write_error(),
         };
     });
@@ -110,7 +110,7 @@ async fn write_status(pod: &ManagedPod) -> kube::Result<()> {
 
 async fn delete(pod: &ManagedPod) -> kube::Result<()> {
     let parent = pod.with_lock(|locked| {
-        let is_due = locked.state.next_api_action(Timestamp::now()) == ApiAction::Delete;
+        let is_due = locked.state.next_api_action(Now::read()) == ApiAction::Delete;
         is_due.then(|| locked.spans.current(&locked.state, pod.node_name()))
     });
     let Some(parent) = parent else { return Ok(()) };
@@ -118,7 +118,7 @@ async fn delete(pod: &ManagedPod) -> kube::Result<()> {
     let request = requests(pod).delete(&pod.id.name, &DeleteParams::default().grace_period(0).preconditions(this_pod));
     let span = pod.identify(info_span!(parent: &parent, "api.delete", otel.status_description = Empty));
     send(pod, Operation::Delete, request, &parent).instrument(span).await?;
-    pod.update(|locked| locked.state.handle_deletion(DeletionStage::GraceOver, Timestamp::now()));
+    pod.update(|locked| locked.state.handle_deletion(DeletionStage::GraceOver, Now::read()));
     Ok(())
 }
 

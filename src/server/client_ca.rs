@@ -72,7 +72,9 @@ impl ClusterCa {
             Some(Ok(map)) => self.apply(map),
             failure => {
                 self.versions = None;
-                Err(failure.and_then(Result::err).map_or_else(|| "the watch has ended".into(), |error| error.to_string()))
+                Err(failure
+                    .and_then(Result::err)
+                    .map_or_else(|| "the watch has ended".into(), |error| error.to_string()))
             }
         };
         match &outcome {

@@ -139,7 +139,10 @@ impl<'a> Rotation<'a> {
                 Ok(None) => break,
                 Err(error) => {
                     if !std::mem::replace(&mut has_warned, true) {
-                        warn!(error = error.to_string(), "the CertificateSigningRequest {name} cannot be watched; the node keeps trying");
+                        warn!(
+                            error = error.to_string(),
+                            "the CertificateSigningRequest {name} cannot be watched; the node keeps trying"
+                        );
                     }
                     continue;
                 }

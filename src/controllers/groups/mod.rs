@@ -4,17 +4,19 @@ mod order;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use outrigger_contract::{Cause, Event, PodUid};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 use tracing::Span;
 
 use self::order::{MemberStatus, Order, Position, StopDecision};
-use crate::pods::{Extension, PodHandle, PodView, sleep_until};
+use crate::pods::{Extension, Now, PodHandle, PodView, sleep_until};
 use crate::telemetry::pod_span;
 
 const LABEL: &str = "outrigger/group";
@@ -24,7 +26,7 @@ const CONDITION: &str = "outrigger/Grouped";
 const MESSAGE_PREFIX: &str = "place ";
 const WAITING: &str = "WaitingForGroup";
 /// A pod stops waiting this long before its grace period ends, so that it is asked to stop before it is killed.
-const STOP_MARGIN: SignedDuration = SignedDuration::from_secs(2);
+const STOP_MARGIN: Duration = Duration::from_secs(2);
 
 /// Node, namespace and label value.
 type GroupKey = (Arc<str>, Arc<str>, String);
@@ -116,8 +118,8 @@ impl Membership {
     }
 
     /// Records the pod's status in its group, and holds or releases its start or stop. Returns when to run again.
-    fn reconcile(&mut self, view: &PodView) -> Option<Timestamp> {
-        let (now, key) = (Timestamp::now(), key_of(&self.handle, &view.pod).filter(|_| !view.report.finished));
+    fn reconcile(&mut self, view: &PodView) -> Option<Instant> {
+        let (now, key) = (Now::read(), key_of(&self.handle, &view.pod).filter(|_| !view.report.finished));
         let mut registry = self.groups.0.lock();
         if let Some(left) = self.key.take_if(|old| Some(&*old) != key.as_ref())
             && let Some(order) = registry.orders.get_mut(&left)
@@ -133,8 +135,8 @@ impl Membership {
         if let Some(key) = key {
             let order = registry.orders.entry(key).or_default();
             let status = MemberStatus { is_ready: view.is_ready(), is_deleted: view.is_deleted };
-            order.update(&self.position, &self.handle.id().name, status, &self.wake, now);
-            stop_decision = order.stop_decision(&self.position, now);
+            order.update(&self.position, &self.handle.id().name, status, &self.wake, now.instant);
+            stop_decision = order.stop_decision(&self.position, now.instant);
             if view.has_reached_backend && !status.is_ready && !has_synced {
                 order.mark_starting(&self.position);
             } else if !view.has_reached_backend && !view.is_deleted && has_synced {
@@ -143,17 +145,21 @@ impl Membership {
         }
         drop(registry);
 
-        let hold_until = view.stop_by.and_then(|deadline| deadline.checked_sub(STOP_MARGIN).ok());
+        let hold_until = view.stop_by.and_then(|deadline| deadline.checked_sub(STOP_MARGIN));
         // At `activeDeadlineSeconds` the hold ends. The backend then fails the pod without starting it.
         let seconds = view.pod.spec.as_ref().and_then(|spec| spec.active_deadline_seconds);
         let deadline = seconds.and_then(|seconds| view.start_time.checked_add(SignedDuration::from_secs(seconds)).ok());
+        // Converted anew each time, since the backend will go by the wall clock when it gets the pod.
+        let deadline = deadline.map(|at| now.instant_of(at));
         let (wait, again_at) = match stop_decision {
-            _ if !view.is_deleted && (view.has_reached_backend || deadline.is_some_and(|at| at <= now)) => (None, None),
+            _ if !view.is_deleted && (view.has_reached_backend || deadline.is_some_and(|at| at <= now.instant)) => {
+                (None, None)
+            }
             _ if !has_synced => (Some("Waiting for the other members of its group to be known".to_owned()), None),
             _ if !view.is_deleted => {
                 (start_after.map(|name| format!("Waiting until pod {name} is Ready or has ended")), deadline)
             }
-            _ if hold_until.is_none_or(|at| at <= now) => (None, None),
+            _ if hold_until.is_none_or(|at| at <= now.instant) => (None, None),
             StopDecision::Now => (None, None),
             StopDecision::NotBefore(at) => return hold_until.min(Some(at)),
             StopDecision::After(name) => (Some(format!("Waiting until pod {name} has stopped")), hold_until),

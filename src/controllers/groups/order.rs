@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
+use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use outrigger_contract::PodUid;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 /// The deletions of pods that are deleted together arrive one by one, the oldest pod's often first. A deleted member
 /// waits this long for those of the later members.
-const DELETION_WINDOW: SignedDuration = SignedDuration::from_secs(1);
+const DELETION_WINDOW: Duration = Duration::from_secs(1);
 
 /// Creation time, which has whole seconds only; then the order in which the node first saw the pods.
 pub(super) type Position = (Timestamp, u64, PodUid);
@@ -30,7 +32,7 @@ struct Member {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum StopDecision {
     Now,
-    NotBefore(Timestamp),
+    NotBefore(Instant),
     After(Arc<str>),
 }
 
@@ -47,7 +49,7 @@ pub(super) struct Order {
     /// The members that wait for a starting member other than the one just before them, because some pod reached the
     /// node out of order.
     out_of_order: BTreeSet<Position>,
-    last_deletion: Timestamp,
+    last_deletion: Option<Instant>,
 }
 
 impl Order {
@@ -57,11 +59,11 @@ impl Order {
         name: &Arc<str>,
         status: MemberStatus,
         wake: &Arc<Notify>,
-        now: Timestamp,
+        now: Instant,
     ) {
         let before = self.members.insert(position.clone(), Member { name: name.clone(), status, wake: wake.clone() });
         if status.is_deleted && self.deleted.insert(position.clone()) {
-            self.last_deletion = now;
+            self.last_deletion = Some(now);
         }
         if status.is_ready {
             self.finish_starting(position);
@@ -130,9 +132,9 @@ impl Order {
         }
     }
 
-    pub(super) fn stop_decision(&self, position: &Position, now: Timestamp) -> StopDecision {
+    pub(super) fn stop_decision(&self, position: &Position, now: Instant) -> StopDecision {
         let later = (Excluded(position), Unbounded);
-        let window_ends = self.last_deletion.saturating_add(DELETION_WINDOW).unwrap_or(now);
+        let window_ends = self.last_deletion.map_or(now, |at| at + DELETION_WINDOW);
         match self.deleted.range(later).next().and_then(|position| self.members.get(position)) {
             Some(member) => StopDecision::After(member.name.clone()),
             None if now < window_ends && self.members.range(later).next().is_some() => {
@@ -147,12 +149,12 @@ impl Order {
 mod tests {
     use super::*;
 
-    fn at(second: i64) -> Timestamp {
-        Timestamp::from_second(second).unwrap()
+    fn at(second: i64) -> Instant {
+        crate::pods::Now::at(second).instant
     }
 
     fn position(number: u64) -> Position {
-        (at(0), number, PodUid::new("u").unwrap())
+        (Timestamp::UNIX_EPOCH, number, PodUid::new("u").unwrap())
     }
 
     fn update(order: &mut Order, number: u64, is_ready: bool, is_deleted: bool) {

@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Timestamp};
 use outrigger_contract::{Cause, ContainerState, PodReport};
+use tokio::time::Instant;
 
+use super::report::TIMED_OUT;
 use crate::config::duration;
+use crate::pods::{Now, later};
 
 pub(super) const ANNOTATION: &str = "outrigger/timeout";
 
@@ -15,6 +19,25 @@ pub(super) fn timeout(annotation: &str) -> Result<Duration, String> {
     read.filter(|timeout| !timeout.is_zero()).ok_or_else(|| {
         format!("The annotation {ANNOTATION} is ignored: \"{text:.64}\" is not a duration such as 90s or 1h30m")
     })
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct TimeLimit {
+    pub(super) started: Instant,
+    pub(super) lifetime: Duration,
+}
+
+impl TimeLimit {
+    pub(super) fn deadline(self) -> Instant {
+        later(self.started, self.lifetime)
+    }
+
+    /// Once the time is up: why the pod fails, unless its containers had ended by the time that is returned.
+    pub(super) fn verdict(self, now: Now) -> Option<(Cause, Timestamp)> {
+        let lifetime = SignedDuration::try_from(self.lifetime).ok().filter(|_| self.deadline() <= now.instant)?;
+        let message = format!("The pod ran longer than its limit of {lifetime:#}");
+        Some((Cause::new(TIMED_OUT, message), now.wall_of(self.deadline())))
+    }
 }
 
 /// Why a container of `required` will never have its image.
@@ -40,6 +63,16 @@ mod tests {
     fn a_timeout_is_a_duration_or_seconds() {
         assert_eq!(["90", " 1m30s"].map(timeout), [Ok(Duration::from_secs(90)), Ok(Duration::from_secs(90))]);
         assert!(["0", "-5", "soon", ""].map(timeout).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn a_step_of_the_wall_clock_does_not_move_a_time_limit() {
+        let limit = TimeLimit { started: Now::at(10).instant, lifetime: Duration::from_secs(90) };
+        for step in [3600, -3600] {
+            assert_eq!(limit.verdict(Now::at(99).stepped(step)), None);
+            let cause = Cause::new(TIMED_OUT, "The pod ran longer than its limit of 1m 30s");
+            assert_eq!(limit.verdict(Now::at(101).stepped(step)), Some((cause, Now::at(100).stepped(step).wall)));
+        }
     }
 
     #[test]

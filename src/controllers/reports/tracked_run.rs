@@ -2,33 +2,38 @@
 
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::{DeleteParams, Preconditions};
-use outrigger_contract::{Cause, Event};
+use outrigger_contract::Event;
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tracing::Instrument;
 
+use super::limits::TimeLimit;
 use super::outbox::PodReports;
 use super::report::{self, Report};
 use super::{RunTracker, limits};
 use crate::client;
 use crate::client::retry::Backoff;
-use crate::pods::{PodHandle, PodView, sleep_until};
+use crate::pods::{Now, PodHandle, PodView, later, sleep_until};
 use crate::telemetry::{self, pod_span};
 
 pub(super) struct TrackedRun {
     tracker: Arc<RunTracker>,
     handle: PodHandle,
     changes: watch::Receiver<()>,
+    /// The pod's `startTime`.
+    started: Instant,
     /// Once set, the pod is reported on until it is gone, even if its labels change.
     reports: Option<Arc<PodReports>>,
 }
 
 impl TrackedRun {
     pub(super) fn spawn(tracker: Arc<RunTracker>, handle: &PodHandle, reports: Option<Arc<PodReports>>) {
-        let mut run = Self { tracker, handle: handle.clone(), changes: handle.changes(), reports };
+        let started = Now::read().instant_of(handle.start_time());
+        let mut run = Self { tracker, handle: handle.clone(), changes: handle.changes(), started, reports };
         // The first report is made here, since a short pod may have ended before the task first runs.
         let (first, ..) = run.evaluate();
         tokio::spawn(run.track(first));
@@ -67,8 +72,8 @@ impl TrackedRun {
     }
 
     /// Enforces the limits. Returns what to report, when time is up, and whether the pod has ended.
-    fn evaluate(&mut self) -> (Option<Box<Report>>, Option<Timestamp>, bool) {
-        let (view, now) = (self.handle.view(), Timestamp::now());
+    fn evaluate(&mut self) -> (Option<Box<Report>>, Option<Instant>, bool) {
+        let (view, now) = (self.handle.view(), Now::read());
         // A pod that only finalizers keep has had all its reports from an earlier process.
         if self.reports.is_none() && self.tracker.selects(&view.pod) && !view.is_cleared {
             self.reports = self.tracker.outbox.as_ref().map(|outbox| outbox.create(&self.handle.id().uid));
@@ -76,25 +81,24 @@ impl TrackedRun {
         let report = self.reports.as_ref().map(|_| {
             // Once the cluster knows of the end the pod may go at any moment, so its report is stored first.
             self.handle.set_overrides(|overrides| overrides.hold_end = true);
-            Box::new(Report::of(self.handle.id(), &view, self.handle.trace().traceparent(), now))
+            Box::new(Report::of(self.handle.id(), &view, self.handle.trace().traceparent(), now.wall))
         });
         let deadline = (!view.report.finished && view.stop_by.is_none()).then(|| self.enforce(&view, now)).flatten();
         (report, deadline, view.report.finished)
     }
 
-    fn enforce(&self, view: &PodView, now: Timestamp) -> Option<Timestamp> {
-        let lifetime = self.tracker.lifetime(&view.pod).and_then(|lifetime| SignedDuration::try_from(lifetime).ok());
-        let limit = lifetime.and_then(|lifetime| Some((lifetime, view.start_time.checked_add(lifetime).ok()?)));
-        let (cause, at) = match limit {
-            Some((lifetime, deadline)) if deadline <= now => {
-                (Cause::new(report::TIMED_OUT, format!("The pod ran longer than its limit of {lifetime:#}")), deadline)
-            }
-            _ => {
+    fn enforce(&self, view: &PodView, now: Now) -> Option<Instant> {
+        let limit = self.tracker.lifetime(&view.pod).map(|lifetime| TimeLimit { started: self.started, lifetime });
+        let (cause, at) = match limit.and_then(|limit| limit.verdict(now)) {
+            Some(verdict) => verdict,
+            None => {
                 let ephemeral = view.pod.spec.iter().flat_map(|spec| spec.ephemeral_containers.iter().flatten());
                 let required = |name: &str| ephemeral.clone().all(|container| container.name != name);
                 let failure =
                     limits::permanent_image_failure(&view.report, required, self.tracker.options.report_pull_tries);
-                let Some(cause) = failure.filter(|_| self.reports.is_some()) else { return limit.map(|(_, at)| at) };
+                let Some(cause) = failure.filter(|_| self.reports.is_some()) else {
+                    return limit.map(TimeLimit::deadline);
+                };
                 (cause, Timestamp::MIN)
             }
         };
@@ -108,8 +112,9 @@ impl TrackedRun {
     async fn clean_up(&mut self) {
         let Some(delay) = self.tracker.options.cleanup_after else { return };
         wait_until(&self.handle, &mut self.changes, |view| self.tracker.selects(&view.pod)).await;
-        let ended = report::end_time(&self.handle.view()).unwrap_or_else(Timestamp::now);
-        sleep_until(ended.checked_add(delay).ok()).await;
+        let now = Now::read();
+        let ended = report::end_time(&self.handle.view()).map_or(now.instant, |ended| now.instant_of(ended));
+        tokio::time::sleep_until(later(ended, delay)).await;
         if let Some(reports) = &self.reports {
             reports.drained().await;
         }

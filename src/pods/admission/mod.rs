@@ -7,7 +7,6 @@ mod requests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodSpec;
 use outrigger_contract::{Cause, Event, Reporter, Support};
 
@@ -15,7 +14,7 @@ pub(super) use self::allocated::Allocated;
 use self::node_affinity::matches_node;
 use super::state::{InBackend, PodState};
 use super::update::{PodHistory, PodUpdate};
-use super::{ManagedNode, ManagedPod, Synchronizer};
+use super::{ManagedNode, ManagedPod, Now, Synchronizer};
 use crate::node::NodeSnapshot;
 
 /// Starts to manage a new pod. One that does not pass is failed, unless the backend has it or it is on its way out.
@@ -28,7 +27,7 @@ pub(super) async fn admit(
 ) {
     let object = update.manifest.parse();
     let has_started = history.any_container_started();
-    let mut state = PodState::new(update, history, in_backend, Timestamp::now());
+    let mut state = PodState::new(update, history, in_backend, Now::read());
     let rejection = match &object.spec {
         Some(spec) if in_backend == InBackend::No && state.occupies_node() && state.stop_by().is_none() => {
             check(&sync.support, node, spec, has_started).await.err()

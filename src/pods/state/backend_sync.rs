@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use outrigger_contract::{Cause, ErrorKind};
+use tokio::time::Instant;
 
 use super::stage::{Apply, Stage, StopRequest};
-use super::{DeletionStage, PodState, later};
+use super::{DeletionStage, Now, PodState, later};
 
 /// A pod that the backend has not stopped this long after its grace period is removed by force.
 const FORCED_REMOVAL_DELAY: Duration = Duration::from_secs(30);
@@ -16,7 +16,7 @@ const FORCED_REMOVAL_DELAY: Duration = Duration::from_secs(30);
 pub(in crate::pods) enum BackendAction {
     Apply,
     Remove,
-    WaitUntil(Timestamp),
+    WaitUntil(Instant),
     Idle,
 }
 
@@ -28,7 +28,7 @@ pub(in crate::pods) enum InBackend {
 }
 
 impl PodState {
-    pub(in crate::pods) fn next_backend_action(&self, now: Timestamp) -> BackendAction {
+    pub(in crate::pods) fn next_backend_action(&self, now: Now) -> BackendAction {
         match &self.stage {
             Stage::Syncing(Apply::Refused(_)) | Stage::Terminating(Apply::Refused(_), _) => BackendAction::Remove,
             Stage::Syncing(_) if self.overrides().hold_start.is_some() => BackendAction::Idle,
@@ -38,7 +38,7 @@ impl PodState {
                 let force_at = later(termination.deadline, FORCED_REMOVAL_DELAY);
                 let is_stop_due = termination.request == StopRequest::Unsent && self.desired_stop().is_some();
                 match apply {
-                    _ if force_at <= now => BackendAction::Remove,
+                    _ if force_at <= now.instant => BackendAction::Remove,
                     Apply::Due | Apply::RetryDue(_) => BackendAction::Apply,
                     Apply::Sent if is_stop_due => BackendAction::Apply,
                     _ => BackendAction::WaitUntil(force_at),
@@ -57,7 +57,7 @@ impl PodState {
     }
 
     /// The stop deadline in the desired state that the backend gets. `None` also while an extension holds the stop.
-    pub(in crate::pods) fn desired_stop(&self) -> Option<Timestamp> {
+    pub(in crate::pods) fn desired_stop(&self) -> Option<Instant> {
         let Stage::Terminating(_, termination) = &self.stage else { return self.stop_by() };
         let is_held = self.overrides().hold_stop
             && termination.request == StopRequest::Unsent

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{InBackend, PodState};
+use super::{InBackend, Now, PodState};
 use crate::pods::update::Deletion;
 
 /// The pod's object in the API server.
@@ -64,14 +64,14 @@ impl ApiObject {
 
 impl PodState {
     /// Moves the deletion on to `stage`, unless it is further already. A pod with no object gets no grace period.
-    pub(in crate::pods) fn handle_deletion(&mut self, stage: DeletionStage, now: Timestamp) {
+    pub(in crate::pods) fn handle_deletion(&mut self, stage: DeletionStage, now: Now) {
         self.object = match self.object {
             ApiObject::Live if self.is_terminated() => ApiObject::Deleted(stage, DeletionTime::AfterEnd),
             ApiObject::Live => ApiObject::Deleted(stage, DeletionTime::BeforeEnd),
             ApiObject::Deleted(current, time) => ApiObject::Deleted(current.max(stage), time),
         };
         if stage >= DeletionStage::NotFound {
-            self.stage.terminate_by(now);
+            self.stage.terminate_by(now.instant);
         }
     }
 

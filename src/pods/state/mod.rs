@@ -10,10 +10,10 @@ mod status_writes;
 mod tests;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use outrigger_contract::{Manifest, PodReport};
+use tokio::time::Instant;
 
 pub(super) use self::backend_sync::{BackendAction, InBackend};
 use self::deletion::ApiObject;
@@ -23,6 +23,7 @@ use self::reports::ReportSource;
 use self::stage::{Apply, FinalStatus, Stage, Terminated};
 pub(super) use self::status_writes::ApiAction;
 use self::status_writes::StatusWrites;
+use super::clock::{Now, later};
 use super::status::{self, Ending, Phase, ReadinessGates, Transitions};
 use super::update::{PodHistory, PodUpdate};
 
@@ -83,12 +84,8 @@ pub(super) enum UpdateSource {
     List,
 }
 
-fn later(at: Timestamp, by: Duration) -> Timestamp {
-    at.checked_add(by).unwrap_or(Timestamp::MAX)
-}
-
 impl PodState {
-    pub(super) fn new(update: PodUpdate, history: PodHistory, in_backend: InBackend, now: Timestamp) -> Self {
+    pub(super) fn new(update: PodUpdate, history: PodHistory, in_backend: InBackend, now: Now) -> Self {
         let report_source = if history.report.is_some() { ReportSource::Adopted } else { ReportSource::ThisProcess };
         let report = history.report.unwrap_or_default();
         let stage = if report.finished {
@@ -99,7 +96,7 @@ impl PodState {
         };
         let mut state = Self {
             manifest: update.manifest.clone(),
-            start_time: history.start_time.unwrap_or(now),
+            start_time: history.start_time.unwrap_or(now.wall),
             stage,
             object: ApiObject::first_seen(update.deletion, report.finished),
             in_backend,
@@ -114,7 +111,7 @@ impl PodState {
         };
         if let Some(deletion) = update.deletion {
             // Part of the grace period may have passed while no process of the node ran.
-            state.stage.terminate_by(deletion.ends_at.max(now));
+            state.stage.terminate_by(now.instant_of(deletion.ends_at.max(now.wall)));
         }
         // An adopted pod keeps its status until the backend reports on it.
         if !state.is_adopting() {
@@ -125,7 +122,7 @@ impl PodState {
     }
 
     /// Takes in a version of the pod's object. Returns whether the manifest has changed.
-    pub(super) fn handle_update(&mut self, update: PodUpdate, source: UpdateSource, now: Timestamp) -> bool {
+    pub(super) fn handle_update(&mut self, update: PodUpdate, source: UpdateSource, now: Now) -> bool {
         self.has_job_finalizer = update.has_job_finalizer;
         let has_changed = update.manifest != self.manifest;
         if has_changed || update.manifest.generation() != self.manifest.generation() {
@@ -147,12 +144,12 @@ impl PodState {
         self.writes.handle_server_version(update.status_version, source);
         if let Some(deletion) = update.deletion {
             self.handle_deletion(DeletionStage::with_grace(deletion.grace), now);
-            self.stage.terminate_by(later(now, deletion.grace));
+            self.stage.terminate_by(later(now.instant, deletion.grace));
         }
         if update.phase.is_terminal() && !self.is_terminated() {
             // Someone else has ended the pod, and a terminal phase never changes.
             self.phase = update.phase;
-            self.stage.terminate_by(later(now, update.termination_grace));
+            self.stage.terminate_by(later(now.instant, update.termination_grace));
         }
         has_changed
     }
@@ -174,7 +171,7 @@ impl PodState {
     }
 
     /// When the pod must have stopped, if it is to stop.
-    pub(super) fn stop_by(&self) -> Option<Timestamp> {
+    pub(super) fn stop_by(&self) -> Option<Instant> {
         self.stage.deadline()
     }
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use outrigger_contract::Cause;
 
-use super::{PodState, later};
+use super::{Now, PodState, later};
 use crate::pods::status::ExtensionCondition;
 use crate::pods::update::grace_period;
 
@@ -51,7 +51,7 @@ impl PodState {
     }
 
     /// Returns whether that changed anything.
-    pub(in crate::pods) fn set_overrides(&mut self, change: impl FnOnce(&mut Overrides), now: Timestamp) -> bool {
+    pub(in crate::pods) fn set_overrides(&mut self, change: impl FnOnce(&mut Overrides), now: Now) -> bool {
         let (old, mut new) = (self.overrides(), self.overrides().clone());
         change(&mut new);
         if new == *old {
@@ -64,7 +64,7 @@ impl PodState {
         self.overrides = new.boxed();
         if must_stop {
             let seconds = self.manifest.parse().spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
-            self.stage.terminate_by(later(now, grace_period(seconds)));
+            self.stage.terminate_by(later(now.instant, grace_period(seconds)));
         }
         true
     }

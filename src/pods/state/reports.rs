@@ -3,11 +3,10 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use outrigger_contract::{Cause, ContainerState, PodReport};
 
-use super::PodState;
 use super::stage::{FinalStatus, Stage, Terminated};
+use super::{Now, PodState};
 use crate::pods::status::{self, Ending, Phase};
 
 /// Where the pod's current report came from.
@@ -20,7 +19,7 @@ pub(super) enum ReportSource {
 
 impl PodState {
     /// Takes in the backend's report, unless the pod is terminated already.
-    pub(in crate::pods) fn handle_report(&mut self, report: PodReport, host_ips: &[IpAddr], now: Timestamp) {
+    pub(in crate::pods) fn handle_report(&mut self, report: PodReport, host_ips: &[IpAddr], now: Now) {
         let was_adopting = self.is_adopting();
         if !self.replace_report(report, host_ips) {
             return;

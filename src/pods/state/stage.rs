@@ -1,7 +1,7 @@
 //! The stages of a pod's life, named as a kubelet's pod worker names them, each with the data that only it has.
 
-use jiff::Timestamp;
 use outrigger_contract::Cause;
+use tokio::time::Instant;
 
 use crate::pods::status::Ending;
 
@@ -31,7 +31,7 @@ pub(super) enum Apply {
 
 pub(super) struct Termination {
     /// The end of the grace period.
-    pub(super) deadline: Timestamp,
+    pub(super) deadline: Instant,
     pub(super) request: StopRequest,
     /// How the pod will have ended, as far as the reports since the stop began tell.
     pub(super) ending: Ending,
@@ -48,7 +48,7 @@ pub(super) struct Terminated {
     pub(super) ending: Ending,
     pub(super) final_status: FinalStatus,
     /// The end of the grace period. When a deletion moves it, a removal that has failed is retried at once.
-    pub(super) deadline: Option<Timestamp>,
+    pub(super) deadline: Option<Instant>,
 }
 
 /// Whether the API server has the status that the pod ends with.
@@ -60,7 +60,7 @@ pub(super) enum FinalStatus {
 
 impl Stage {
     /// Sets the deadline by which the pod must stop, unless it has an earlier one.
-    pub(super) fn terminate_by(&mut self, deadline: Timestamp) {
+    pub(super) fn terminate_by(&mut self, deadline: Instant) {
         if self.deadline().is_some_and(|current| current <= deadline) {
             return;
         }
@@ -78,7 +78,7 @@ impl Stage {
         }
     }
 
-    pub(super) fn deadline(&self) -> Option<Timestamp> {
+    pub(super) fn deadline(&self) -> Option<Instant> {
         match self {
             Self::Syncing(_) => None,
             Self::Terminating(_, termination) => Some(termination.deadline),

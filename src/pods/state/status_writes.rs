@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use tokio::time::Instant;
 
 use super::stage::{FinalStatus, Stage};
-use super::{DeletionStage, InBackend, PodState, UpdateSource, later};
+use super::{DeletionStage, InBackend, Now, PodState, UpdateSource, later};
 use crate::pods::status::{self, Phase, StatusContext, StatusInputs};
 use crate::pods::update::StatusVersion;
 
@@ -22,7 +22,7 @@ pub(in crate::pods) enum ApiAction {
     /// Write the status, if it differs from the API server's.
     WriteStatus,
     Delete,
-    WaitUntil(Timestamp),
+    WaitUntil(Instant),
     Idle,
 }
 
@@ -43,7 +43,7 @@ pub(super) struct StatusWrites {
 /// The first status that any process of the node writes for the pod.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum FirstWrite {
-    Delayed { until: Timestamp },
+    Delayed { until: Instant },
     Due,
     Done,
 }
@@ -54,15 +54,18 @@ enum Unwritten {
     Nothing,
     /// Only what nobody waits for. It is written at this time, unless another write takes it along.
     Minor {
-        due: Timestamp,
+        due: Instant,
     },
     Change,
 }
 
 impl StatusWrites {
-    pub(super) fn new(server: StatusVersion, has_status: bool, now: Timestamp) -> Self {
-        let first =
-            if has_status { FirstWrite::Done } else { FirstWrite::Delayed { until: later(now, FIRST_PENDING_DELAY) } };
+    pub(super) fn new(server: StatusVersion, has_status: bool, now: Now) -> Self {
+        let first = if has_status {
+            FirstWrite::Done
+        } else {
+            FirstWrite::Delayed { until: later(now.instant, FIRST_PENDING_DELAY) }
+        };
         Self { first, unwritten: Unwritten::Nothing, server }
     }
 
@@ -70,9 +73,9 @@ impl StatusWrites {
         self.unwritten = Unwritten::Change;
     }
 
-    pub(super) fn mark_minor(&mut self, now: Timestamp) {
+    pub(super) fn mark_minor(&mut self, now: Now) {
         if self.unwritten == Unwritten::Nothing {
-            self.unwritten = Unwritten::Minor { due: later(now, MINOR_CHANGE_DELAY) };
+            self.unwritten = Unwritten::Minor { due: later(now.instant, MINOR_CHANGE_DELAY) };
         }
     }
 
@@ -94,7 +97,7 @@ impl StatusWrites {
 }
 
 impl PodState {
-    pub(in crate::pods) fn next_api_action(&self, now: Timestamp) -> ApiAction {
+    pub(in crate::pods) fn next_api_action(&self, now: Now) -> ApiAction {
         if !self.object_exists() || self.is_final_status_held() {
             return ApiAction::Idle;
         }
@@ -102,18 +105,19 @@ impl PodState {
             && self.is_final_status_written()
             && self.in_backend == InBackend::No;
         match self.writes.unwritten {
-            Unwritten::Change => {
-                self.first_pending_due().filter(|due| now < *due).map_or(ApiAction::WriteStatus, ApiAction::WaitUntil)
-            }
+            Unwritten::Change => self
+                .first_pending_due()
+                .filter(|due| now.instant < *due)
+                .map_or(ApiAction::WriteStatus, ApiAction::WaitUntil),
             _ if may_delete => ApiAction::Delete,
-            Unwritten::Minor { due } if now < due => ApiAction::WaitUntil(due),
+            Unwritten::Minor { due } if now.instant < due => ApiAction::WaitUntil(due),
             Unwritten::Minor { .. } => ApiAction::WriteStatus,
             Unwritten::Nothing => ApiAction::Idle,
         }
     }
 
     /// When to write a first status that is a plain `Pending`. `None` for any other status.
-    fn first_pending_due(&self) -> Option<Timestamp> {
+    fn first_pending_due(&self) -> Option<Instant> {
         let FirstWrite::Delayed { until } = self.writes.first else { return None };
         let due = if self.only_sandbox_is_changing() { later(until, MINOR_CHANGE_DELAY) } else { until };
         (self.phase == Phase::Pending && self.fault().is_none()).then_some(due)
@@ -128,7 +132,7 @@ impl PodState {
     }
 
     /// The status to write, or `None` if the API server has it or an extension holds it.
-    pub(in crate::pods) fn begin_write(&mut self, context: &StatusContext, now: Timestamp) -> Option<StatusWrite> {
+    pub(in crate::pods) fn begin_write(&mut self, context: &StatusContext, now: Now) -> Option<StatusWrite> {
         if self.is_final_status_held() {
             return None;
         }
@@ -188,12 +192,12 @@ impl PodState {
     }
 
     /// The pod with the status that the node gives it.
-    pub(in crate::pods) fn pod_with_status(&mut self, context: &StatusContext, now: Timestamp) -> Box<Pod> {
+    pub(in crate::pods) fn pod_with_status(&mut self, context: &StatusContext, now: Now) -> Box<Pod> {
         let status = Some(self.status(context, now));
         Box::new(Pod { status, ..Pod::clone(&self.manifest.parse()) })
     }
 
-    fn status(&mut self, context: &StatusContext, now: Timestamp) -> PodStatus {
+    fn status(&mut self, context: &StatusContext, now: Now) -> PodStatus {
         let (overrides, mut transitions) = (self.overrides(), self.transitions);
         let inputs = StatusInputs {
             context,
@@ -205,7 +209,7 @@ impl PodState {
             not_ready: overrides.not_ready.as_ref(),
             extension_conditions: &overrides.conditions,
         };
-        let mut status = status::generate(&self.manifest.parse(), &inputs, &mut transitions, now);
+        let mut status = status::generate(&self.manifest.parse(), &inputs, &mut transitions, now.wall);
         let hold = overrides.hold_start.as_ref().filter(|_| !self.is_terminated());
         if let Some(cause) = self.stage.apply_failure().or(hold) {
             (status.reason, status.message) = (Some(cause.reason.to_string()), Some(cause.message.to_string()));

@@ -8,8 +8,16 @@ use crate::pods::status::StatusContext;
 
 const CONDITIONS: &[&str] = &["example.com/Kept"];
 
-fn at(second: i64) -> Timestamp {
-    Timestamp::from_second(second).unwrap()
+fn at(second: i64) -> Now {
+    Now::at(second)
+}
+
+fn wall(second: i64) -> Timestamp {
+    at(second).wall
+}
+
+fn instant(second: i64) -> Instant {
+    at(second).instant
 }
 
 fn object(version: u64, mut metadata: Value, status: Value) -> Pod {
@@ -21,7 +29,7 @@ fn object(version: u64, mut metadata: Value, status: Value) -> Pod {
 }
 
 fn deleted(grace: i64, ends_at: i64) -> Value {
-    json!({"deletionGracePeriodSeconds": grace, "deletionTimestamp": at(ends_at)})
+    json!({"deletionGracePeriodSeconds": grace, "deletionTimestamp": wall(ends_at)})
 }
 
 fn first_seen(pod: Pod, in_backend: InBackend, now: i64) -> PodState {
@@ -52,7 +60,7 @@ fn write_status(state: &mut PodState, version: u64) -> Value {
 fn running() -> (PodState, Value) {
     let mut state = first_seen(object(1, json!({}), json!({})), InBackend::No, 0);
     state.begin_apply();
-    report_container(&mut state, ContainerState::Running { since: at(0) });
+    report_container(&mut state, ContainerState::Running { since: wall(0) });
     let status = write_status(&mut state, 10);
     (state, status)
 }
@@ -68,11 +76,11 @@ fn a_first_pending_is_delayed_but_readiness_goes_at_once() {
     let mut state = first_seen(object(1, json!({}), json!({})), InBackend::No, 0);
     assert_eq!(
         actions(&state, 0),
-        (BackendAction::Apply, ApiAction::WaitUntil(later(at(0), FIRST_PENDING_DELAY + MINOR_CHANGE_DELAY)))
+        (BackendAction::Apply, ApiAction::WaitUntil(later(instant(0), FIRST_PENDING_DELAY + MINOR_CHANGE_DELAY)))
     );
     report_container(&mut state, ContainerState::Waiting(Some(Cause::new("ErrImagePull", ""))));
-    assert_eq!(state.next_api_action(at(0)), ApiAction::WaitUntil(later(at(0), FIRST_PENDING_DELAY)));
-    report_container(&mut state, ContainerState::Running { since: at(0) });
+    assert_eq!(state.next_api_action(at(0)), ApiAction::WaitUntil(later(instant(0), FIRST_PENDING_DELAY)));
+    report_container(&mut state, ContainerState::Running { since: wall(0) });
     assert_eq!(state.next_api_action(at(0)), ApiAction::WriteStatus);
 }
 
@@ -83,9 +91,9 @@ fn a_ready_sandbox_is_written_with_the_first_container_or_after_a_delay() {
     let mut report = PodReport::default();
     report.sandbox_ready = true;
     state.handle_report(report, &[], at(1));
-    let due = later(at(1), MINOR_CHANGE_DELAY);
+    let due = later(instant(1), MINOR_CHANGE_DELAY);
     assert_eq!(
-        [state.next_api_action(at(1)), state.next_api_action(due)],
+        [state.next_api_action(at(1)), state.next_api_action(Now { instant: due, ..at(3) })],
         [ApiAction::WaitUntil(due), ApiAction::WriteStatus]
     );
     report_container(&mut state, ContainerState::Waiting(Some(Cause::new("ErrImagePull", ""))));
@@ -108,10 +116,10 @@ fn a_prompt_deletion_costs_one_status_write() {
     metadata["generation"] = 2.into();
     update(&mut state, object(11, metadata, status), 5);
     let mut report = PodReport::default();
-    let exit = ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(6))));
+    let exit = ContainerState::Terminated(Box::new(Exit::new(0, wall(0), wall(6))));
     report.containers = vec![ContainerReport::new("main", exit.clone())];
     state.handle_report(report, &[], at(6));
-    assert_eq!(state.next_api_action(at(6)), ApiAction::WaitUntil(later(at(5), MINOR_CHANGE_DELAY)));
+    assert_eq!(state.next_api_action(at(6)), ApiAction::WaitUntil(later(instant(5), MINOR_CHANGE_DELAY)));
     report_container(&mut state, exit);
     assert_eq!(write_status(&mut state, 12)["observedGeneration"], 2);
     state.handle_removed();
@@ -142,9 +150,9 @@ fn a_status_that_someone_overwrote_is_restored() {
 fn deletion_stops_then_writes_the_status_then_removes_then_deletes() {
     let (mut state, status) = running();
     update(&mut state, object(11, deleted(30, 35), status), 5);
-    assert_eq!((actions(&state, 5), state.stop_by()), ((BackendAction::Apply, ApiAction::Idle), Some(at(35))));
+    assert_eq!((actions(&state, 5), state.stop_by()), ((BackendAction::Apply, ApiAction::Idle), Some(instant(35))));
     state.begin_apply();
-    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(6)))));
+    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, wall(0), wall(6)))));
     assert_eq!(actions(&state, 6), (BackendAction::Idle, ApiAction::WriteStatus));
     assert_eq!(write_status(&mut state, 12)["phase"], "Succeeded");
     assert_eq!(actions(&state, 6), (BackendAction::Remove, ApiAction::Idle));
@@ -154,7 +162,7 @@ fn deletion_stops_then_writes_the_status_then_removes_then_deletes() {
 
 #[test]
 fn a_held_stop_keeps_its_deadline_and_a_forced_deletion_is_never_held() {
-    for (grace, expected) in [(30, None), (0, Some(at(5)))] {
+    for (grace, expected) in [(30, None), (0, Some(instant(5)))] {
         let (mut state, status) = running();
         state.set_overrides(|overrides| overrides.hold_stop = true, at(1));
         update(&mut state, object(11, deleted(grace, 5 + grace), status), 5);
@@ -162,7 +170,7 @@ fn a_held_stop_keeps_its_deadline_and_a_forced_deletion_is_never_held() {
         assert_eq!(state.desired_stop(), expected);
         state.set_overrides(|overrides| overrides.hold_stop = false, at(9));
         assert_eq!(state.next_backend_action(at(9)) == BackendAction::Apply, expected.is_none());
-        assert_eq!(state.desired_stop(), Some(at(5 + grace)));
+        assert_eq!(state.desired_stop(), Some(instant(5 + grace)));
     }
 }
 
@@ -174,8 +182,8 @@ fn a_verdict_spares_only_a_pod_that_had_ended_by_itself_in_time() {
         let mut pod = object(1, json!({}), json!({}));
         pod.spec.as_mut().unwrap().restart_policy = Some(policy.into());
         let mut state = first_seen(pod, InBackend::No, 0);
-        state.set_overrides(|overrides| overrides.verdict = Some((Cause::new("Late", ""), at(10))), at(20));
-        report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(ended_at)))));
+        state.set_overrides(|overrides| overrides.verdict = Some((Cause::new("Late", ""), wall(10))), at(20));
+        report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, wall(0), wall(ended_at)))));
         assert_eq!(state.phase, expected);
     }
 }
@@ -193,7 +201,7 @@ fn an_old_version_does_not_revive_a_pod_that_a_write_found_gone() {
 fn a_failed_call_leaves_no_reason_on_a_pod_that_ran_anyway() {
     let (mut state, _) = running();
     state.handle_apply_error(Cause::new(Cause::PROVIDER_FAILED, "timed out"), ErrorKind::Retry);
-    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(6)))));
+    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, wall(0), wall(6)))));
     assert_eq!(write_status(&mut state, 11).get("reason"), None);
 }
 
@@ -203,7 +211,7 @@ fn a_pod_that_ended_before_a_deletion_that_the_node_missed_was_not_deleted_befor
         let mut pod = object(11, deleted(60, 100), running().1);
         pod.spec.as_mut().unwrap().restart_policy = Some("Never".into());
         let mut state = first_seen(pod, InBackend::Yes, 90);
-        report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(ended_at)))));
+        report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, wall(0), wall(ended_at)))));
         assert_eq!(state.was_deleted_before_end(), expected);
     }
 }
@@ -213,14 +221,14 @@ fn a_stop_deadline_only_shortens() {
     let (mut state, status) = running();
     for (grace, now, expected) in [(60, 0, 60), (60, 3, 60), (2, 4, 6)] {
         update(&mut state, object(11, deleted(grace, now + grace), status.clone()), now);
-        assert_eq!(state.stop_by(), Some(at(expected)));
+        assert_eq!(state.stop_by(), Some(instant(expected)));
     }
 }
 
 #[test]
 fn a_grace_period_that_began_before_the_node_started_is_not_renewed() {
     let state = first_seen(object(11, deleted(60, 100), running().1), InBackend::Yes, 90);
-    assert_eq!(state.stop_by(), Some(at(100)));
+    assert_eq!(state.stop_by(), Some(instant(100)));
 }
 
 #[test]
@@ -228,18 +236,33 @@ fn a_pod_that_the_backend_does_not_stop_is_removed_by_force() {
     let (mut state, status) = running();
     update(&mut state, object(11, deleted(1, 1), status), 0);
     state.begin_apply();
-    assert_eq!(state.next_backend_action(at(2)), BackendAction::WaitUntil(at(31)));
+    assert_eq!(state.next_backend_action(at(2)), BackendAction::WaitUntil(instant(31)));
     assert_eq!(state.next_backend_action(at(31)), BackendAction::Remove);
     state.handle_removed();
     assert_eq!(write_status(&mut state, 12)["containerStatuses"][0]["state"]["terminated"]["exitCode"], 137);
 }
 
 #[test]
+fn a_step_of_the_wall_clock_moves_no_deadline() {
+    for step in [3600, -3600] {
+        let (mut state, status) = running();
+        update(&mut state, object(11, deleted(30, 35), status.clone()), 5);
+        state.begin_apply();
+        let now = at(6).stepped(step);
+        let echo = PodUpdate::new(object(12, deleted(30, 35), status), CONDITIONS).unwrap();
+        state.handle_update(echo, UpdateSource::List, now);
+        assert_eq!(state.next_backend_action(now), BackendAction::WaitUntil(instant(65)));
+        assert_eq!(state.desired_stop().map(|deadline| now.wall_of(deadline)), Some(at(35).stepped(step).wall));
+        assert_eq!(state.next_backend_action(at(65).stepped(step)), BackendAction::Remove);
+    }
+}
+
+#[test]
 fn a_finished_pod_is_never_applied_again() {
     let (mut state, _) = running();
-    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(3, at(0), at(6)))));
+    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(3, wall(0), wall(6)))));
     let status = write_status(&mut state, 11);
-    report_container(&mut state, ContainerState::Running { since: at(7) });
+    report_container(&mut state, ContainerState::Running { since: wall(7) });
     assert_eq!((actions(&state, 7), state.phase), (IDLE, Phase::Failed));
     let mut restarted = first_seen(object(11, json!({}), status.clone()), InBackend::Yes, 8);
     assert_eq!(actions(&restarted, 8), IDLE);
@@ -269,8 +292,8 @@ fn a_pod_that_someone_else_has_failed_is_stopped_and_stays_failed() {
     let (mut state, mut status) = running();
     status["phase"] = "Failed".into();
     update(&mut state, object(11, json!({}), status), 5);
-    assert_eq!((state.next_backend_action(at(5)), state.stop_by()), (BackendAction::Apply, Some(at(35))));
-    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, at(0), at(6)))));
+    assert_eq!((state.next_backend_action(at(5)), state.stop_by()), (BackendAction::Apply, Some(instant(35))));
+    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, wall(0), wall(6)))));
     assert_eq!(write_status(&mut state, 12)["phase"], "Failed");
 }
 
@@ -303,7 +326,7 @@ fn an_extensions_condition_is_written_restored_and_adopted() {
     let (mut state, without) = running();
     state.set_overrides(|overrides| overrides.set_condition(CONDITIONS[0], "7".into()), at(1));
     let status = write_status(&mut state, 11);
-    let expected = json!({"type": CONDITIONS[0], "status": "True", "message": "7", "lastTransitionTime": at(0)});
+    let expected = json!({"type": CONDITIONS[0], "status": "True", "message": "7", "lastTransitionTime": wall(0)});
     assert_eq!(status["conditions"][5], expected);
     update(&mut state, object(12, json!({}), status.clone()), 2);
     assert_eq!(actions(&state, 2), IDLE);

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use anyhow::Context as _;
 use futures::StreamExt;
-use jiff::Timestamp;
 use kube::Api;
 use kube::runtime::watcher;
 use outrigger_contract::{PodRef, PodUid, Result};
@@ -20,7 +19,7 @@ use self::reconcile::{NewPod, PodManager, Reconciler, Scope};
 use self::watched_pod::WatchedPod;
 use super::state::{DeletionStage, InBackend, UpdateSource};
 use super::update::PodUpdate;
-use super::{Synchronizer, admission, orphans};
+use super::{Now, Synchronizer, admission, orphans};
 use crate::telemetry::readiness::Readiness;
 use crate::{client, heap};
 
@@ -90,14 +89,14 @@ impl PodManager for Arc<Synchronizer> {
     fn update(&self, update: PodUpdate, source: UpdateSource) {
         let manifest = update.manifest.clone();
         let Some(pod) = self.pod(&manifest.id().uid) else { return };
-        if pod.update(|locked| locked.state.handle_update(update, source, Timestamp::now())) {
+        if pod.update(|locked| locked.state.handle_update(update, source, Now::read())) {
             pod.notify_extensions(&manifest.parse());
         }
     }
 
     fn mark_gone(&self, uid: &PodUid) {
         if let Some(pod) = self.pod(uid) {
-            pod.update(|locked| locked.state.handle_deletion(DeletionStage::Gone, Timestamp::now()));
+            pod.update(|locked| locked.state.handle_deletion(DeletionStage::Gone, Now::read()));
         }
     }
 

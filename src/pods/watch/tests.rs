@@ -13,7 +13,6 @@ use super::*;
 use crate::pods::state::PodState;
 use crate::pods::table::PodTable;
 
-const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 const NOTHING: [&str; 0] = [];
 
 /// Records what the watch asks for.
@@ -40,20 +39,22 @@ impl PodManager for Arc<Recorder> {
         let id = pod.update.manifest.id().clone();
         let verb = if in_backend == InBackend::Yes { "adopt" } else { "add" };
         self.calls.lock().push(format!("{verb} {}", id.uid));
-        self.table.lock().insert(&id, Arc::new(Mutex::new(PodState::new(pod.update, pod.history, in_backend, NOW))));
+        self.table
+            .lock()
+            .insert(&id, Arc::new(Mutex::new(PodState::new(pod.update, pod.history, in_backend, Now::at(0)))));
     }
 
     fn update(&self, update: PodUpdate, source: UpdateSource) {
         let uid = update.manifest.id().uid.clone();
         self.calls.lock().push(format!("update {uid} from {source:?}"));
-        self.table.lock().get(&uid).unwrap().lock().handle_update(update, source, NOW);
+        self.table.lock().get(&uid).unwrap().lock().handle_update(update, source, Now::at(0));
     }
 
     fn mark_gone(&self, uid: &PodUid) {
         let mut table = self.table.lock();
         let Some(pod) = table.get(uid).cloned() else { return };
         self.calls.lock().push(format!("gone {uid}"));
-        pod.lock().handle_deletion(DeletionStage::Gone, NOW);
+        pod.lock().handle_deletion(DeletionStage::Gone, Now::at(0));
         let id = pod.lock().manifest().id().clone();
         table.release_name(&id, &pod);
     }
@@ -129,8 +130,16 @@ impl Watch {
         std::mem::take(&mut self.pods.calls.lock())
     }
 
-    fn stop_by(&self, uid: &str) -> Option<Timestamp> {
-        self.pods.table.lock().get(&PodUid::new(uid).unwrap()).unwrap().lock().stop_by()
+    /// In seconds from now.
+    fn stop_by(&self, uid: &str) -> Option<i64> {
+        self.pods
+            .table
+            .lock()
+            .get(&PodUid::new(uid).unwrap())
+            .unwrap()
+            .lock()
+            .stop_by()
+            .map(|at| Now::at(0).wall_of(at).as_second())
     }
 
     fn uid_of(&self, name: &str) -> Option<String> {
@@ -218,7 +227,7 @@ async fn watch_events_add_update_and_stop_a_pod() {
     assert_eq!(watch.stop_by("a"), None);
     watch.send(Event::Delete, &pod("a"));
     assert_eq!(watch.calls().await, ["gone a"]);
-    assert_eq!(watch.stop_by("a"), Some(NOW));
+    assert_eq!(watch.stop_by("a"), Some(0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -230,7 +239,7 @@ async fn a_relist_finds_the_deletions_that_were_missed_during_an_outage() {
     graceful["metadata"]["deletionGracePeriodSeconds"] = 30.into();
     watch.list(&[pod("new"), pod("kept"), graceful]);
     assert_eq!(watch.calls().await, ["update kept from List", "update graceful from List", "gone forced", "add new"]);
-    let deadlines = ["kept", "forced", "graceful"].map(|uid| watch.stop_by(uid).map(|at| at.as_second()));
+    let deadlines = ["kept", "forced", "graceful"].map(|uid| watch.stop_by(uid));
     assert_eq!(deadlines, [None, Some(0), Some(30)]);
 }
 
@@ -267,7 +276,7 @@ async fn a_name_that_was_reused_during_an_outage_is_another_pod() {
     assert_eq!(watch.calls().await, ["gone old", "add new"]);
     watch.send(Event::Delete, &old);
     assert_eq!(watch.calls().await, ["gone old"]);
-    assert_eq!((watch.stop_by("old"), watch.stop_by("new")), (Some(NOW), None));
+    assert_eq!((watch.stop_by("old"), watch.stop_by("new")), (Some(0), None));
     assert_eq!(watch.uid_of("web").as_deref(), Some("new"));
 }
 
