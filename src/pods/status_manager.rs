@@ -118,7 +118,7 @@ async fn delete(pod: &ManagedPod) -> kube::Result<()> {
     let request = requests(pod).delete(&pod.id.name, &DeleteParams::default().grace_period(0).preconditions(this_pod));
     let span = pod.identify(info_span!(parent: &parent, "api.delete", otel.status_description = Empty));
     send(pod, Operation::Delete, request, &parent).instrument(span).await?;
-    pod.update(|locked| locked.state.handle_deletion(DeletionStage::GraceOver, Now::read()));
+    pod.update(|locked| locked.state.handle_deletion(DeletionStage::Accepted, Now::read()));
     Ok(())
 }
 

@@ -18,10 +18,27 @@ pub(super) struct PodUpdate {
     pub(super) phase: Phase,
     pub(super) deletion: Option<Deletion>,
     pub(super) readiness_gates: ReadinessGates,
-    /// Its Job has not counted it yet.
-    pub(super) has_job_finalizer: bool,
+    pub(super) finalizers: Finalizers,
     /// The spec's `terminationGracePeriodSeconds`.
     pub(super) termination_grace: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Finalizers {
+    None,
+    /// Its Job has not counted the pod yet. There may be others too.
+    Job,
+    Other,
+}
+
+impl Finalizers {
+    fn of(names: &[String]) -> Self {
+        match names {
+            [] => Self::None,
+            _ if names.iter().any(|name| name == JOB_FINALIZER) => Self::Job,
+            _ => Self::Other,
+        }
+    }
 }
 
 /// Identifies a status in the API server without keeping it.
@@ -66,7 +83,7 @@ impl PodUpdate {
             phase: Phase::of(&status),
             deletion: meta.deletion_timestamp.as_ref().map(|at| Deletion { grace, ends_at: at.0 }),
             readiness_gates,
-            has_job_finalizer: meta.finalizers.iter().flatten().any(|name| name == JOB_FINALIZER),
+            finalizers: Finalizers::of(meta.finalizers.as_deref().unwrap_or_default()),
             termination_grace: grace_period(pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds)),
             manifest: Manifest::new(pod)?,
         })

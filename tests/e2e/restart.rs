@@ -16,6 +16,7 @@ pub(crate) fn tests() -> Vec<Test> {
         test!(pods_are_adopted_after_an_upgrade),
         test!(an_end_meanwhile_keeps_its_exit_code),
         test!(a_deletion_meanwhile_is_finished),
+        test!(a_deletion_that_was_cut_is_finished),
         test!(a_pod_force_deleted_meanwhile_is_reaped),
         test!(a_new_pod_of_the_same_name_is_another_pod),
         test!(a_killed_shim_is_a_loss_and_the_policy_applies),
@@ -148,6 +149,54 @@ async fn a_deletion_meanwhile_is_finished() -> Result<()> {
         assert_eq!((last.phase(), &last.end("main")["exitCode"]), ("Failed", &json!(5)), "it was not asked to stop");
         assert_eq!(control.starts("p"), 1);
         node.cleared_of(&[pod.uid()]).await
+    })
+    .await
+}
+
+/// The API server deletes a pod in two writes, and runs admission before each. A policy that refuses the second leaves what
+/// a request leaves that is cut between them.
+async fn a_deletion_that_was_cut_is_finished() -> Result<()> {
+    const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
+    let node = shared().await?.node(Backend::Mock).start().await?;
+    node.case(async |c| {
+        for name in ["while-down", "while-up"] {
+            c.start_with(name, json!({"annotations": {"mock.outrigger/run-for": "10ms"}}), c.spec([c.sh("true")]))
+                .await?;
+            c.ended(name).await?;
+        }
+        let name = &c.namespace;
+        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"], "resources": ["pods"]});
+        let only_here = json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
+        let is_first_write = "!request.dryRun && oldObject.metadata.?deletionGracePeriodSeconds.orValue(1) != 0";
+        let policy = json!({
+            "matchConstraints": {"resourceRules": [rule], "namespaceSelector": only_here},
+            "validations": [{"expression": is_first_write, "message": "cut"}],
+        });
+        let binding = json!({"policyName": name, "validationActions": ["Deny"]});
+        let parts = [("validatingadmissionpolicies", policy), ("validatingadmissionpolicybindings", binding)];
+        for (resource, spec) in &parts {
+            c.post(&format!("{ADMISSION}/{resource}"), json!({"metadata": {"name": name}, "spec": spec})).await?;
+        }
+        let trial = async || Ok(c.delete("pods/while-up?dryRun=All").await.is_err());
+        until("the policy to take effect", trial, |is_refused| *is_refused).await?;
+        let cut = async |pod: &str| {
+            ensure!(c.delete(&format!("pods/{pod}")).await.is_err(), "the deletion of {pod} was not cut");
+            assert_eq!(c.pod(pod).await?["metadata"]["deletionGracePeriodSeconds"], 0);
+            Ok(())
+        };
+
+        node.program.kill().await;
+        cut("while-down").await?;
+        node.program.start().await?;
+        c.start_ready("by-the-node", c.spec([c.sh(IDLE)])).await?;
+        cut("while-up").await?;
+        c.delete("pods/by-the-node").await?;
+        c.wait("by-the-node", |pod| pod["metadata"]["deletionGracePeriodSeconds"] == 0).await?;
+
+        for (resource, _) in &parts {
+            c.delete(&format!("{ADMISSION}/{resource}/{name}")).await?;
+        }
+        until("all three pods to go", async || c.pods().await, Vec::is_empty).await.map(drop)
     })
     .await
 }

@@ -86,7 +86,9 @@ impl Candidate {
         let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true))?;
         let is_tied_to_node = matches!(controller.kind.as_str(), "DaemonSet" | "Node");
         let has_ended = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
-        let waits_for_finalizers = pod.metadata.deletion_grace_period_seconds == Some(0);
+        // With no finalizer, a grace period of 0 is what a deletion leaves when its request is cut.
+        let waits_for_finalizers =
+            pod.metadata.deletion_grace_period_seconds == Some(0) && !pod.finalizers().is_empty();
         let claims = spec.volumes.iter().flatten().filter_map(|volume| match &volume.persistent_volume_claim {
             Some(claim) => Some(claim.claim_name.clone()),
             None => volume.ephemeral.as_ref().map(|_| format!("{name}-{}", volume.name)),
@@ -195,9 +197,14 @@ mod tests {
         ] {
             assert_eq!(Candidate::of(&pod(|pod| *pod.pointer_mut(path).unwrap() = value)), None, "{path}");
         }
-        let with_grace =
-            |seconds: i64| Candidate::of(&pod(|pod| pod["metadata"]["deletionGracePeriodSeconds"] = seconds.into()));
-        assert!(with_grace(30).is_some() && with_grace(0).is_none());
+        let is_candidate = |grace: i64, finalizers: &[&str]| {
+            let deleted = pod(|pod| {
+                pod["metadata"]["deletionGracePeriodSeconds"] = grace.into();
+                pod["metadata"]["finalizers"] = json!(finalizers);
+            });
+            Candidate::of(&deleted).is_some()
+        };
+        assert_eq!([is_candidate(30, &["a/b"]), is_candidate(0, &["a/b"]), is_candidate(0, &[])], [true, false, true]);
     }
 
     #[test]

@@ -3,9 +3,14 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use tokio::time::Instant;
 
-use super::{InBackend, Now, PodState};
-use crate::pods::update::Deletion;
+use super::{InBackend, Now, PodState, later};
+use crate::pods::update::{Deletion, Finalizers};
+
+/// The API server deletes a pod in two writes: it sets the grace period to 0, and then removes the object. If the object
+/// is still there this long after the first, the request was cut, and nobody else may repeat it.
+const CUT_DELETION_DELAY: Duration = Duration::from_secs(2);
 
 /// The pod's object in the API server.
 pub(super) enum ApiObject {
@@ -17,8 +22,10 @@ pub(super) enum ApiObject {
 pub(in crate::pods) enum DeletionStage {
     /// It has a grace period. The node deletes it for good once the pod is torn down.
     Graceful,
-    /// Its grace period is 0: it is about to go, or only finalizers keep it.
+    /// Its grace period is 0: it is about to go, finalizers keep it, or the request to delete it was cut.
     GraceOver,
+    /// The node's own request to delete it has succeeded, so only finalizers can keep it.
+    Accepted,
     /// A write has found it gone. The watch may still bring older versions, so its UID must stay known.
     NotFound,
     /// The watch or a list has shown that it is gone.
@@ -79,6 +86,17 @@ impl PodState {
         match self.object {
             ApiObject::Live => None,
             ApiObject::Deleted(stage, _) => Some(stage),
+        }
+    }
+
+    /// When the node deletes the object for good, if it has to.
+    pub(super) fn final_deletion_due(&self, now: Now) -> Option<Instant> {
+        match self.deletion_stage().filter(|_| self.is_final_status_written() && self.in_backend == InBackend::No)? {
+            DeletionStage::Graceful => Some(now.instant),
+            // The write that removes the last finalizer removes the object too.
+            DeletionStage::GraceOver if self.finalizers != Finalizers::None => None,
+            DeletionStage::GraceOver => self.stop_by().map(|deadline| later(deadline, CUT_DELETION_DELAY)),
+            DeletionStage::Accepted | DeletionStage::NotFound | DeletionStage::Gone => None,
         }
     }
 

@@ -25,7 +25,7 @@ pub(super) use self::status_writes::ApiAction;
 use self::status_writes::StatusWrites;
 use super::clock::{Now, later};
 use super::status::{self, Ending, Phase, ReadinessGates, Transitions};
-use super::update::{PodHistory, PodUpdate};
+use super::update::{Finalizers, PodHistory, PodUpdate};
 
 /// One pod's state machine. The pod moves along three lines, and never backwards.
 ///
@@ -37,7 +37,7 @@ use super::update::{PodHistory, PodUpdate};
 ///                         │ it ends, is rejected at           ▼ or the pod is removed by force
 ///                         └─ admission, or is refused ───▶ Terminated: final status Unwritten ─▶ Written
 ///
-/// ApiObject: its object           Live ─▶ Graceful ─▶ GraceOver ─▶ NotFound ─▶ Gone     (any may be skipped)
+/// ApiObject: its object           Live ─▶ Graceful ─▶ GraceOver ─▶ Accepted ─▶ NotFound ─▶ Gone   (any may be skipped)
 ///
 /// FirstWrite: its first status    Delayed ─▶ Due ─▶ Done
 /// ```
@@ -73,7 +73,7 @@ pub(super) struct PodState {
     overrides: Option<Box<Overrides>>,
     readiness_gates: ReadinessGates,
     transitions: Transitions,
-    has_job_finalizer: bool,
+    finalizers: Finalizers,
 }
 
 /// What brought a version of a pod.
@@ -107,7 +107,7 @@ impl PodState {
             overrides: Overrides { conditions: history.extension_conditions, ..Overrides::default() }.boxed(),
             readiness_gates: update.readiness_gates.clone(),
             transitions: history.transitions,
-            has_job_finalizer: update.has_job_finalizer,
+            finalizers: update.finalizers,
         };
         if let Some(deletion) = update.deletion {
             // Part of the grace period may have passed while no process of the node ran.
@@ -123,7 +123,7 @@ impl PodState {
 
     /// Takes in a version of the pod's object. Returns whether the manifest has changed.
     pub(super) fn handle_update(&mut self, update: PodUpdate, source: UpdateSource, now: Now) -> bool {
-        self.has_job_finalizer = update.has_job_finalizer;
+        self.finalizers = update.finalizers;
         let has_changed = update.manifest != self.manifest;
         if has_changed || update.manifest.generation() != self.manifest.generation() {
             match self.report_source {
@@ -167,7 +167,7 @@ impl PodState {
     }
 
     pub(super) fn has_job_finalizer(&self) -> bool {
-        self.has_job_finalizer
+        self.finalizers == Finalizers::Job
     }
 
     /// When the pod must have stopped, if it is to stop.

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::time::Instant;
 
 use super::stage::{FinalStatus, Stage};
-use super::{DeletionStage, InBackend, Now, PodState, UpdateSource, later};
+use super::{Now, PodState, UpdateSource, later};
 use crate::pods::status::{self, Phase, StatusContext, StatusInputs};
 use crate::pods::update::StatusVersion;
 
@@ -101,18 +101,16 @@ impl PodState {
         if !self.object_exists() || self.is_final_status_held() {
             return ApiAction::Idle;
         }
-        let may_delete = self.deletion_stage() == Some(DeletionStage::Graceful)
-            && self.is_final_status_written()
-            && self.in_backend == InBackend::No;
+        let deletion_due = self.final_deletion_due(now);
         match self.writes.unwritten {
             Unwritten::Change => self
                 .first_pending_due()
                 .filter(|due| now.instant < *due)
                 .map_or(ApiAction::WriteStatus, ApiAction::WaitUntil),
-            _ if may_delete => ApiAction::Delete,
+            _ if deletion_due.is_some_and(|due| due <= now.instant) => ApiAction::Delete,
             Unwritten::Minor { due } if now.instant < due => ApiAction::WaitUntil(due),
             Unwritten::Minor { .. } => ApiAction::WriteStatus,
-            Unwritten::Nothing => ApiAction::Idle,
+            Unwritten::Nothing => deletion_due.map_or(ApiAction::Idle, ApiAction::WaitUntil),
         }
     }
 

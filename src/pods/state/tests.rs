@@ -160,6 +160,38 @@ fn deletion_stops_then_writes_the_status_then_removes_then_deletes() {
     assert_eq!(actions(&state, 6), (BackendAction::Idle, ApiAction::Delete));
 }
 
+/// The status of a pod that has ended.
+fn final_status() -> Value {
+    let (mut state, _) = running();
+    report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, wall(0), wall(1)))));
+    write_status(&mut state, 11)
+}
+
+#[test]
+fn a_deletion_that_was_cut_between_its_two_writes_is_repeated_once() {
+    let cut = || object(12, deleted(0, 5), final_status());
+    let seen_cut_after = |metadata| {
+        let mut state = first_seen(object(11, metadata, final_status()), InBackend::No, 2);
+        update(&mut state, cut(), 5);
+        state
+    };
+    // The last is cut while the node itself deletes the pod.
+    for mut state in [first_seen(cut(), InBackend::No, 5), seen_cut_after(json!({})), seen_cut_after(deleted(30, 32))] {
+        assert_eq!(state.next_api_action(at(5)), ApiAction::WaitUntil(instant(7)));
+        assert_eq!(state.next_api_action(at(7)), ApiAction::Delete);
+        state.handle_deletion(DeletionStage::Accepted, at(7));
+        update(&mut state, cut(), 8);
+        assert_eq!(actions(&state, 60), IDLE);
+    }
+}
+
+#[test]
+fn a_pod_that_only_finalizers_keep_is_not_deleted_again() {
+    let mut metadata = deleted(0, 5);
+    metadata["finalizers"] = json!(["a/b"]);
+    assert_eq!(actions(&first_seen(object(12, metadata, final_status()), InBackend::No, 5), 60), IDLE);
+}
+
 #[test]
 fn a_held_stop_keeps_its_deadline_and_a_forced_deletion_is_never_held() {
     for (grace, expected) in [(30, None), (0, Some(instant(5)))] {
