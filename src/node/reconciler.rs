@@ -9,7 +9,7 @@ use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Resource};
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::BackendHealth;
 use super::object::{NodeTemplate, REPORT_PERIOD};
@@ -20,6 +20,39 @@ use crate::telemetry::metrics::Metrics;
 const REPORT_JITTER: Duration = Duration::from_secs(30);
 /// Bounds the rate of writes, should another controller fight over a field.
 const MIN_PERIOD: Duration = Duration::from_millis(200);
+/// How long a Node that a write has found gone waits for the watch, which tells whether it was cordoned when it went.
+const WATCH_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What the watch has last told of a Node.
+#[derive(Clone)]
+pub(super) enum WatchedNode {
+    Exists(Arc<Node>),
+    Deleted { was_cordoned: bool },
+}
+
+impl WatchedNode {
+    pub(super) fn deleted(node: &Node) -> Self {
+        Self::Deleted { was_cordoned: is_cordoned(node) }
+    }
+
+    pub(super) fn is_cordoned(&self) -> bool {
+        match self {
+            Self::Exists(node) => is_cordoned(node),
+            Self::Deleted { was_cordoned } => *was_cordoned,
+        }
+    }
+
+    fn node(&self) -> Option<Arc<Node>> {
+        match self {
+            Self::Exists(node) => Some(node.clone()),
+            Self::Deleted { .. } => None,
+        }
+    }
+}
+
+fn is_cordoned(node: &Node) -> bool {
+    node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
+}
 
 pub(super) struct NodeReconciler {
     pub(super) api: Api<Node>,
@@ -28,6 +61,8 @@ pub(super) struct NodeReconciler {
     pub(super) owner: Option<String>,
     pub(super) metrics: Arc<Metrics>,
     pub(super) reported: Timestamp,
+    /// A Node that is created again keeps its cordon, or the pods that were drained from it would return.
+    pub(super) is_cordoned: bool,
     /// Limits the writes in flight. The nodes of a fleet share it.
     pub(super) permits: Arc<Semaphore>,
 }
@@ -50,7 +85,16 @@ impl NodeReconciler {
                 let role = Api::<ClusterRole>::all(self.api.clone().into_client()).get_metadata(name).await?;
                 node.metadata.owner_references = role.owner_ref(&()).map(|owner| vec![owner]);
             }
-            return self.api.create(&PostParams::default(), &node).await.map(without_managed_fields);
+            node.spec.get_or_insert_default().unschedulable = self.is_cordoned.then_some(true);
+            let node = self.api.create(&PostParams::default(), &node).await?;
+            if self.is_cordoned {
+                let name = &self.template.name;
+                tracing::warn!(
+                    "node {name} was deleted while cordoned, so it is registered again cordoned and takes no pods. To \
+                     undo that, run kubectl uncordon {name}. To remove the node, stop this process and then delete it"
+                );
+            }
+            return Ok(without_managed_fields(node));
         };
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
         if let Some(wanted) = self.template.taint.as_ref().filter(|wanted| !taints.any(|has| has.key == wanted.key)) {
@@ -93,18 +137,19 @@ impl NodeReconciler {
     /// Reconciles the Node whenever it or the backend's health changes, and passes each version to `publish`.
     pub(super) async fn run(
         mut self,
-        mut versions: watch::Receiver<Option<Arc<Node>>>,
+        mut versions: watch::Receiver<WatchedNode>,
         mut health: watch::Receiver<BackendHealth>,
         publish: impl Fn(&Node),
     ) {
         let mut has_profile = health.borrow().profile.is_some();
-        let (mut current, mut backoff, mut retry_at) = (versions.borrow_and_update().clone(), Backoff::api(), None);
+        let (mut current, mut backoff, mut retry_at) = (versions.borrow_and_update().node(), Backoff::api(), None);
         loop {
             tokio::select! {
-                Ok(()) = versions.changed() => current = versions.borrow_and_update().clone(),
+                Ok(()) = versions.changed() => current = versions.borrow_and_update().node(),
                 Ok(()) = health.changed() => {}
                 () = sleep_until(retry_at.unwrap_or_else(|| self.next_report())) => {}
             }
+            self.is_cordoned = versions.borrow().is_cordoned();
             current.iter().for_each(|node| publish(node));
             let (health, reported) = (health.borrow_and_update().clone(), self.reported);
             // If the backend was unavailable at start, its labels are known only now, and registering again sets them.
@@ -121,6 +166,8 @@ impl NodeReconciler {
                     self.metrics.count_error("node");
                     if client::status_code(&error) == Some(404) {
                         current = None;
+                        let deletion = async { versions.wait_for(|version| version.node().is_none()).await.is_ok() };
+                        let _ = timeout(WATCH_TIMEOUT, deletion).await;
                     } else if !client::is_outage(&error) {
                         tracing::warn!("cannot update node {}: {}", self.template.name, client::explain(&error));
                     }

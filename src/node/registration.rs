@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::labels::Labels;
 use super::lease::{LeaseGate, Leases};
-use super::reconciler::{NodeReconciler, without_managed_fields};
+use super::reconciler::{NodeReconciler, WatchedNode, without_managed_fields};
 use super::{BackendHealth, NodeHandle, NodeSnapshot, NodeTemplate, StartupRetry, Tasks, infallible};
 use crate::client;
 use crate::telemetry::metrics::Metrics;
@@ -22,8 +22,8 @@ use crate::telemetry::metrics::Metrics;
 const MAX_IN_FLIGHT: usize = 8;
 const PAGE_SIZE: u32 = 50;
 
-/// Where each Node's versions go: `None` while there is no such Node.
-type NodeSenders = HashMap<Arc<str>, watch::Sender<Option<Arc<Node>>>>;
+/// Where each Node's versions go.
+type NodeSenders = HashMap<Arc<str>, watch::Sender<WatchedNode>>;
 
 pub(crate) struct Registration {
     pub(crate) client: Client,
@@ -48,7 +48,8 @@ impl Registration {
             let (api, metrics, permits) = (api.clone(), self.metrics.clone(), permits.clone());
             let what = format!("register node {}", template.name);
             let (owner, reported) = (self.owner.clone(), Timestamp::UNIX_EPOCH);
-            let mut reconciler = NodeReconciler { api, template, owner, metrics, reported, permits };
+            let mut reconciler =
+                NodeReconciler { api, template, owner, metrics, reported, is_cordoned: false, permits };
             let node = retry().run(&what, async || reconciler.register(&health).await).await?;
             anyhow::Ok((reconciler, node))
         };
@@ -58,7 +59,7 @@ impl Registration {
             let name: Arc<str> = reconciler.template.name.as_str().into();
             let snapshot = watch::Sender::new(NodeSnapshot::of(&node));
             tasks.spawn(infallible(leases.clone().renew_forever(name.clone(), snapshot.subscribe())));
-            let ((sender, versions), publisher) = (watch::channel(Some(node)), snapshot.clone());
+            let ((sender, versions), publisher) = (watch::channel(WatchedNode::Exists(node)), snapshot.clone());
             let publish = move |node: &Node| drop(publisher.send_replace(NodeSnapshot::of(node)));
             tasks.spawn(infallible(reconciler.run(versions, self.health.clone(), publish)));
             senders.insert(name.clone(), sender);
@@ -76,9 +77,9 @@ async fn watch_nodes(api: Api<Node>, senders: NodeSenders) {
         None => Config::default().page_size(PAGE_SIZE),
     };
     let mut events = client::watch_logging_errors(api, config, None);
-    let mut unlisted = HashSet::new();
-    let send = |name: &str, version: Option<Node>| {
-        senders.get(name).map(|sender| sender.send_replace(version.map(without_managed_fields)));
+    let mut unlisted = HashSet::<Arc<str>>::new();
+    let send = |name: &str, version: WatchedNode| {
+        senders.get(name).map(|sender| sender.send_replace(version));
     };
     while let Some(event) = events.next().await {
         match event {
@@ -86,10 +87,14 @@ async fn watch_nodes(api: Api<Node>, senders: NodeSenders) {
             Event::InitApply(node) | Event::Apply(node) => {
                 let name = node.name_any();
                 unlisted.remove(name.as_str());
-                send(&name, Some(node));
+                send(&name, WatchedNode::Exists(without_managed_fields(node)));
             }
-            Event::InitDone => std::mem::take(&mut unlisted).iter().for_each(|name| send(name, None)),
-            Event::Delete(node) => send(&node.name_any(), None),
+            Event::InitDone => {
+                for sender in std::mem::take(&mut unlisted).iter().filter_map(|name| senders.get(name)) {
+                    sender.send_modify(|last| *last = WatchedNode::Deleted { was_cordoned: last.is_cordoned() });
+                }
+            }
+            Event::Delete(node) => send(&node.name_any(), WatchedNode::deleted(&node)),
         }
     }
 }

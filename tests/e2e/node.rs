@@ -12,6 +12,7 @@ pub(crate) fn tests() -> Vec<Test> {
     vec![
         test!(the_first_write_is_the_whole_node),
         test!(a_deleted_node_and_lease_come_back),
+        test!(a_drained_and_deleted_node_takes_no_pods_until_it_is_uncordoned),
         test!(what_others_add_to_the_node_stays_and_counts_at_admission),
         test!(a_node_for_one_namespace_leaves_the_others_alone),
         test!(the_mock_asks_for_no_token_and_posts_warnings_only),
@@ -67,8 +68,35 @@ async fn a_deleted_node_and_lease_come_back() -> Result<()> {
         c.delete(&c.node_path()).await?;
         let second = until("a new node", async || c.get(&c.node_path()).await, |node| uid(node) != uid(&first)).await?;
         assert_eq!(second["metadata"]["labels"]["type"], "virtual-kubelet");
+        assert_eq!(second["spec"]["unschedulable"], Value::Null);
         let is_its = |lease: &Value| lease["metadata"]["ownerReferences"][0]["uid"] == uid(&second);
         until("the new node's lease", async || c.get(&lease).await, is_its).await.map(drop)
+    })
+    .await
+}
+
+async fn a_drained_and_deleted_node_takes_no_pods_until_it_is_uncordoned() -> Result<()> {
+    let node = shared().await?.node(Backend::Mock).start().await?;
+    node.case(async |c| {
+        c.start_ready("evicted", c.spec([c.sh(IDLE)])).await?;
+        c.kubectl(&["drain", &node.name, "--force"]).await?.success()?;
+        let uid = c.get(&c.node_path()).await?["metadata"]["uid"].take();
+        c.delete(&c.node_path()).await?;
+        let back =
+            until("a new node", async || c.get(&c.node_path()).await, |node| node["metadata"]["uid"] != uid).await?;
+        assert_eq!(back["spec"]["unschedulable"], true);
+        let remedy = format!("kubectl uncordon {}", node.name);
+        until("the remedy", async || Ok(node.program.log()), |log| log.contains(&remedy)).await?;
+
+        node.program.start().await?;
+        node.ready().await?;
+        // The harness's pods tolerate everything, a cordon too.
+        let mut ordinary = c.spec([c.sh(IDLE)]);
+        ordinary["tolerations"][0]["key"] = "virtual-kubelet.io/provider".into();
+        c.start("replacement", ordinary).await?;
+        c.wait("replacement", |pod| pod.condition("PodScheduled") == "False Unschedulable").await?;
+        c.kubectl(&["uncordon", &node.name]).await?.success()?;
+        c.ready("replacement").await.map(drop)
     })
     .await
 }
