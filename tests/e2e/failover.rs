@@ -1,6 +1,6 @@
 //! `outrigger failover`, with the rights that the chart gives it. It sees every node, so each test has its own cluster.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -121,11 +121,19 @@ async fn its_guards_hold() -> Result<()> {
 
     // As when the events have expired.
     c.delete("events").await?;
-    for (flag, count) in [("--max-per-minute=1", 2), ("--selector=app=db", 1)] {
-        let program = controller(&cluster, &[flag]).await?;
-        until("a deletion", left, |left| *left == count).await?;
-        leaves(program, count).await?;
-    }
+    let (began, capped) = (Instant::now(), controller(&cluster, &["--max-per-minute=1"]).await?);
+    until("a deletion", left, |left| *left == 2).await?;
+    leaves(capped, 2).await?;
+    let restarted = controller(&cluster, &["--max-per-minute=1"]).await?;
+    logged(&restarted, "watching for nodes").await?;
+    tokio::time::sleep(A_WHILE).await;
+    // After a long stall, the second deletion is within the cap.
+    assert!(left().await? == 2 || began.elapsed() >= Duration::from_secs(60), "{}", restarted.log());
+    restarted.kill().await;
+
+    let uncapped = controller(&cluster, &["--selector=app=db"]).await?;
+    until("a deletion", left, |left| *left == 1).await?;
+    leaves(uncapped, 1).await?;
     assert_eq!(c.pod("db-2").await?.uid(), pods[2].uid());
     Ok(())
 }

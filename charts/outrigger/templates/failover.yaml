@@ -19,7 +19,7 @@ apiVersion: apps/v1
 kind: Deployment
 {{ $metadata }}
 spec:
-  # Each process counts its own deletions against the cap.
+  # Two processes at once would not count each other's deletions against the cap.
   replicas: 1
   strategy:
     type: Recreate

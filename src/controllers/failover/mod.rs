@@ -1,6 +1,7 @@
 //! Force-deletes pods that hold a shared volume on a dead node, so that they are replaced.
 
 mod cache;
+mod history;
 mod rate_limit;
 
 use std::collections::{HashMap, HashSet};
@@ -14,18 +15,22 @@ use k8s_openapi::api::core::v1::{self as core, Node, PersistentVolumeClaim, Pod}
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource};
-use outrigger_contract::{Event, PodUid};
+use outrigger_contract::{Event, PodRef, PodUid};
 use parking_lot::Mutex;
 use tokio::time::{Instant, MissedTickBehavior};
 use tracing::Instrument;
 
 use self::cache::{Cache, Candidate, NodeReadiness, Store};
-use self::rate_limit::RateLimit;
+use self::history::History;
+use self::rate_limit::{RateLimit, WINDOW};
 use crate::client::{self, with_deadline};
 use crate::events::Events;
+use crate::pods::Now;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::{self, PodTrace, pod_span};
 
+/// The source of its events.
+const COMPONENT: &str = "outrigger-failover";
 const PROVISIONER_ANNOTATION: &str = "volume.kubernetes.io/storage-provisioner";
 /// How often the cache is checked. That takes no request.
 const PERIOD: Duration = Duration::from_millis(500);
@@ -72,6 +77,8 @@ async fn watch_into<K, V>(
 pub(crate) struct Controller {
     client: Client,
     events: Events,
+    history: History,
+    started: Instant,
     policy: Policy,
 }
 
@@ -83,8 +90,8 @@ impl Controller {
         fail_if_refused(with_deadline(nodes.list_metadata(&first)).await).context("cannot list nodes")?;
         fail_if_refused(with_deadline(pods.list_metadata(&first.labels(&policy.selector))).await)
             .context("cannot list pods by --selector")?;
-        let events = Events::start(&client, "outrigger-failover", "", metrics);
-        Ok(Self { client, events, policy })
+        let events = Events::start(&client, COMPONENT, "", metrics);
+        Ok(Self { history: History::new(client.clone()), started: Instant::now(), client, events, policy })
     }
 
     /// Runs until it is dropped.
@@ -99,10 +106,44 @@ impl Controller {
         }
     }
 
+    async fn restore_rate_limit(&self) -> RateLimit {
+        let limit = self.policy.max_per_minute.into();
+        match self.history.read().await {
+            Ok(times) => RateLimit::after(limit, times, Now::read()),
+            Err(error) => {
+                let cause = client::explain(&error);
+                tracing::warn!(
+                    "deleting nothing for a minute, since the events of earlier deletions cannot be listed: {cause}"
+                );
+                RateLimit::exhausted(limit, Now::read())
+            }
+        }
+    }
+
+    /// A deletion that cannot be recorded goes ahead only once this process is a minute old. So the cap holds however
+    /// often a process that may not write events is restarted.
+    async fn record_deletion(&self, pod: &PodRef, node: &Node) -> kube::Result<()> {
+        if self.policy.dry_run {
+            return Ok(());
+        }
+        match self.history.record(pod, node.object_ref(&())).await {
+            Err(error) if self.started.elapsed() >= WINDOW => {
+                let cause = client::explain(&error);
+                tracing::warn!(
+                    "cannot create an event for the deletion of pod {}/{}: {cause}",
+                    pod.namespace,
+                    pod.name
+                );
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
     async fn reconcile_periodically(&self, cache: &Mutex<Cache>) {
-        let Policy { after, max_per_minute, max_unready_percent, dry_run, .. } = self.policy;
+        let Policy { after, max_unready_percent, dry_run, .. } = self.policy;
+        let mut rate_limit = self.restore_rate_limit().await;
         tracing::info!(dry_run, "watching for nodes that have not been Ready for {after:?}");
-        let mut rate_limit = RateLimit::new(max_per_minute.into(), Duration::from_secs(60));
         // When each pod was last looked at, and what it was like then.
         let mut checked = HashMap::<PodUid, (Instant, Arc<Candidate>)>::new();
         let mut done = HashSet::new();
@@ -158,12 +199,14 @@ impl Controller {
             return Ok(false);
         }
         // The Node is read last and from the API server, since it may have come back after the last watch event.
-        let node = with_deadline(Api::<Node>::all(self.client.clone()).get_opt(&candidate.node)).await?;
-        let health = node.as_ref().and_then(NodeReadiness::of);
+        let nodes = Api::<Node>::all(self.client.clone());
+        let Some(node) = with_deadline(nodes.get_opt(&candidate.node)).await? else { return Ok(false) };
+        let health = NodeReadiness::of(&node);
         let Some(since) = health.and_then(|health| health.down_for(self.policy.after, Timestamp::now())) else {
             return Ok(false);
         };
         // Counted before it is sent: a deletion whose reply is lost has happened all the same.
+        self.record_deletion(&candidate.pod, &node).await?;
         rate_limit.record(Instant::now());
         let reason =
             format!("node {} has not been Ready since {since}, and the pod holds claim {claim}", candidate.node);
