@@ -16,6 +16,7 @@ pub(crate) fn tests() -> Vec<Test> {
     vec![
         test!(each_state_is_reported_in_order_and_signed),
         test!(no_report_is_lost_while_the_receiver_is_down_and_the_node_is_killed),
+        test!(posts_that_hang_hold_no_other_pod_s_reports),
         test!(a_finished_run_is_deleted_only_after_its_report),
         test!(a_job_counts_its_pods_before_they_are_cleaned_up),
     ]
@@ -23,7 +24,7 @@ pub(crate) fn tests() -> Vec<Test> {
 
 struct Receiver {
     url: String,
-    /// What it answers. It keeps an event only with 200 or 409.
+    /// What it answers. It keeps an event only with 200 or 409, and never answers for a pod named `hang-…`.
     status: Arc<AtomicU16>,
     kept: Arc<Mutex<Vec<(HeaderMap, String)>>>,
     _server: AbortOnDropHandle<()>,
@@ -34,6 +35,9 @@ impl Receiver {
         let (status, kept) = (Arc::new(AtomicU16::new(status)), Arc::new(Mutex::new(Vec::new())));
         let (answer, keep) = (status.clone(), kept.clone());
         let receive = async move |headers: HeaderMap, body: String| {
+            if body.contains(r#""name":"hang-"#) {
+                std::future::pending::<()>().await;
+            }
             let status = answer.load(Ordering::Relaxed);
             if matches!(status, 200 | 409) {
                 keep.lock().push((headers, body));
@@ -152,6 +156,23 @@ async fn no_report_is_lost_while_the_receiver_is_down_and_the_node_is_killed() -
         receiver.sees("late", &["running", "timed_out"]).await?;
         let stored = async || Ok(std::fs::read_dir(node.root.join("reports"))?.count());
         until("only the records of the two pods that exist", stored, |count| *count == 2).await.map(drop)
+    })
+    .await
+}
+
+async fn posts_that_hang_hold_no_other_pod_s_reports() -> Result<()> {
+    let receiver = Receiver::start(200).await?;
+    let node = shared().await?.node(Backend::Mock).flag(&receiver.url).flag("--report-timeout=1h").start().await?;
+    node.case(async |c| {
+        for number in 0..20 {
+            c.start(&format!("hang-{number}"), c.spec([c.sh(IDLE)])).await?;
+        }
+        c.ready("hang-19").await?;
+        c.start_with("good", json!({"annotations": {"mock.outrigger/run-for": "10ms"}}), c.spec([c.sh("true")]))
+            .await?;
+        receiver.sees("good", &["running", "succeeded"]).await?;
+        assert_eq!(receiver.events("hang-0"), Vec::<Value>::new());
+        Ok(())
     })
     .await
 }

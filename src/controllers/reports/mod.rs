@@ -3,6 +3,7 @@
 mod limits;
 mod options;
 mod outbox;
+mod poster;
 mod receiver;
 mod report;
 mod tracked_run;
@@ -20,6 +21,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::options::ReportOptions;
 use self::outbox::Outbox;
+use self::poster::Poster;
 use self::receiver::Receiver;
 use self::tracked_run::TrackedRun;
 use crate::events::Events;
@@ -50,10 +52,10 @@ impl RunTracker {
         metrics: &Arc<Metrics>,
     ) -> anyhow::Result<Self> {
         let outbox = match &options.report_url {
-            Some(url) => Some(
-                Outbox::open(root_dir.join("reports"), Receiver::new(url, options).await?, node, events, metrics)
-                    .await?,
-            ),
+            Some(url) => {
+                let poster = Poster::new(Receiver::new(url, options).await?, node, events.clone(), metrics.clone());
+                Some(Outbox::open(root_dir.join("reports"), Arc::new(poster), metrics).await?)
+            }
             None => None,
         };
         Ok(Self { options: options.clone(), client: client.clone(), outbox, tracked: Mutex::default() })

@@ -1,32 +1,38 @@
 //! Reports wait here, in one file for each pod, until the receiver has them.
 
+mod post_limits;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
+use async_trait::async_trait;
 use jiff::Timestamp;
-use outrigger_contract::{Event, PodUid};
+use outrigger_contract::PodUid;
 use outrigger_fs::{Durability, WriteOptions, blocking, write_atomic};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, Semaphore, watch};
-use tracing::Instrument;
+use tokio::sync::{Mutex, watch};
 
-use super::receiver::Receiver;
+use self::post_limits::{Failure, PostLimits};
 use super::report::{Report, RunState};
 use crate::client::retry::Backoff;
-use crate::events::Events;
 use crate::telemetry::metrics::Metrics;
-use crate::telemetry::{self, PodTrace, pod_span};
 
 const FORMAT: u32 = 1;
-const MAX_IN_FLIGHT: usize = 4;
-/// A failed post keeps its permit this long, which bounds the rate of retries however many reports wait.
-const FAILURE_PAUSE: Duration = Duration::from_millis(250);
 /// Reports of deleted pods wait for so many pods at most. Those of the others are bounded by the node's capacity.
 const MAX_DELETED: usize = 10_000;
+
+/// Where reports go.
+#[async_trait]
+pub(super) trait Post: Send + Sync {
+    /// Tries once, within a deadline. Says whether the receiver has the report now.
+    async fn post(&self, report: &Report) -> bool;
+}
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -37,13 +43,10 @@ struct Record {
 
 pub(super) struct Outbox {
     folder: PathBuf,
-    receiver: Receiver,
-    node: String,
-    events: Arc<Events>,
+    poster: Arc<dyn Post>,
     metrics: Arc<Metrics>,
-    permits: Semaphore,
+    limits: PostLimits,
     deleted: AtomicUsize,
-    is_failing: AtomicBool,
     /// What an earlier process left, until each pod is seen again or is known to be gone.
     recovered: parking_lot::Mutex<HashMap<PodUid, Arc<PodReports>>>,
 }
@@ -60,9 +63,7 @@ impl Outbox {
     /// Opens `folder` and takes up the deliveries that wait in it.
     pub(super) async fn open(
         folder: PathBuf,
-        receiver: Receiver,
-        node: &str,
-        events: &Arc<Events>,
+        poster: Arc<dyn Post>,
         metrics: &Arc<Metrics>,
     ) -> anyhow::Result<Arc<Self>> {
         let path = folder.clone();
@@ -70,20 +71,18 @@ impl Outbox {
             blocking(move || load(&path)).await.with_context(|| format!("the reports in {}", folder.display()))?;
         let outbox = Arc::new(Self {
             folder,
-            receiver,
-            node: node.to_owned(),
-            events: events.clone(),
+            poster,
             metrics: metrics.clone(),
-            permits: Semaphore::new(MAX_IN_FLIGHT),
+            limits: PostLimits::new(),
             deleted: records.iter().filter(|record| record.latest.state == RunState::Cleanup).count().into(),
-            is_failing: AtomicBool::new(false),
             recovered: Default::default(),
         });
         for record in records {
             let (uid, must_deliver) = (record.latest.pod.uid.clone(), !record.undelivered.is_empty());
             let reports = outbox.new_pod_reports(&uid, Some(record));
             if must_deliver {
-                reports.start_delivery();
+                // As retries, so that new reports do not wait behind a backlog.
+                reports.start_delivery(Some(Failure::Quick));
             }
             outbox.recovered.lock().insert(uid, reports);
         }
@@ -164,7 +163,7 @@ impl PodReports {
         }
         self.save(slot.insert(Record { version: FORMAT, latest: report, undelivered })).await;
         if is_idle {
-            self.start_delivery();
+            self.start_delivery(None);
         }
     }
 
@@ -200,20 +199,27 @@ impl PodReports {
         }
     }
 
-    fn start_delivery(self: &Arc<Self>) {
+    fn start_delivery(self: &Arc<Self>, last_failure: Option<Failure>) {
         self.is_drained.send_replace(false);
-        tokio::spawn(self.clone().deliver());
+        tokio::spawn(self.clone().deliver(last_failure));
     }
 
-    async fn deliver(self: Arc<Self>) {
+    /// Says whether the receiver has it now, or it has been dropped meanwhile.
+    async fn post_oldest(&self) -> bool {
+        let oldest = self.record.lock().await.as_ref().and_then(|record| record.undelivered.front().cloned());
+        let Some(report) = oldest else { return true };
+        self.outbox.poster.post(&report).await
+    }
+
+    async fn deliver(self: Arc<Self>, mut last_failure: Option<Failure>) {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
         loop {
-            let next = self.record.lock().await.as_ref().and_then(|record| record.undelivered.front().cloned());
-            let Some(report) = next else { return };
-            if !Box::pin(self.outbox.post(&report)).await {
+            last_failure = self.outbox.limits.run(last_failure, || self.post_oldest()).await.err();
+            if last_failure.is_some() {
                 backoff.pause().await;
                 continue;
             }
+            backoff.reset();
             let mut slot = self.record.lock().await;
             let Some(record) = slot.as_mut().filter(|record| !record.undelivered.is_empty()) else { return };
             record.undelivered.pop_front();
@@ -223,31 +229,5 @@ impl PodReports {
                 return;
             }
         }
-    }
-}
-
-impl Outbox {
-    /// Says whether the receiver has the report now.
-    async fn post(&self, report: &Report) -> bool {
-        let _permit = self.permits.acquire().await;
-        let step = PodTrace::new(&report.pod.uid, Some(&report.traceparent)).step(
-            pod_span!("run.report"),
-            &report.pod,
-            &self.node,
-        );
-        let outcome = self.receiver.post(report, &self.node).instrument(step.clone()).await;
-        let was_failing = self.is_failing.swap(outcome.is_err(), Ordering::Relaxed);
-        let Err(error) = outcome else { return true };
-        let message =
-            format!("A report could not be delivered, and is tried again: {}", telemetry::error_chain(&error));
-        telemetry::fail(&step, &message);
-        self.metrics.count_error("report");
-        if !was_failing {
-            tracing::warn!(parent: &step, "{message}");
-        }
-        drop(step);
-        self.events.record(&report.pod, None, None, Event::warning("ReportFailed", message));
-        tokio::time::sleep(FAILURE_PAUSE).await;
-        false
     }
 }
