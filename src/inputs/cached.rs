@@ -4,9 +4,15 @@ use std::time::Duration;
 
 use outrigger_contract::{Error, Result};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 /// How long a read waits for the watch's first value.
 pub(super) const FIRST_VALUE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Whether the readers of a watch that `began` then still wait for its first value, which so needs no notification.
+pub(super) fn is_awaited(began: Instant) -> bool {
+    began.elapsed() < FIRST_VALUE_TIMEOUT / 2
+}
 
 /// What a watch has told so far.
 #[derive(Clone, Debug, PartialEq)]

@@ -23,7 +23,7 @@ use self::fetch::fetch;
 use self::secrets_and_config_maps::{Kind, Objects, Subscription};
 pub(crate) use self::secrets_and_config_maps::{config_map_data, secret_data};
 pub(crate) use self::services::ApiAddress;
-use self::services::Services;
+use self::services::{Services, ServicesSubscription};
 use self::tokens::Token;
 
 /// What all pods of a node share.
@@ -53,6 +53,7 @@ pub(crate) struct PodInputs {
 struct PodCache {
     changed: watch::Sender<()>,
     objects: HashMap<(Kind, String), Arc<Subscription>>,
+    services: Option<ServicesSubscription>,
     tokens: HashMap<TokenRequest, Token>,
     claims: HashMap<String, VolumeSource>,
 }
@@ -65,7 +66,7 @@ impl PodInputs {
     /// Ends the watches and renewals of a pod that has finished.
     pub(crate) fn release(&self) {
         if let Some(cache) = self.cache.lock().as_mut() {
-            (cache.objects, cache.tokens, cache.claims) = Default::default();
+            (cache.objects, cache.services, cache.tokens, cache.claims) = Default::default();
         }
     }
 
@@ -101,7 +102,9 @@ impl Inputs for PodInputs {
     }
 
     async fn services(&self, links: bool) -> Result<Vec<ServiceAddress>> {
-        self.shared.services.visible_from(links.then_some(&*self.manifest.id().namespace)).await
+        let (services, pod) = (&self.shared.services, self.manifest.id());
+        self.with_cache(|cache| services.subscribe(pod, links, &cache.changed, &mut cache.services));
+        services.visible_from(links.then_some(&*pod.namespace)).await
     }
 
     async fn token(&self, request: &TokenRequest) -> Result<Sensitive<Bytes>> {

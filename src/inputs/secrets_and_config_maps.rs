@@ -95,8 +95,7 @@ impl Objects {
                 }
             };
             let before = publisher.send_replace(content.clone());
-            // A prompt first value needs no notification: its readers are still waiting for it.
-            let awaited = matches!(before, Cached::Unknown(_)) && began.elapsed() < cached::FIRST_VALUE_TIMEOUT / 2;
+            let awaited = matches!(before, Cached::Unknown(_)) && cached::is_awaited(began);
             if before != content && !awaited {
                 let all = self.watched.lock();
                 all.get(&key).iter().flat_map(|watched| watched.pods.values()).for_each(|pod| pod.send_replace(()));
