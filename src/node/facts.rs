@@ -13,6 +13,9 @@ use tokio::sync::watch;
 
 use super::{NodeHandle, Tasks, infallible};
 
+pub(super) const HOSTS: &str = "/etc/hosts";
+pub(super) const RESOLV_CONF: &str = "/etc/resolv.conf";
+
 /// The UID of the API server's own Service: the only stable identifier of a cluster that a node may read.
 pub(crate) async fn cluster_id(client: &Client) -> kube::Result<String> {
     let service = Api::<Service>::namespaced(client.clone(), "default").get_metadata("kubernetes").await?;
@@ -47,9 +50,9 @@ pub(crate) async fn machine_facts(node: &str, resolv_conf: Option<&Path>) -> any
     let mut facts = NodeFacts::default();
     facts.name = node.to_owned();
     facts.hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    facts.hosts = read(Path::new("/etc/hosts")).await.unwrap_or_default();
+    facts.hosts = read(Path::new(HOSTS)).await.unwrap_or_default();
     facts.resolv_conf = match resolv_conf {
-        None => read(Path::new("/etc/resolv.conf")).await.unwrap_or_default(),
+        None => read(Path::new(RESOLV_CONF)).await.unwrap_or_default(),
         Some(path) if path.as_os_str().is_empty() => String::new(),
         Some(path) => read(path).await.with_context(|| format!("--resolv-conf {}", path.display()))?,
     };
@@ -61,10 +64,11 @@ pub(crate) fn watch_allocatable(
     tasks: &mut Tasks,
     node: &NodeHandle,
     mut facts: NodeFacts,
-) -> watch::Receiver<Arc<NodeFacts>> {
+) -> watch::Sender<Arc<NodeFacts>> {
     let mut snapshot = node.snapshot.subscribe();
     facts.allocatable = snapshot.borrow_and_update().allocatable.clone();
-    let (publisher, facts) = watch::channel(Arc::new(facts));
+    let facts = watch::Sender::new(Arc::new(facts));
+    let publisher = facts.clone();
     tasks.spawn(infallible(async move {
         while snapshot.changed().await.is_ok() {
             let allocatable = snapshot.borrow_and_update().allocatable.clone();

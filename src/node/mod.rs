@@ -8,6 +8,7 @@ mod lease;
 mod object;
 mod reconciler;
 mod registration;
+mod resolver_files;
 mod root_dir;
 mod startup_retry;
 pub(crate) mod taint;
@@ -17,6 +18,7 @@ pub(crate) use self::handle::{NodeHandle, NodeSnapshot};
 pub(crate) use self::lease::LeaseGate;
 pub(crate) use self::object::NodeTemplate;
 pub(crate) use self::registration::{Registration, dry_run_create};
+pub(crate) use self::resolver_files::ResolverFiles;
 pub(crate) use self::root_dir::RootDir;
 pub(crate) use self::startup_retry::StartupRetry;
 

@@ -39,7 +39,7 @@ use self::status::StatusContext;
 use self::table::PodTable;
 use crate::events::Events;
 use crate::inputs::SharedInputs;
-use crate::node::{LeaseGate, NodeHandle};
+use crate::node::{LeaseGate, NodeHandle, ResolverFiles};
 use crate::telemetry::metrics::Metrics;
 
 /// Status writes and deletions in flight, each on a connection of its own.
@@ -56,6 +56,8 @@ pub(crate) struct Dependencies {
     /// Gets the reason why the backend cannot list its pods, which the Node shows as an outage.
     pub(crate) inventory_failure: tokio::sync::watch::Sender<Option<String>>,
     pub(crate) sources: Arc<SharedInputs>,
+    /// `None` if the backend's pods resolve no names.
+    pub(crate) resolver_files: Option<ResolverFiles>,
     pub(crate) events: Arc<Events>,
     pub(crate) extensions: Vec<Arc<dyn Extension>>,
     /// Whether events of the type `Normal` are recorded.

@@ -43,6 +43,11 @@ pub(super) async fn run(pod: Arc<ManagedPod>) {
 async fn sync_pod(pod: &Arc<ManagedPod>) -> Result<()> {
     let sync = &pod.sync;
     let parent = pod.with_lock(|locked| locked.spans.current(&locked.state, pod.node_name()));
+    if let Some(files) = &sync.deps.resolver_files
+        && pod.with_lock(|locked| locked.state.stop_by().is_none())
+    {
+        files.refresh().await;
+    }
     let queued = pod.identify(info_span!(parent: &parent, "queue.wait"));
     let permit = sync.backend_permit().instrument(queued).await;
     let (action, desired) = pod.with_lock(|locked| {

@@ -18,6 +18,7 @@ pub(crate) fn tests() -> Vec<Test> {
         test!(the_mock_asks_for_no_token_and_posts_warnings_only),
         test!(a_backend_that_refuses_a_pod_fails_it_in_its_own_words),
         test!(a_field_that_is_not_allowed_is_refused_by_name),
+        test!(a_new_pod_gets_the_current_resolv_conf),
         test!(a_start_that_cannot_succeed_ends_with_one_line),
     ]
 }
@@ -201,6 +202,18 @@ async fn a_field_that_is_not_allowed_is_refused_by_name() -> Result<()> {
         let message = pod["status"]["message"].as_str().unwrap();
         assert_eq!(pod["status"]["reason"], "Unsupported");
         assert!(message.contains("spec.volumes[v].nfs") && message.contains("securityContext.privileged"), "{message}");
+        Ok(())
+    })
+    .await
+}
+
+async fn a_new_pod_gets_the_current_resolv_conf() -> Result<()> {
+    let node = shared().await?.node(Backend::Local).start().await?;
+    node.case(async |c| {
+        let spec = c.spec([c.sh("cat /etc/resolv.conf")]).with(json!({"dnsPolicy": "Default"}));
+        assert_eq!(c.output("before", spec.clone()).await?, ["nameserver 127.0.0.53"]);
+        std::fs::write(node.root.with_file_name("resolv.conf"), "nameserver 127.0.0.54\n")?;
+        assert_eq!(c.output("after", spec).await?, ["nameserver 127.0.0.54"]);
         Ok(())
     })
     .await

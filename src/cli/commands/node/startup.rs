@@ -13,7 +13,8 @@ use crate::controllers::{Groups, Hold, Provisioner};
 use crate::events::Events;
 use crate::inputs::SharedInputs;
 use crate::node::{
-    BackendHealth, LeaseGate, NodeTemplate, Registration, RootDir, StartupRetry, Tasks, facts, infallible, labels,
+    BackendHealth, LeaseGate, NodeTemplate, Registration, ResolverFiles, RootDir, StartupRetry, Tasks, facts,
+    infallible, labels,
 };
 use crate::pods::{Dependencies, Synchronizer};
 use crate::telemetry::metrics::Metrics;
@@ -101,7 +102,8 @@ pub(super) async fn start(
         ips: node_ips.clone(),
         lease,
         inventory_failure,
-        sources: Arc::new(SharedInputs::new(client.clone(), facts, options.pod_api_server.clone())),
+        sources: Arc::new(SharedInputs::new(client.clone(), facts.subscribe(), options.pod_api_server.clone())),
+        resolver_files: (!provider.is_simulated()).then(|| ResolverFiles::new(options.resolv_conf.as_deref(), facts)),
         events: events.clone(),
         extensions: vec![Arc::new(Hold), Arc::new(Groups::default()), Arc::new(runs)],
         normal_events: options.events.map_or(!provider.is_simulated(), |level| level == EventLevel::All),
