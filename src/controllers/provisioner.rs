@@ -20,6 +20,7 @@ use tracing::{Instrument, info_span};
 
 use crate::client::retry::Backoff;
 use crate::events::Events;
+use crate::pods::with_permit;
 use crate::telemetry::error_chain;
 use crate::{client, telemetry};
 
@@ -149,13 +150,13 @@ impl Provisioner {
     ) -> bool {
         let mut backoff = Backoff::backend();
         loop {
-            let permit = self.permits.acquire().await;
+            let permit = self.permits.acquire().await.ok();
             let attempt = attempt();
             let span = attempt.span().clone();
-            let Err(error) = attempt.await else { return true };
+            let Err(error) = with_permit(permit, attempt).await else { return true };
             telemetry::fail(&span, &error_chain(&error));
             self.record_event(object, Event::warning(failure_reason, error_chain(&error)));
-            drop((permit, span));
+            drop(span);
             tokio::select! {
                 () = backoff.pause() => {}
                 _ = due.changed() => return false,

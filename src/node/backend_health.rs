@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use outrigger_contract::{NodeProfile, Provider};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::{Tasks, infallible};
 
 const PERIOD: Duration = Duration::from_secs(10);
-const PROFILE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The result of the latest check of the backend.
 #[derive(Clone, Default, PartialEq)]
@@ -36,10 +35,9 @@ impl BackendHealth {
     }
 
     async fn check(&mut self, provider: &dyn Provider) {
-        match timeout(PROFILE_TIMEOUT, provider.profile()).await {
-            Ok(Ok(profile)) => *self = Self { profile: Some(profile), outage: None },
-            Ok(Err(error)) => self.outage = Some(error.to_string()),
-            Err(_) => self.outage = Some("the backend does not answer".into()),
+        match provider.profile().await {
+            Ok(profile) => *self = Self { profile: Some(profile), outage: None },
+            Err(error) => self.outage = Some(error.to_string()),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod backend_health;
 pub(crate) mod facts;
+mod guarded_provider;
 mod handle;
 pub(crate) mod labels;
 mod lease;
@@ -14,6 +15,7 @@ mod startup_retry;
 pub(crate) mod taint;
 
 pub(crate) use self::backend_health::BackendHealth;
+pub(crate) use self::guarded_provider::GuardedProvider;
 pub(crate) use self::handle::{NodeHandle, NodeSnapshot};
 pub(crate) use self::lease::LeaseGate;
 pub(crate) use self::object::NodeTemplate;

@@ -31,6 +31,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use self::admission::Allocated;
+pub(crate) use self::backend_calls::with_permit;
 pub(crate) use self::clock::{Now, later, sleep_until};
 pub(crate) use self::extension::{Extension, PodHandle, PodView};
 pub(crate) use self::lister::PodLister;
@@ -48,6 +49,7 @@ const MAX_API_WRITES: usize = 16;
 /// What the synchronizer works with.
 pub(crate) struct Dependencies {
     pub(crate) client: Client,
+    /// A [`GuardedProvider`](crate::node::GuardedProvider), so no call hangs for good or panics.
     pub(crate) provider: Arc<dyn Provider>,
     /// For a fleet, it has the name that the nodes share.
     pub(crate) identity: NodeIdentity,

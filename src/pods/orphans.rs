@@ -16,8 +16,12 @@ use crate::telemetry::{self, PodTrace, pod_span};
 pub(super) async fn inventory(sync: &Synchronizer) -> Result<Vec<PodRef>> {
     let deps = &sync.deps;
     let span = info_span!("provider.recover", otel.status_description = Empty);
-    let outcome =
-        backend_calls::call(sync, "recover", None, deps.provider.recover(&deps.identity)).instrument(span).await;
+    let on_slow = |message| {
+        deps.inventory_failure.send_replace(Some(message));
+        std::future::pending()
+    };
+    let recover = deps.provider.recover(&deps.identity);
+    let outcome = backend_calls::call(sync, "recover", None, recover, on_slow).instrument(span).await;
     deps.inventory_failure.send_replace(outcome.as_ref().err().map(ToString::to_string));
     outcome
 }
@@ -32,7 +36,7 @@ pub(super) async fn remove(sync: Arc<Synchronizer>, pod: PodRef) {
         let permit = sync.backend_permit().await;
         let span = info_span!(parent: &parent, "provider.remove", otel.status_description = Empty);
         let span = telemetry::identify(span, &pod, node);
-        match backend_calls::remove(&sync, permit, &pod.uid).instrument(span).await {
+        match backend_calls::remove(&sync, permit, &pod.uid, drop).instrument(span).await {
             Ok(()) => return,
             Err(error) => telemetry::fail(&parent, &error.to_string()),
         }

@@ -1,5 +1,6 @@
 //! The examples as programs, and a backend of theirs and `local` held to the contract.
 
+mod faulty_backend;
 #[path = "../../examples/minimal.rs"]
 mod minimal;
 #[path = "../../examples/runtime.rs"]
@@ -12,10 +13,12 @@ use outrigger::kit::Kit;
 use outrigger_local::{Local, Settings};
 use serde_json::json;
 
+use self::faulty_backend::a_call_that_hangs_or_panics_is_shown_and_holds_nothing;
 use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
     vec![
+        test!(a_call_that_hangs_or_panics_is_shown_and_holds_nothing),
         test!(the_example_keeps_the_contract),
         test!(local_keeps_the_contract),
         test!(the_minimal_program_is_a_node),
@@ -27,7 +30,10 @@ pub(crate) fn tests() -> Vec<Test> {
 const EXAMPLE: &str = "E2E_EXAMPLE";
 
 pub(crate) fn dispatch() -> Option<ExitCode> {
-    std::env::var(EXAMPLE).ok().map(|name| if name == "minimal" { minimal::main() } else { runtime::main() })
+    std::env::var(EXAMPLE)
+        .ok()
+        .map(|name| if name == "minimal" { minimal::main() } else { runtime::main() })
+        .or_else(faulty_backend::dispatch)
 }
 
 async fn example_node(name: &str) -> Result<Node> {

@@ -145,7 +145,7 @@ impl Cluster {
             program.kill().await;
         }
         let Some(identity) = self.identity.filter(|_| self.provider.keeps_state()) else { return Ok(()) };
-        let provider = self.provider.open(&self.setup)?;
+        let provider = crate::node::GuardedProvider::wrap(self.provider.open(&self.setup)?);
         let pods = provider.recover(&identity).await.context("cannot list the pods that are left")?;
         let removals = futures::future::join_all(pods.iter().map(|pod| provider.remove(&pod.uid))).await;
         removals.into_iter().collect::<Result<(), _>>().context("cannot remove a pod")

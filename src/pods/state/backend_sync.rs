@@ -56,6 +56,11 @@ impl PodState {
         }
     }
 
+    /// When a pod that is to stop is removed, whether or not the backend has stopped it.
+    pub(in crate::pods) fn forced_removal_at(&self) -> Option<Instant> {
+        self.stop_by().filter(|_| !self.is_terminated()).map(|deadline| later(deadline, FORCED_REMOVAL_DELAY))
+    }
+
     /// The stop deadline in the desired state that the backend gets. `None` also while an extension holds the stop.
     pub(in crate::pods) fn desired_stop(&self) -> Option<Instant> {
         let Stage::Terminating(_, termination) = &self.stage else { return self.stop_by() };

@@ -13,8 +13,8 @@ use crate::controllers::{Groups, Hold, Provisioner};
 use crate::events::Events;
 use crate::inputs::SharedInputs;
 use crate::node::{
-    BackendHealth, LeaseGate, NodeTemplate, Registration, ResolverFiles, RootDir, StartupRetry, Tasks, facts,
-    infallible, labels,
+    BackendHealth, GuardedProvider, LeaseGate, NodeTemplate, Registration, ResolverFiles, RootDir, StartupRetry, Tasks,
+    facts, infallible, labels,
 };
 use crate::pods::{Dependencies, Synchronizer};
 use crate::telemetry::metrics::Metrics;
@@ -44,7 +44,7 @@ pub(super) async fn start(
     let root_dir = options.root_dir()?;
     let root = if options.needs_root(keeps_state) { Some(RootDir::lock(&root_dir, &name).await?) } else { None };
     let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
-    let provider = open(&setup)?;
+    let provider = GuardedProvider::wrap(open(&setup)?);
     options.check_backend(provider.name(), provider.is_simulated(), provider.is_linux_only())?;
     let taint = options.taint(provider.name())?;
     let mut listeners = server::bind(&options.serving).await?;

@@ -24,8 +24,8 @@ use self::console::Console;
 use crate::cli::backends::BackendName;
 use crate::cli::signals::{INTERRUPTED, interrupts};
 use crate::config::{Setup, settings};
-use crate::node::RootDir;
 use crate::node::facts::machine_facts;
+use crate::node::{GuardedProvider, RootDir};
 use crate::pods::status::{self, Phase};
 
 /// The name of the node, and of the cluster, that own the root folder.
@@ -72,7 +72,7 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<ExitCode> {
     let (root, identity) = (RootDir::lock(&root_dir, NODE).await?, NodeIdentity::new(NODE, NODE));
     root.set_owner(&identity).await?;
     let setup = Setup { node_name: NODE.into(), root_dir, settings_file: options.provider_config };
-    let provider = options.provider.open(&setup)?;
+    let provider = GuardedProvider::wrap(options.provider.open(&setup)?);
     let spec = objects.pod.spec.clone().unwrap_or_default();
     provider.support().check(&spec).with_context(in_file)?;
     // A run that was killed has left its pod behind.
