@@ -20,7 +20,7 @@ fn requests(log: &Path) -> Result<Vec<String>> {
         let parts = [&entry["verb"], &entry["objectRef"]["resource"], &entry["objectRef"]["name"]];
         parts.iter().filter_map(|part| part.as_str()).collect::<Vec<_>>().join(" ")
     };
-    Ok(entries.filter(|entry| entry["control"] == "RequestReceived").map(line).collect())
+    Ok(entries.filter(|entry| entry["stage"] == "RequestReceived").map(line).collect())
 }
 
 async fn a_node_reads_only_its_pods_objects_and_when_idle_only_renews_its_lease() -> Result<()> {
