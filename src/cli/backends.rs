@@ -75,7 +75,9 @@ impl BackendName {
                 Ok(Arc::new(crate::Engine::new(mock)))
             }
             #[cfg(feature = "slurm")]
-            Self::Slurm => Ok(Arc::new(outrigger_slurm::Slurm::open(setup.settings()?)?)),
+            Self::Slurm => {
+                Ok(Arc::new(outrigger_slurm::Slurm::open(&setup.root_dir.join("slurm"), setup.settings()?)?))
+            }
             #[cfg(not(all(feature = "local", feature = "mock", feature = "slurm")))]
             _ => {
                 anyhow::bail!("node {}: this build leaves that backend out; enable its cargo feature", setup.node_name)

@@ -1,6 +1,7 @@
 //! Pods as jobs of a real Slurm, run by an ordinary account that the node reaches through ssh.
 
 mod faults;
+mod files;
 mod queue;
 mod runtimes;
 
@@ -14,7 +15,7 @@ use crate::harness::hpc::Site;
 use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
-    let all = faults::tests().into_iter().chain(queue::tests()).chain(runtimes::tests());
+    let all = faults::tests().into_iter().chain(files::tests()).chain(queue::tests()).chain(runtimes::tests());
     let all = all.chain([test!(a_stateful_set_keeps_its_data_in_the_work_folder)]);
     all.map(|test| test.needs_root("slurmd and sshd switch to the account that runs the jobs")).collect()
 }

@@ -23,6 +23,7 @@ mod protocol;
 mod relay;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -60,7 +61,8 @@ fn run(work: impl Future<Output = Result<()>>) -> ExitCode {
     });
     outcome.map_err(Error::from).flatten().map_or_else(
         |error| {
-            eprintln!("outrigger: {error}");
+            // `eprintln!` would panic if the job's output is on a full disk.
+            let _ = writeln!(std::io::stderr(), "outrigger: {error}");
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

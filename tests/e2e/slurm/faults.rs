@@ -54,7 +54,7 @@ async fn no_fault_loses_a_job_or_runs_one_twice() -> Result<()> {
             .await?;
 
         let purged = c.start_ready("purged", counted(&site, c, "purged")).await?;
-        fs::rename(pod_folder(&site, &purged)?, site.path("purged"))?;
+        fs::rename(pod_folder(&site, &purged)?, site.disk.path.join("purged"))?;
         assert_eq!(c.ended("purged").await?["status"]["reason"], "SlurmJobLost");
         assert_eq!(jobs(&site, &purged, "%i").await?.lines().count(), 1);
 

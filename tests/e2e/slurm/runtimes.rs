@@ -30,8 +30,10 @@ async fn pods_run_on(runtime: &str) -> Result<()> {
             a_gpu_service(&site, c, runtime, &collector),
             values_arrive(c),
             the_sites_software(&site, c),
-            a_restart(c)
+            a_restart(c),
+            exec_joins_the_container(c),
         )?;
+        tokio::try_join!(crate::shared_network::another_pods_listener_is_refused(c), storage_limits_evict(c))?;
         Ok(())
     })
     .await?;
@@ -151,5 +153,37 @@ async fn a_restart(c: &Case) -> Result<()> {
     let pod = c.ended("again").await?;
     assert_eq!((pod.phase(), pod.restarts("main")), ("Succeeded", 1));
     assert_eq!(c.logs("again", &["-c", "main", "--previous"]).await?, "made\n");
+    Ok(())
+}
+
+async fn exec_joins_the_container(c: &Case) -> Result<()> {
+    let hook = json!({"postStart": {"exec": {"command": ["sh", "-c", "readlink /proc/self/ns/pid > /tmp/hook"]}}});
+    let main = c.sh(&format!("readlink /proc/self/ns/pid; {IDLE}")).with(json!({"lifecycle": hook}));
+    c.start_ready("joined", c.spec([main])).await?;
+    let namespace = c.logged("joined", "main", "\n").await?;
+    assert_eq!(c.exec("joined", "cat /tmp/hook; readlink /proc/self/ns/pid").await?, namespace.repeat(2));
+    let processes = c.exec("joined", "ps -o args").await?;
+    assert!(processes.contains("sleep 3600") && !processes.contains("slurm-agent"), "{processes}");
+    let missing = c.kubectl(&["exec", "joined", "--", "missing"]).await?;
+    assert!(missing.code != Some(0) && format!("{}{}", missing.out, missing.err).contains("missing"), "{missing:?}");
+
+    // A sidecar is stopped like this. The command may end with its container.
+    let kill = "kill $(ps -o pid,args | awk '/sleep [3]600/ {print $1}')";
+    c.kubectl(&["exec", "joined", "--", "sh", "-c", kill]).await?;
+    assert_eq!(c.ended("joined").await?.phase(), "Succeeded");
+    Ok(())
+}
+
+async fn storage_limits_evict(c: &Case) -> Result<()> {
+    let write = |path: &str| c.sh(&format!("head -c 2097152 /dev/urandom > {path}; {IDLE}"));
+    let limit = json!({"resources": {"limits": {"ephemeral-storage": "512Ki"}}});
+    // The image alone is larger than the limit.
+    c.start_ready("within", c.spec([c.sh(IDLE).with(limit.clone())])).await?;
+    c.start("volume", c.spec([write("/v/data").mounting()]).volume(json!({"emptyDir": {"sizeLimit": "1Mi"}}))).await?;
+    c.start("layer", c.spec([write("/data").with(limit)])).await?;
+    for name in ["volume", "layer"] {
+        assert_eq!(c.ended(name).await?["status"]["reason"], "Evicted", "{name}");
+    }
+    assert!(c.pod("within").await?.is_ready());
     Ok(())
 }

@@ -5,11 +5,16 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use tokio::runtime::Handle;
+
+use super::commands;
 use crate::protocol::job_settings::Gres;
 
 pub(super) const DRIVER_LIBRARIES: &str = "/run/outrigger/lib";
 pub(super) const DRIVER_PROGRAMS: &str = "/run/outrigger/bin";
+const LDCONFIG_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A path of the compute node, and where a container sees it.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,15 +62,14 @@ fn libraries(cache: &str, prefixes: &[String]) -> BTreeMap<String, PathBuf> {
 
 impl GresDevices {
     pub(super) fn discover(gres: &Gres) -> Self {
-        let ldconfig = |program| std::process::Command::new(program).arg("-p").output().ok();
-        let cache =
-            ["/sbin/ldconfig", "ldconfig"].into_iter().find_map(ldconfig).map(|ran| ran.stdout).unwrap_or_default();
+        let ldconfig = |program| Handle::current().block_on(commands::output(program, &["-p"], LDCONFIG_TIMEOUT));
+        let cache = ["/sbin/ldconfig", "ldconfig"].into_iter().find_map(ldconfig).unwrap_or_default();
         let path = std::env::var_os("PATH").unwrap_or_default();
         let programs = gres.programs.iter().filter_map(|name| {
             let source = std::env::split_paths(&path).map(|folder| folder.join(name)).find(|it| it.is_file())?;
             Some((Path::new(DRIVER_PROGRAMS).join(name), source))
         });
-        let libraries = libraries(&String::from_utf8_lossy(&cache), &gres.libraries).into_iter();
+        let libraries = libraries(&cache, &gres.libraries).into_iter();
         let drivers = libraries.map(|(name, source)| (Path::new(DRIVER_LIBRARIES).join(name), source)).chain(programs);
         let bind =
             |(target, source)| Some(BindMount { source: fs::canonicalize(source).ok()?, target, read_only: true });

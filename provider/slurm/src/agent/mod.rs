@@ -2,7 +2,9 @@
 
 mod apptainer;
 mod bridge;
+mod commands;
 mod container_edits;
+mod full_disk;
 mod gpus;
 mod processes;
 mod runtime;
@@ -17,7 +19,7 @@ use outrigger_engine::Engine;
 use outrigger_fs::blocking;
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::bridge::bridge;
@@ -57,6 +59,10 @@ fn read_required<T: serde::de::DeserializeOwned>(pod: &PodFolder, name: &str) ->
     pod.read(name)?.ok_or_else(|| Error::rejected(format!("{} is gone", pod.path(name).display())))
 }
 
+fn from_now(time: Duration) -> Timestamp {
+    Timestamp::now().checked_add(time).unwrap_or(Timestamp::MAX)
+}
+
 /// Runs the pod to its end, in the working folder that the supervisor has made.
 pub(crate) async fn run(pod: PodFolder) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -75,22 +81,27 @@ pub(crate) async fn run(pod: PodFolder) -> Result<()> {
         ))
     };
     let (settings, version, state) = blocking(read).await?;
-    let runtime = JobRuntime::open(pod.clone(), &scratch, settings.clone(), state.manifest.clone()).await?;
+    let open = async || JobRuntime::open(pod.clone(), &scratch, settings.clone(), state.manifest.clone()).await;
+    let runtime = tokio::select! {
+        runtime = full_disk::retry(open) => runtime?,
+        _ = terminate.recv() => return Err(Error::rejected("the job was ended before its pod started")),
+    };
     let (uid, listener) = (state.manifest.id().uid.clone(), UnixListener::bind(SOCKET)?);
     let agent = Arc::new(Agent { pod, uid, settings, engine: Engine::new(runtime), inputs: Arc::default(), status });
     agent.apply(state.clone()).await?;
 
     let sessions = TaskTracker::new();
     let stop_when_told = async {
-        terminate.recv().await;
-        agent.status.set_signalled();
-        agent.stop_for_slurm(&state).await;
+        while terminate.recv().await.is_some() {
+            agent.status.set_signalled();
+            agent.stop_for_signal(&state).await;
+        }
         std::future::pending().await
     };
     tokio::select! {
         biased;
         () = stop_when_told => {}
-        () = agent.status.publish(&agent.pod) => {}
+        published = agent.status.publish(&agent.pod) => published?,
         followed = agent.watch_desired_state(version) => followed?,
         () = agent.publish_usage() => {}
         () = agent.serve(listener, &sessions) => {}
@@ -112,7 +123,7 @@ impl Agent {
             facts.resolv_conf = tokio::fs::read_to_string("/etc/resolv.conf").await.unwrap_or_default();
         }
         self.inputs.replace(inputs);
-        self.engine.apply(self.desired(&state, state.stop_by)).await
+        self.engine.apply(self.desired(&state, state.stop_within.map(from_now).or(state.stop_by))).await
     }
 
     fn desired(&self, state: &DesiredState, stop_by: Option<Timestamp>) -> DesiredPod {
@@ -122,7 +133,7 @@ impl Agent {
         desired
     }
 
-    /// Returns when the node has deleted the desired state.
+    /// Returns when the desired state has been deleted: no job runs on without its folder.
     async fn watch_desired_state(&self, mut applied: Option<FileVersion>) -> Result<()> {
         let mut misses = 0;
         while misses < MAX_MISSING_POLLS {
@@ -143,22 +154,24 @@ impl Agent {
                 applied = version;
             }
         }
-        Err(Error::rejected("the node has taken the pod's order back"))
+        Err(Error::rejected(format!("{} has been deleted", self.pod.path(pod_folder::DESIRED_STATE).display())))
     }
 
-    /// Stops the pod within its grace period, and in time to say so before Slurm kills the job.
-    async fn stop_for_slurm(&self, first: &DesiredState) {
-        let (now, pod) = (Timestamp::now(), self.pod.clone());
+    /// Stops the pod within its grace period and, if Slurm is ending the job, in time to say so before it is killed.
+    async fn stop_for_signal(&self, first: &DesiredState) {
+        let (signalled, pod) = (Instant::now(), self.pod.clone());
         let latest =
             timeout(STOP_READ_TIMEOUT, blocking(move || pod.read::<DesiredState>(pod_folder::DESIRED_STATE))).await;
         let latest = latest.ok().and_then(Result::ok).flatten();
         let state = latest.as_ref().unwrap_or(first);
         let stop_within = async |time: Duration| {
-            let _ = self.engine.apply(self.desired(state, Some(now.checked_add(time).unwrap_or(Timestamp::MAX)))).await;
+            let deadline = from_now(time.saturating_sub(signalled.elapsed()));
+            let _ = self.engine.apply(self.desired(state, Some(deadline))).await;
         };
         let grace = state.manifest.parse().spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
         stop_within(Duration::from_secs(grace.unwrap_or(30).unsigned_abs())).await;
-        if let Some(wait) = kill_wait().await {
+        if let Some(wait) = commands::kill_wait().await {
+            self.status.set_job_ending();
             stop_within(wait.saturating_sub(CLEANUP_TIME)).await;
         }
     }
@@ -190,12 +203,4 @@ impl Agent {
             });
         }
     }
-}
-
-async fn kill_wait() -> Option<Duration> {
-    let mut scontrol = tokio::process::Command::new("scontrol");
-    let output = scontrol.args(["show", "config"]).kill_on_drop(true).output().await.ok()?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    let value = text.lines().find_map(|line| line.strip_prefix("KillWait"))?;
-    value.split_whitespace().nth(1)?.parse().ok().map(Duration::from_secs)
 }

@@ -12,9 +12,9 @@ use async_trait::async_trait;
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, TryStreamExt};
 use outrigger_contract::{
-    Access, Attempt, AttemptId, Backend, Connection, ContainerSpec, Error, ErrorKind, Event, Exit, Image, ImageRequest,
-    LogBatches, LogRequest, Manifest, Mount, PodUid, Process, Reporter, Result, Runtime, Sandbox, SandboxSpec, Signal,
-    Started, Streams, Support, UsageReport, Volume, VolumeSource,
+    Access, Attempt, AttemptId, Backend, Connection, ContainerSpec, DiskUsage, Error, ErrorKind, Event, Exit, Image,
+    ImageRequest, LogBatches, LogRequest, Manifest, Mount, PodUid, Process, Reporter, Result, Runtime, Sandbox,
+    SandboxSpec, Signal, Started, Streams, Support, UsageReport, Volume, VolumeSource,
 };
 use outrigger_fs::{blocking, remove_tree};
 use outrigger_local::Local;
@@ -179,6 +179,10 @@ impl Access for JobRuntime {
     async fn usage(&self) -> Result<UsageReport> {
         self.runtime.usage().await
     }
+
+    async fn disk_usage(&self, uid: &PodUid) -> Result<DiskUsage> {
+        self.runtime.disk_usage(uid).await
+    }
 }
 
 struct JobSandbox {
@@ -228,7 +232,7 @@ impl Sandbox for JobSandbox {
             if spec.mounts.iter().all(|own| own.path != bind.target) {
                 let mut mount = Mount::default();
                 // No volume of a pod has capitals in its name.
-                mount.volume = format!("Loan-{}", self.binds.fetch_add(1, Ordering::Relaxed));
+                mount.volume = format!("Bind-{}", self.binds.fetch_add(1, Ordering::Relaxed));
                 (mount.path, mount.read_only) = (bind.target, bind.read_only);
                 let source = VolumeSource::HostPath { path: bind.source, kind: String::new() };
                 self.inner.provide(&Volume::new(mount.volume.as_str(), source)).await?;

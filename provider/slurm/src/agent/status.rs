@@ -3,11 +3,13 @@
 use std::fmt::Debug;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use outrigger_contract::{Event, PastSpan, PodReport, Reporter, Timestamp};
+use outrigger_contract::{Event, PastSpan, PodReport, Reporter, Result, Timestamp};
 use outrigger_fs::blocking;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id};
 use tracing::{Level, Subscriber};
@@ -16,27 +18,33 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::util::SubscriberInitExt;
 
+use super::full_disk;
 use crate::protocol::pod_folder::{self, PodFolder};
 use crate::protocol::records::{AgentStatus, EventOrSpan};
 
 const MAX_EVENTS_AND_SPANS: usize = 128;
 const WRITE_PAUSE: Duration = Duration::from_millis(50);
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// How often it is checked that the status file is still there.
+const CHECK_PERIOD: Duration = Duration::from_secs(10);
 /// Slurm signals a job's processes one by one, so a container can end of it before the agent has heard.
 const SIGNAL_DELAY: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub(super) struct StatusWriter {
     status: watch::Sender<AgentStatus>,
     reported: watch::Sender<()>,
+    is_job_ending: AtomicBool,
 }
 
 impl StatusWriter {
     /// Also makes it the collector of this process's spans.
     pub(super) fn start(scratch: PathBuf) -> Arc<Self> {
         let status = watch::Sender::new(AgentStatus { started: Timestamp::now(), scratch, ..AgentStatus::default() });
-        let writer = Arc::new(Self { status, reported: watch::Sender::new(()) });
+        let writer = Arc::new(Self { status, ..Self::default() });
         let ours = filter_fn(|meta| *meta.level() <= Level::INFO && meta.target().starts_with("outrigger"));
-        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_filter(LevelFilter::WARN);
+        // Reporting a line that a full disk has not taken would panic.
+        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+        let lines = lines.with_filter(LevelFilter::WARN);
         let _ =
             tracing_subscriber::registry().with(lines).with(SpanRecorder(writer.clone()).with_filter(ours)).try_init();
         writer
@@ -61,26 +69,42 @@ impl StatusWriter {
         });
     }
 
-    /// Keeps the status file current, and returns once it holds the pod's end.
-    pub(super) async fn publish(&self, pod: &PodFolder) {
-        let mut versions = self.status.subscribe();
+    /// From now on the pod's end is not held for a write that fails, since Slurm would kill the job before it clears up.
+    pub(super) fn set_job_ending(&self) {
+        self.is_job_ending.store(true, Ordering::Relaxed);
+    }
+
+    /// Keeps the status file current, and returns once it holds the pod's end. Fails if that cannot be written in time.
+    pub(super) async fn publish(&self, pod: &PodFolder) -> Result<()> {
+        let (mut versions, mut held_since) = (self.status.subscribe(), None);
         loop {
             let finished = versions.borrow().report.finished;
-            tokio::time::sleep(if finished { SIGNAL_DELAY } else { WRITE_PAUSE }).await;
-            let (pod, status) = (pod.clone(), versions.borrow_and_update().clone());
+            sleep(if finished { SIGNAL_DELAY } else { WRITE_PAUSE }).await;
+            let (folder, status) = (pod.clone(), versions.borrow_and_update().clone());
             if status.report.finished != finished {
                 continue;
             }
-            match blocking(move || pod.write(pod_folder::STATUS, &status)).await {
-                Ok(()) if finished => return,
-                Ok(()) => drop(versions.changed().await),
+            match blocking(move || folder.write(pod_folder::STATUS, &status)).await {
+                Ok(()) if finished => return Ok(()),
+                Ok(()) => while timeout(CHECK_PERIOD, versions.changed()).await.is_err() && !is_deleted(pod).await {},
                 Err(error) => {
+                    if finished
+                        && (held_since.get_or_insert_with(Instant::now).elapsed() >= full_disk::MAX_WAIT
+                            || self.is_job_ending.load(Ordering::Relaxed))
+                    {
+                        return Err(error);
+                    }
                     tracing::warn!("the pod's status cannot be written: {error}");
-                    tokio::time::sleep(RETRY_PAUSE).await;
+                    sleep(full_disk::RETRY_PAUSE).await;
                 }
             }
         }
     }
+}
+
+async fn is_deleted(pod: &PodFolder) -> bool {
+    let pod = pod.clone();
+    blocking(move || pod.version(pod_folder::STATUS)).await == Ok(None)
 }
 
 impl Reporter for StatusWriter {
@@ -135,5 +159,28 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for SpanRecorder {
             span.end = Timestamp::now();
             self.0.push(EventOrSpan::Span(span));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::pod_folder::make_private;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_last_status_is_held_until_it_is_written_or_its_time_is_up() {
+        let (top, writer, mut report) = (tempfile::tempdir().unwrap(), StatusWriter::default(), PodReport::default());
+        let (pod, began) = (PodFolder(top.path().join("pod")), Instant::now());
+        report.finished = true;
+        writer.report(report);
+        assert!(writer.publish(&pod).await.is_err());
+        assert_eq!(began.elapsed().as_secs() / 60, 30);
+
+        let repair = async {
+            sleep(full_disk::MAX_WAIT / 2).await;
+            make_private(&pod.0)
+        };
+        tokio::try_join!(writer.publish(&pod), repair).unwrap();
+        assert!(pod.read_records().unwrap().status.unwrap().report.finished);
     }
 }

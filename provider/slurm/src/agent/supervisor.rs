@@ -2,6 +2,7 @@
 //!
 //! Not every site tracks a job's processes with cgroups, and shims are made to outlive their parent.
 
+use std::io::Write;
 use std::time::Duration;
 
 use outrigger_contract::{Error, Result};
@@ -10,7 +11,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::fs::DirBuilder;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::processes;
+use super::{full_disk, processes};
 use crate::protocol::job_settings::JobSettings;
 use crate::protocol::mode;
 use crate::protocol::pod_folder::{self, PodFolder};
@@ -25,10 +26,22 @@ pub(crate) async fn supervise(pod: PodFolder) -> Result<()> {
     let missing =
         || Error::rejected(format!("{} is missing on this compute node", pod.path(pod_folder::SETTINGS).display()));
     let parent = settings.ok_or_else(missing)?.scratch_dir.unwrap_or_else(std::env::temp_dir);
-    let folder = pod.clone();
-    if !blocking(move || folder.try_set_owner(Owner::Job(id))).await? {
-        eprintln!("job {id} ends: the pod is another job's, or is no longer wanted");
+    let set_owner = async || {
+        let folder = pod.clone();
+        blocking(move || folder.try_set_owner(Owner::Job(id))).await
+    };
+    let is_owner = tokio::select! {
+        is_owner = full_disk::retry(set_owner) => is_owner?,
+        _ = terminate.recv() => return Err(Error::rejected("the job was ended before its pod started")),
+    };
+    if !is_owner {
+        let _ = writeln!(std::io::stderr(), "job {id} ends: the pod is another job's, or is no longer wanted");
         return Ok(());
+    }
+    let folder = pod.clone();
+    if !blocking(move || folder.take_unstarted()).await? {
+        let path = pod.path(pod_folder::UNSTARTED);
+        return Err(Error::rejected(format!("{} is gone, so the pod may have run already", path.display())));
     }
     let scratch = parent.join(format!("outrigger-{id}-{}", pod.0.file_name().unwrap_or_default().display()));
     // It must be new: others can write to the folder around it.

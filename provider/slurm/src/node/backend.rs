@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -15,15 +15,16 @@ use outrigger_contract::{
     PodRef, PodUid, Process, Provider, Result, Streams, Support, Timestamp, Usage, UsageReport,
 };
 use parking_lot::Mutex;
-use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::sync::{OnceCell, watch};
+use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::RelayConnection;
-use super::pod_task::{Cluster, PodTask};
+use super::pod_task::{Cluster, PodTask, Update};
 use super::relay_client::RelayClient;
 use super::squeue::SqueuePoller;
 use super::submit_limit::SubmitLimiter;
+use super::submitted::SubmittedPods;
 use super::{Settings, sbatch_options};
 use crate::protocol::frames::{self, kind};
 use crate::protocol::logs;
@@ -34,29 +35,39 @@ use crate::protocol::session::{self, Call};
 
 /// `sinfo` is asked once in this many periods of `squeue`.
 const POLLS_PER_SINFO: u32 = 12;
+/// How long a removal waits for the pod's folder before it cancels the jobs without it.
+const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs each pod as a Slurm job. The jobs outlive it, and another `Slurm` with the same `workDir` adopts them.
 pub struct Slurm {
     cluster: Arc<Cluster>,
     pub(super) connection: Arc<RelayConnection>,
-    /// Where this node's pods are, once the cluster is known.
-    pods_dir: OnceLock<PathBuf>,
+    root: PathBuf,
+    listed: OnceCell<Listed>,
     /// A finished pod stays until it is removed, so that it never runs again.
     pods: Mutex<HashMap<PodUid, TrackedPod>>,
     cached_capacity: Mutex<Option<(Instant, Capacity)>>,
     _polling: AbortOnDropHandle<()>,
 }
 
+/// Where this node's pods are, once the node and its cluster are known.
+struct Listed {
+    pods_dir: PathBuf,
+    submitted: Arc<SubmittedPods>,
+}
+
 struct TrackedPod {
     /// `None` cancels the task.
-    desired: watch::Sender<Option<DesiredPod>>,
+    desired: watch::Sender<Option<Update>>,
     /// Whether the task ended with no job left to wait for.
     ended: Shared<BoxFuture<'static, bool>>,
 }
 
 impl Slurm {
     /// Checks the settings and begins to connect. Call it inside tokio.
-    pub fn open(settings: Settings) -> Result<Self> {
+    ///
+    /// `root` is a folder of the node's own machine, where it records which pods it has submitted.
+    pub fn open(root: &Path, settings: Settings) -> Result<Self> {
         let (for_jobs, period) = (settings.for_jobs()?, Duration::from_secs_f64(settings.poll_seconds));
         let settings = Arc::new(settings);
         let connection = Arc::new(RelayConnection::new(settings.clone()));
@@ -67,7 +78,8 @@ impl Slurm {
         Ok(Self {
             cluster,
             connection,
-            pods_dir: OnceLock::new(),
+            root: root.to_owned(),
+            listed: OnceCell::new(),
             pods: Mutex::default(),
             cached_capacity: Mutex::default(),
             _polling,
@@ -79,9 +91,12 @@ impl Slurm {
         PodUid::new(name).map(|_| self.cluster.settings.work_dir.join("volumes").join(name))
     }
 
+    fn listed(&self) -> Result<&Listed> {
+        self.listed.get().ok_or_else(|| Error::retry("the node has not listed its jobs yet"))
+    }
+
     fn folder(&self, uid: &PodUid) -> Result<PodFolder> {
-        let pods_dir = self.pods_dir.get().ok_or_else(|| Error::retry("the node has not listed its jobs yet"))?;
-        Ok(PodFolder(pods_dir.join(uid.as_str())))
+        Ok(PodFolder(self.listed()?.pods_dir.join(uid.as_str())))
     }
 
     fn admit(&self, pod: &DesiredPod) -> Result<()> {
@@ -105,23 +120,25 @@ impl Slurm {
         Ok(capacity)
     }
 
-    /// Ends the pod's jobs, whatever state they are in, and waits for one that was running.
+    /// Ends the pod's jobs, whatever state they and its folder are in, and waits for one that may be running.
     async fn cancel_jobs(&self, uid: &PodUid, folder: &PodFolder) -> Result<()> {
         let Cluster { relay, squeue, .. } = &*self.cluster;
-        // With the quota full this fails. The next two calls need no space, and free some for the next try.
-        let record: Result<PodRecords> = relay.call(Request::Withdraw(folder.clone())).await;
-        relay.call::<()>(Request::DeleteDesiredState(folder.clone())).await?;
-        let finished = |record: &PodRecords| record.status.as_ref().is_some_and(|status| status.report.finished);
-        if record
-            .as_ref()
-            .is_ok_and(|record| record.submission.as_ref().is_none_or(|it| !it.repeated && finished(record)))
-        {
-            return Ok(());
-        }
-        relay.call::<()>(Request::Scancel(uid.clone(), JobFilter::All)).await?;
-        if record?.owning_job().is_some() {
-            let mut queue = squeue.watch_pod(uid);
-            while queue.next().await.iter().any(|job| !job.has_ended()) {}
+        let withdraw = async {
+            let record = relay.call::<PodRecords>(Request::Withdraw(folder.clone())).await;
+            let _ = relay.call::<Result<()>>(Request::DeleteDesiredState(folder.clone())).await;
+            record.ok()
+        };
+        let record = timeout(WITHDRAW_TIMEOUT, withdraw).await.ok().flatten();
+        let is_recorded = self.listed()?.submitted.contains(uid);
+        let has_no_job = |record: &PodRecords| match &record.submission {
+            Some(submission) => !submission.repeated && record.status.as_ref().is_some_and(|it| it.report.finished),
+            None => !is_recorded && record.owning_job().is_none(),
+        };
+        if !record.as_ref().is_some_and(has_no_job) {
+            relay.call::<()>(Request::Scancel(uid.clone(), JobFilter::All)).await?;
+            if !record.is_some_and(|record| record.is_withdrawn_unstarted()) {
+                squeue.watch_pod(uid).ended().await;
+            }
         }
         Ok(())
     }
@@ -136,20 +153,22 @@ impl Slurm {
 impl Provider for Slurm {
     async fn apply(&self, pod: DesiredPod) -> Result<()> {
         let uid = pod.manifest.id().uid.clone();
-        let folder = self.folder(&uid)?;
+        let (folder, submitted, now) = (self.folder(&uid)?, self.listed()?.submitted.clone(), Timestamp::now());
         match self.pods.lock().entry(uid) {
             Entry::Occupied(known) => {
                 // A pod whose removal has begun stays cancelled.
-                known.get().desired.send_modify(|desired| *desired = desired.take().and(Some(pod)));
+                let next = |previous| Update::new(pod, Some(&previous), now);
+                known.get().desired.send_modify(|update| *update = update.take().map(next));
             }
             Entry::Vacant(new) => {
                 // An adopted pod was admitted under the settings of that time.
                 if pod.prior.is_none() {
                     self.admit(&pod)?;
                 }
-                let (desired, updates) = watch::channel(Some(pod.clone()));
+                let first = Update::new(pod, None, now);
+                let (desired, updates) = watch::channel(Some(first.clone()));
                 let task = AbortOnDropHandle::new(tokio::spawn(
-                    PodTask::new(self.cluster.clone(), folder, pod, updates).run(),
+                    PodTask::new(self.cluster.clone(), submitted, folder, first, updates).run(),
                 ));
                 new.insert(TrackedPod { desired, ended: task.map(Result::unwrap_or_default).boxed().shared() });
             }
@@ -175,8 +194,16 @@ impl Backend for Slurm {
     async fn recover(&self, node: &NodeIdentity) -> Result<Vec<PodRef>> {
         let plain = |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c), "_");
         let name = format!("{}@{}", plain(&node.node), plain(&node.cluster));
-        let pods_dir = self.pods_dir.get_or_init(|| self.cluster.settings.work_dir.join(pod_folder::PODS).join(name));
-        self.cluster.relay.call(Request::ListPods(pods_dir.clone())).await
+        let open = async || {
+            let submitted = SubmittedPods::open(self.root.join(format!("{name}.json")), self.cluster.opened).await?;
+            let pods_dir = self.cluster.settings.work_dir.join(pod_folder::PODS).join(&name);
+            Ok::<_, Error>(Listed { pods_dir, submitted })
+        };
+        let Listed { pods_dir, submitted } = self.listed.get_or_try_init(open).await?;
+        let with_folder: Vec<PodRef> = self.cluster.relay.call(Request::ListPods(pods_dir.clone())).await?;
+        // A pod whose folder is gone may still have a job.
+        let all = submitted.list().into_iter().chain(with_folder).map(|pod| (pod.uid.clone(), pod));
+        Ok(all.collect::<HashMap<_, _>>().into_values().collect())
     }
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {
@@ -190,6 +217,7 @@ impl Backend for Slurm {
         }
         let delete = Request::DeletePod(folder, uid.clone(), Box::new(self.cluster.for_jobs.clone()));
         self.cluster.relay.call::<()>(delete).await?;
+        self.listed()?.submitted.remove(uid).await;
         self.pods.lock().remove(uid);
         Ok(())
     }

@@ -33,6 +33,16 @@ pub(super) fn lost(what: String) -> Cause {
     Cause::new("SlurmJobLost", what)
 }
 
+pub(super) fn files_lost() -> Cause {
+    lost(
+        "files of the pod's folder in workDir have been deleted, and a pod that may have run is never run again".into(),
+    )
+}
+
+pub(super) fn unwritable() -> Cause {
+    Cause::new("SlurmCancelled", "the job was cancelled to stop the pod, whose folder in workDir cannot be written")
+}
+
 pub(super) const JOB_FAILED: &str = "SlurmJobFailed";
 
 pub(super) fn failed(id: u64) -> Cause {

@@ -13,6 +13,7 @@ mod settings;
 mod squeue;
 mod ssh;
 mod submit_limit;
+mod submitted;
 
 pub use self::backend::Slurm;
 pub use self::doctor::diagnose;

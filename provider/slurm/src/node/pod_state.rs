@@ -1,10 +1,47 @@
 //! What the node knows of a pod, and what it does next. No I/O and no clock.
 
-use outrigger_contract::{Cause, ContainerState};
+use outrigger_contract::{Cause, ContainerReport, ContainerState, PodReport};
 
 use super::job_end::{self, End};
 use crate::protocol::job::Job;
 use crate::protocol::records::{AgentStatus, Owner, PodRecords};
+
+/// How the message of a waiting pod begins before its job is submitted, and after.
+const NOT_SUBMITTED: &str = "Waiting to submit the Slurm job";
+const SUBMITTED: &str = "Slurm job ";
+
+/// Whether `sbatch` has ever been called for a pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum History {
+    #[default]
+    Unsubmitted,
+    /// The pod's last status says that it has not, and the node has no record of that time.
+    Unrecorded,
+    /// It has, or nothing shows that it has not.
+    Submitted,
+}
+
+impl History {
+    /// From the pod's last status in the cluster. `is_covered` says that the node would have recorded a submission.
+    pub(super) fn of(prior: &PodReport, is_covered: bool) -> Self {
+        let says = |words| {
+            prior.containers.iter().any(
+                |one| matches!(&one.state, ContainerState::Waiting(Some(cause)) if cause.message.starts_with(words)),
+            )
+        };
+        match is_covered {
+            _ if has_begun(prior) || says(SUBMITTED) => Self::Submitted,
+            true => Self::Unsubmitted,
+            false if says(NOT_SUBMITTED) => Self::Unrecorded,
+            false => Self::Submitted,
+        }
+    }
+}
+
+pub(super) fn has_begun(report: &PodReport) -> bool {
+    let ran = |one: &ContainerReport| one.last.is_some() || !matches!(one.state, ContainerState::Waiting(_));
+    report.containers.iter().any(ran)
+}
 
 /// What the node knows of a pod.
 #[derive(Default)]
@@ -17,10 +54,20 @@ pub(super) struct PodState {
     pub(super) overdue: bool,
     /// A job has had the pod, whatever its folder says now.
     pub(super) began: bool,
+    pub(super) history: History,
+    /// The pod is older than this process, so Slurm is asked for its jobs before any is submitted.
+    pub(super) is_inherited: bool,
+    /// The desired state was missing while a job had the pod, which ends an agent.
+    pub(super) lost_desired_state: bool,
+    /// The node has sent SIGTERM to the pod's job.
+    pub(super) is_signalled: bool,
+    /// The node has cancelled a job that may have been running the pod.
+    pub(super) is_cancelled: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Action {
+    CreateFolder,
     Submit,
     Wait,
     /// Keep every job from the pod, and end it with this fault.
@@ -44,30 +91,49 @@ impl PodState {
         let live = self.jobs.iter().flatten().find(|job| !job.has_ended());
         match (live, delay, self.record.submitted_job()) {
             (Some(job), ..) => job.describe(),
-            (_, Some(why), _) => format!("Waiting to submit the Slurm job: {why}"),
-            (.., Some(id)) => format!("Slurm job {id} has been submitted"),
-            _ => "Waiting to submit the Slurm job".into(),
+            (_, Some(why), _) => format!("{NOT_SUBMITTED}: {why}"),
+            (.., Some(id)) => format!("{SUBMITTED}{id} has been submitted"),
+            _ => NOT_SUBMITTED.into(),
         }
     }
 
     /// The pod's fault now that its job is over, or `None` if the agent's report is final.
     pub(super) fn fault_at_job_end(&self, end: End, jobs: &[Job]) -> Option<Cause> {
-        let PodRecords { owner: Some(Owner::Job(id)), status, .. } = &self.record else { return None };
-        match end {
-            End::BySlurm(cause) => Some(cause),
-            End::Exited if status.as_ref().is_some_and(|status| status.report.finished && !status.signalled) => None,
-            End::Exited if jobs.iter().all(|job| job.id != *id) => {
+        let status = self.record.status.as_ref().filter(|status| status.report.finished);
+        let is_final = status.is_some_and(|status| self.stopping || !status.signalled);
+        let id = self.record.owning_job();
+        let job = jobs.iter().find(|job| Some(job.id) == id);
+        match (end, id) {
+            (End::BySlurm(_), _) if self.is_cancelled => (!is_final).then(job_end::unwritable),
+            (End::BySlurm(cause), _) => Some(cause),
+            _ if is_final => None,
+            (_, None) => Some(job_end::files_lost()),
+            // A job succeeds only after it has written the final status.
+            _ if self.lost_desired_state || (status.is_none() && job.is_some_and(Job::has_succeeded)) => {
+                Some(job_end::files_lost())
+            }
+            (_, Some(id)) if job.is_none() => {
                 Some(job_end::lost(format!("Slurm job {id} ended before its pod, and Slurm no longer knows why")))
             }
-            End::Exited => Some(job_end::failed(*id)),
+            (_, Some(id)) => Some(job_end::failed(id)),
+        }
+    }
+
+    /// Whether a job has the pod, or may get it.
+    pub(super) fn needs_desired_state(&self) -> bool {
+        let PodRecords { submission, owner, is_unstarted, has_desired_state, .. } = &self.record;
+        match owner {
+            Some(owner) => *owner != Owner::Withdrawn,
+            None => *is_unstarted || (*has_desired_state && submission.is_some()),
         }
     }
 
     pub(super) fn next_action(&self) -> Action {
         let final_status = self.record.status.as_ref().filter(|status| status.report.finished);
         match self.record.owner {
-            _ if final_status
-                .is_some_and(|status| (self.stopping && !status.signalled) || ended_without_slurm(status)) =>
+            _ if final_status.is_some_and(|status| {
+                (self.stopping && (self.is_signalled || !status.signalled)) || ended_without_slurm(status)
+            }) =>
             {
                 Action::UseAgentReport
             }
@@ -77,9 +143,7 @@ impl PodState {
                 let message = "Pod was active on the node longer than the specified deadline";
                 Action::Withdraw(Some(Cause::new("DeadlineExceeded", message)))
             }
-            _ if self.began => {
-                Action::Withdraw(Some(job_end::lost("the pod's folder in workDir has been lost".into())))
-            }
+            _ if self.began => Action::Withdraw(Some(job_end::files_lost())),
             Some(Owner::Withdrawn) => {
                 Action::Withdraw(Some(job_end::lost("the pod's job was withdrawn before it ran".into())))
             }
@@ -100,14 +164,19 @@ impl PodState {
     }
 
     fn without_owner(&self) -> Action {
+        let PodRecords { submission, is_unstarted, has_desired_state, .. } = &self.record;
+        let lost = || Action::Withdraw(Some(job_end::files_lost()));
         match self.jobs.as_deref() {
-            _ if self.record.submission.is_none() => Action::Submit,
-            None => Action::Wait,
-            // sbatch never got through, or the controller has lost the job. If not, only one job becomes the owner.
-            Some([]) => Action::Submit,
+            _ if self.history != History::Unsubmitted && !is_unstarted && !has_desired_state => lost(),
+            None if self.is_inherited || submission.is_some() => Action::Wait,
+            // If there is a job after all, only one of the two can delete the file `unstarted`.
+            None | Some([]) if *is_unstarted => Action::Submit,
+            None | Some([]) if self.history == History::Submitted => lost(),
+            None | Some([]) => Action::CreateFolder,
             Some(jobs) if jobs.iter().any(|job| !job.has_ended()) => Action::Wait,
             Some([.., job]) => Action::Withdraw(Some(match job_end::of(job) {
                 Some(End::BySlurm(cause)) => cause,
+                _ if job.has_succeeded() => job_end::files_lost(),
                 _ => job_end::failed(job.id),
             })),
         }
@@ -116,7 +185,7 @@ impl PodState {
 
 #[cfg(test)]
 mod tests {
-    use outrigger_contract::{ContainerReport, Exit, Timestamp};
+    use outrigger_contract::{Exit, Timestamp};
 
     use super::*;
     use crate::protocol::records::Submission;
@@ -125,8 +194,15 @@ mod tests {
     fn known(owner: Option<u64>, states: Option<&[&str]>) -> PodState {
         let job = |(state, id): (&&str, u64)| Job { id, state: (*state).into(), ..Job::default() };
         let submission = Some(Submission { at: Timestamp::UNIX_EPOCH, job: None, repeated: false });
-        let record = PodRecords { submission, owner: owner.map(Owner::Job), status: None };
-        PodState { record, jobs: states.map(|states| states.iter().zip(1..).map(job).collect()), ..PodState::default() }
+        let record = PodRecords {
+            submission,
+            owner: owner.map(Owner::Job),
+            status: None,
+            is_unstarted: owner.is_none(),
+            has_desired_state: true,
+        };
+        let jobs = states.map(|states| states.iter().zip(1..).map(job).collect());
+        PodState { record, jobs, history: History::Submitted, ..PodState::default() }
     }
 
     fn reason(next_action: Action) -> Box<str> {
@@ -138,7 +214,7 @@ mod tests {
 
     #[test]
     fn a_submission_is_repeated_only_when_slurm_has_said_that_there_is_no_job() {
-        assert_eq!(PodState::default().next_action(), Action::Submit);
+        assert_eq!(PodState::default().next_action(), Action::CreateFolder);
         assert_eq!(known(None, None).next_action(), Action::Wait);
         assert_eq!(known(None, Some(&["FAILED", "PENDING"])).next_action(), Action::Wait);
         assert_eq!(known(None, Some(&[])).next_action(), Action::Submit);
@@ -151,6 +227,16 @@ mod tests {
         assert_eq!(PodState { stopping: true, ..PodState::default() }.next_action(), Action::Withdraw(None));
         assert_eq!(&*reason(PodState { overdue: true, ..known(None, None) }.next_action()), "DeadlineExceeded");
         assert_eq!(&*reason(known(None, Some(&["CANCELLED"])).next_action()), "SlurmCancelled");
+    }
+
+    #[test]
+    fn a_job_of_release_0_1_is_followed_and_never_submitted_again() {
+        let next_action = |states| {
+            let mut known = known(None, Some(states));
+            known.record.is_unstarted = false;
+            reason(known.next_action())
+        };
+        assert_eq!([&*next_action(&["PENDING"]), &*next_action(&[])], ["Wait", "SlurmJobLost"]);
     }
 
     #[test]

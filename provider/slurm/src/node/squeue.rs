@@ -59,10 +59,16 @@ impl JobWatch {
         self.since = Instant::now();
     }
 
+    /// Waits until an `squeue` that starts from now on shows no job of the pod that may still run.
+    pub(super) async fn ended(&mut self) {
+        self.ignore_earlier_polls();
+        while self.next().await.iter().any(|job| !job.has_ended()) {}
+    }
+
     /// The pod's jobs in the next answer.
     pub(super) async fn next(&mut self) -> Vec<Job> {
         while self.latest.changed().await.is_ok() {
-            if let Some(snapshot) = self.latest.borrow().as_ref().filter(|snapshot| snapshot.asked >= self.since) {
+            if let Some(snapshot) = self.latest.borrow().as_ref().filter(|snapshot| snapshot.asked > self.since) {
                 return snapshot.by_name.get(&self.name).cloned().unwrap_or_default();
             }
         }

@@ -74,6 +74,10 @@ impl Job {
         matches!(self.classify(), JobState::Ended(_))
     }
 
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.state == "COMPLETED"
+    }
+
     pub(crate) fn is_queued(&self) -> bool {
         self.classify() == JobState::Queued
     }

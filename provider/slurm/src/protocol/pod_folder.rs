@@ -36,6 +36,9 @@ pub(crate) const USAGE: &str = "usage.json";
 pub(crate) const AGENT: &str = "agent";
 /// The job's own output.
 pub(crate) const OUTPUT: &str = "job.log";
+/// An empty file that is made once, before the first `sbatch`. A job may run the pod only if it has deleted this file.
+/// So the file proves that the pod has not started, and losing files can never make a pod start again.
+pub(crate) const UNSTARTED: &str = "unstarted";
 /// A link whose target names the [`Owner`].
 const OWNER: &str = "claim";
 const WITHDRAWN: &str = "withdrawn";
@@ -73,6 +76,11 @@ impl PodFolder {
         Ok(self.open(name)?.map(|(_, version)| version))
     }
 
+    /// Changes whenever a file is added, replaced or deleted.
+    pub(crate) fn own_version(&self) -> Result<Option<FileVersion>> {
+        self.version(".")
+    }
+
     pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let Some((mut file, _)) = self.open(name)? else { return Ok(None) };
         let (path, mut text) = (self.path(name), Vec::new());
@@ -106,12 +114,21 @@ impl PodFolder {
         .at(&self.path(OWNER))
     }
 
+    /// Takes the right to start the pod. Only one call ever returns `true`.
+    pub(crate) fn take_unstarted(&self) -> Result<bool> {
+        let path = self.path(UNSTARTED);
+        let take = fs::remove_file(&path).and_then(|()| File::open(&self.0)).map(|folder| drop(folder.sync_all()));
+        Ok(take.if_present(&path)?.is_some())
+    }
+
     pub(crate) fn read_records(&self) -> Result<PodRecords> {
-        // The owner is set before any status is written. Reading in the opposite order never finds a status without one.
+        // A job sets the owner before it changes anything else, so the owner is read last.
         let (status, submission) = (self.read(STATUS)?, self.read(SUBMISSION)?);
+        let (is_unstarted, has_desired_state) =
+            (self.version(UNSTARTED)?.is_some(), self.version(DESIRED_STATE)?.is_some());
         let owner = fs::read_link(self.path(OWNER)).if_present(&self.path(OWNER))?;
         let owner = owner.map(|text| text.to_string_lossy().parse().map_or(Owner::Withdrawn, Owner::Job));
-        Ok(PodRecords { submission, owner, status })
+        Ok(PodRecords { submission, owner, status, is_unstarted, has_desired_state })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use outrigger_contract::{Event, Manifest, PastSpan, PodReport, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,9 @@ pub(crate) struct DesiredState {
     pub(crate) manifest: Manifest,
     pub(crate) start_time: Timestamp,
     pub(crate) stop_by: Option<Timestamp>,
+    /// What was left until `stop_by` when this was written. It holds whatever the compute node's clock says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) stop_within: Option<Duration>,
     pub(crate) traceparent: Option<Arc<str>>,
     pub(crate) inputs: InputSnapshot,
 }
@@ -64,9 +68,19 @@ pub(crate) struct PodRecords {
     #[serde(rename = "claim")]
     pub(crate) owner: Option<Owner>,
     pub(crate) status: Option<AgentStatus>,
+    /// The file [`UNSTARTED`](super::pod_folder::UNSTARTED) is there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_unstarted: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_desired_state: bool,
 }
 
 impl PodRecords {
+    /// Whether it is certain that no job has started the pod, and that none can.
+    pub(crate) fn is_withdrawn_unstarted(&self) -> bool {
+        self.is_unstarted && self.owner == Some(Owner::Withdrawn)
+    }
+
     /// The job that runs or ran the pod.
     pub(crate) fn owning_job(&self) -> Option<u64> {
         if let Some(Owner::Job(id)) = self.owner { Some(id) } else { None }

@@ -5,8 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use outrigger_contract::{AttemptId, LogRequest, PodUid};
+use outrigger_contract::{AttemptId, LogRequest, PodRef, PodUid};
 use serde::{Deserialize, Serialize};
 
 use super::job_settings::JobSettings;
@@ -38,23 +39,29 @@ pub(crate) enum Request {
     /// `Option<Job>`: what accounting remembers.
     #[serde(rename = "History")]
     Sacct(PodUid, u64),
+    /// `bool`: whether accounting knows any job of a pod of this age.
+    SacctByName(PodUid, Duration),
+    /// `()`: sends SIGTERM to the first process of the pod's running job, which stops the pod gracefully.
+    SignalJob(PodUid),
+    /// `()`: makes the folder of a pod that has never been submitted.
+    CreatePodFolder(PodFolder, PodRef),
     /// `()`: cancels jobs of the pod.
     #[serde(rename = "Cancel")]
     Scancel(PodUid, JobFilter),
-    /// `()`: makes the folder and replaces the desired state.
+    /// `Result<()>`, whose error is the file system's: replaces the desired state.
     #[serde(rename = "Put")]
     WriteDesiredState(PodFolder, Box<DesiredState>),
-    /// [`PodRecords`](super::records::PodRecords) now, and again at each change of the status.
+    /// [`PodRecords`](super::records::PodRecords) now, and again at each change.
     Watch(PodFolder),
     /// [`SbatchOutcome`]: submits a job.
     #[serde(rename = "Submit")]
     Sbatch(PodFolder, Box<SbatchRequest>),
-    /// [`PodRecords`](super::records::PodRecords), after the pod has been withdrawn if it had no owner.
+    /// [`PodRecords`](super::records::PodRecords), after a try at withdrawing the pod if it had no owner.
     Withdraw(PodFolder),
     /// `String`: the end of the job's own output.
     #[serde(rename = "Output")]
     JobOutput(PodFolder),
-    /// `()`: deletes the desired state, which ends an agent that still runs.
+    /// `Result<()>`, likewise: deletes the desired state, which ends an agent that still runs.
     #[serde(rename = "Close")]
     DeleteDesiredState(PodFolder),
     /// `()`: deletes the folder and releases the pod's images.

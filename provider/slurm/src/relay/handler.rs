@@ -67,8 +67,19 @@ impl Handler {
                 unless_closed(channel, slurm_commands::scancel(&uid, jobs)).await?;
                 reply(channel, ()).await
             }
-            Request::WriteDesiredState(pod, order) => {
-                reply(channel, blocking(move || pod_folders::write_desired_state(&pod, &order)).await?).await
+            Request::SacctByName(uid, age) => {
+                let has_job = unless_closed(channel, slurm_commands::sacct_by_name(&uid, age)).await?;
+                reply(channel, has_job).await
+            }
+            Request::SignalJob(uid) => {
+                unless_closed(channel, slurm_commands::signal_job(&uid)).await?;
+                reply(channel, ()).await
+            }
+            Request::CreatePodFolder(pod, id) => {
+                reply(channel, blocking(move || pod_folders::create(&pod, &id)).await?).await
+            }
+            Request::WriteDesiredState(pod, state) => {
+                reply(channel, blocking(move || pod_folders::write_desired_state(&pod, &state)).await).await
             }
             Request::Watch(pod) => {
                 self.watched.fetch_add(1, Ordering::Relaxed);
@@ -86,7 +97,7 @@ impl Handler {
                 reply(channel, blocking(move || pod_folders::job_output_tail(&pod)).await?).await
             }
             Request::DeleteDesiredState(pod) => {
-                reply(channel, blocking(move || pod.delete(pod_folder::DESIRED_STATE)).await?).await
+                reply(channel, blocking(move || pod.delete(pod_folder::DESIRED_STATE)).await).await
             }
             Request::DeletePod(pod, uid, settings) => {
                 // A store that does not open has given the pod no image.
@@ -126,19 +137,23 @@ impl Handler {
         }
     }
 
-    /// Polls the status file, since a shared file system sends no notice of another host's writes.
+    /// Polls the folder, since a shared file system sends no notice of another host's writes.
     async fn watch(&self, channel: &mut Channel, pod: PodFolder) -> Result<()> {
-        let mut sent = None;
+        let (mut read, mut sent) = (None, None);
         loop {
             let pod = pod.clone();
             let poll = move || {
-                let version = Some(pod.version(pod_folder::STATUS)?);
-                Ok::<_, Error>((version, (version != sent).then(|| pod.read_records())))
+                let versions = (pod.version(pod_folder::STATUS)?, pod.own_version()?);
+                Ok::<_, Error>((versions, (Some(versions) != read).then(|| pod.read_records()).transpose()?))
             };
-            let changed;
-            (sent, changed) = blocking(poll).await?;
-            if let Some(record) = changed {
-                frames::send(channel, &record).await?;
+            let (versions, records) = blocking(poll).await?;
+            read = Some(versions);
+            if let Some(records) = records {
+                // The folder also changes with each write of the pod's usage, which is no news.
+                let news = Some((versions.0, records.owner, records.is_unstarted, records.has_desired_state));
+                if std::mem::replace(&mut sent, news) != news {
+                    frames::send(channel, &Ok::<_, Error>(records)).await?;
+                }
             }
             let period = MIN_WATCH_PERIOD.max(WATCH_PERIOD_PER_POD * self.watched.load(Ordering::Relaxed));
             if tokio::time::timeout(period, closed(channel)).await.is_ok() {
@@ -152,5 +167,8 @@ async fn submit(pod: PodFolder, request: SbatchRequest) -> Result<SbatchOutcome>
     let (at, folder, settings) = (Timestamp::now(), pod.clone(), request.settings.clone());
     let repeated = blocking(move || pod_folders::begin_submission(&folder, &settings, at)).await?;
     let outcome = slurm_commands::sbatch(&pod, &request).await?;
-    blocking(move || pod_folders::finish_submission(&pod, &outcome, at, repeated).map(|()| outcome)).await
+    // The outcome holds even if it cannot be written, and a job is also found by its name.
+    let recorded = outcome.clone();
+    let _ = blocking(move || pod_folders::finish_submission(&pod, &recorded, at, repeated)).await;
+    Ok(outcome)
 }

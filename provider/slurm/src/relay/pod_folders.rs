@@ -4,7 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::Path;
 
 use outrigger_contract::{ContainerUsage, PodRef, PodUid, PodUsage, Result, Timestamp};
@@ -32,18 +32,33 @@ pub(super) fn list(node: &Path) -> Result<Vec<PodRef>> {
     Ok(pods)
 }
 
-pub(super) fn write_desired_state(pod: &PodFolder, order: &DesiredState) -> Result<()> {
-    if pod.version(pod_folder::POD)?.is_none() {
-        pod_folder::make_private(&pod.0)?;
-        pod.write(pod_folder::POD, order.manifest.id())?;
+pub(super) fn create(pod: &PodFolder, id: &PodRef) -> Result<()> {
+    // A request of an earlier process of the node may arrive late.
+    let records = pod.read_records()?;
+    if records.submission.is_some() || records.owner.is_some() {
+        return Ok(());
     }
-    pod.write(pod_folder::DESIRED_STATE, order)
+    pod_folder::make_private(&pod.0)?;
+    pod.write(pod_folder::POD, id)?;
+    // The program of release 0.1 would run the pod and leave `UNSTARTED` in place.
+    pod.delete(pod_folder::AGENT)?;
+    // Slurm fails a job whose output file it cannot make, as with a full quota.
+    for name in [pod_folder::OUTPUT, pod_folder::UNSTARTED] {
+        File::options().create(true).append(true).mode(0o600).open(pod.path(name)).at(&pod.path(name))?;
+    }
+    Ok(())
+}
+
+/// Does not make the folder: one that has been deleted must stay so.
+pub(super) fn write_desired_state(pod: &PodFolder, state: &DesiredState) -> Result<()> {
+    pod.write(pod_folder::DESIRED_STATE, state)
 }
 
 /// Writes what a job needs, and the submission, before `sbatch` runs. Returns whether there was an earlier submission.
 pub(super) fn begin_submission(pod: &PodFolder, settings: &JobSettings, at: Timestamp) -> Result<bool> {
     let link = pod.path(pod_folder::AGENT);
-    if fs::symlink_metadata(&link).if_present(&link)?.is_none() {
+    if fs::symlink_metadata(&link).if_present(&link)?.is_none() || pod.version(pod_folder::SETTINGS)?.is_none() {
+        pod.delete(pod_folder::AGENT)?;
         pod.write(pod_folder::SETTINGS, settings)?;
         symlink(program_gc::own_path()?, &link).at(&link)?;
     }
@@ -70,11 +85,9 @@ pub(super) fn usage(pods: Vec<(PodUid, PodFolder)>) -> Vec<PodUsage> {
     pods.into_iter().filter_map(of_pod).collect()
 }
 
-/// Keeps every job from starting the pod, unless one already has.
+/// Keeps every job from starting the pod, unless one already has. The records show whether that has worked.
 pub(super) fn withdraw(pod: &PodFolder) -> Result<PodRecords> {
-    if pod.0.try_exists().at(&pod.0)? {
-        pod.try_set_owner(Owner::Withdrawn)?;
-    }
+    let _ = pod.try_set_owner(Owner::Withdrawn);
     pod.read_records()
 }
 

@@ -120,20 +120,48 @@ pub(super) async fn sinfo(partitions: Option<String>) -> Result<Capacity> {
 
 /// `None` too where the site has no accounting.
 pub(super) async fn sacct(uid: &PodUid, id: u64) -> Result<Option<Job>> {
-    let _permit = COMMAND_PERMITS.acquire().await;
-    let mut sacct = command("sacct");
-    sacct.args(["--allocations", "--noheader", "--parsable2", "--format=JobName,State"]).arg(format!("--jobs={id}"));
-    let Ok(result) = run(&mut sacct, "").await else { return Ok(None) };
-    slurm_output::parse_sacct(id, job::name(uid), result.code, &result.output, &result.errors)
+    Ok(last_state(uid, &[format!("--jobs={id}")]).await?.map(|job| Job { id, ..job }))
 }
 
-/// Cancels by name, because the id may be unknown, and a controller that has lost its state gives old ids to new jobs.
+pub(super) async fn sacct_by_name(uid: &PodUid, age: Duration) -> Result<bool> {
+    /// For clocks that disagree.
+    const MARGIN_MINUTES: u64 = 60;
+    let since = format!("--starttime=now-{}minutes", age.as_secs() / 60 + MARGIN_MINUTES);
+    Ok(last_state(uid, &[format!("--name={}", job::name(uid)), since]).await?.is_some())
+}
+
+async fn last_state(uid: &PodUid, selection: &[String]) -> Result<Option<Job>> {
+    let _permit = COMMAND_PERMITS.acquire().await;
+    let mut sacct = command("sacct");
+    sacct.args(["--allocations", "--noheader", "--parsable2", "--format=JobName,State"]).args(selection);
+    match run(&mut sacct, "").await {
+        Ok(result) => slurm_output::parse_sacct(job::name(uid), result.code, &result.output, &result.errors),
+        // Any other failure, such as the account's limit of processes, says nothing about accounting.
+        Err(error) if is_not_installed(&error) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn is_not_installed(error: &Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
+    cause.is_some_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
+}
+
 pub(super) async fn scancel(uid: &PodUid, jobs: JobFilter) -> Result<()> {
+    scancel_by_name(uid, if jobs == JobFilter::Queued { &["--state=PENDING"] } else { &[] }).await
+}
+
+pub(super) async fn signal_job(uid: &PodUid) -> Result<()> {
+    scancel_by_name(uid, &["--state=RUNNING", "--batch", "--signal=TERM"]).await
+}
+
+/// By name, because the id may be unknown, and a controller that has lost its state gives old ids to new jobs.
+async fn scancel_by_name(uid: &PodUid, options: &[&str]) -> Result<()> {
     let _permit = COMMAND_PERMITS.acquire().await;
     let mut scancel = command("scancel");
     scancel.args(["--quiet".into(), format!("--name={}", job::name(uid))]);
     scancel.arg(format!("--user={}", rustix::process::getuid().as_raw()));
-    output(scancel.args((jobs == JobFilter::Queued).then_some("--state=PENDING"))).await.map(drop)
+    output(scancel.args(options)).await.map(drop)
 }
 
 pub(super) async fn sbatch(pod: &PodFolder, request: &SbatchRequest) -> Result<SbatchOutcome> {

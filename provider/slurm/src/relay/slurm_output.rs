@@ -30,13 +30,13 @@ pub(super) fn parse_squeue(text: &str) -> Vec<Job> {
     text.lines().filter_map(job).collect()
 }
 
-/// The job `id`, if accounting knows it under `name`. `None` too where the site has no accounting.
-pub(super) fn parse_sacct(id: u64, name: String, code: Option<i32>, output: &str, errors: &str) -> Result<Option<Job>> {
+/// The last job that is listed under `name`, without its id. `None` too where the site has no accounting.
+pub(super) fn parse_sacct(name: String, code: Option<i32>, output: &str, errors: &str) -> Result<Option<Job>> {
     if code != Some(0) && !errors.contains("disabled") {
         return Err(Error::retry(format!("sacct failed: {}", errors.trim())));
     }
     let state = output.lines().rev().find_map(|line| line.strip_prefix(&name)?.strip_prefix('|'));
-    Ok(state.map(|state| Job { id, state: state.into(), name, ..Job::default() }))
+    Ok(state.map(|state| Job { state: state.into(), name, ..Job::default() }))
 }
 
 /// Whether `sbatch` says that the queue is full. It has made no job then, and would go on trying for minutes.
@@ -115,7 +115,7 @@ mod tests {
 
     #[test]
     fn sacct_tells_no_accounting_from_an_outage() {
-        let job = |code, output, errors| parse_sacct(7, "outrigger-a".into(), Some(code), output, errors);
+        let job = |code, output, errors| parse_sacct("outrigger-a".into(), Some(code), output, errors);
         assert_eq!(job(0, "other|FAILED\noutrigger-a|TIMEOUT\n", "").unwrap().unwrap().state, "TIMEOUT");
         assert_eq!(job(1, "", "Slurm accounting storage is disabled\n"), Ok(None));
         assert!(job(1, "", "sacct: error: Connection refused\n").is_err());

@@ -7,14 +7,18 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, StreamExt};
-use outrigger_contract::{Exit, LogBatches, LogRecord, Process, Reader, Resizer, Result, Streams, Timestamp, Writer};
+use outrigger_contract::{
+    Error, Exit, LogBatches, LogRecord, Process, Reader, Resizer, Result, Streams, Timestamp, Writer,
+};
+use outrigger_fs::blocking;
 use parking_lot::Mutex;
 use rustix::process::Pid;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{broadcast, mpsc};
+use tokio::sync::{OnceCell, broadcast, mpsc};
 use tokio_util::io::StreamReader;
 
 use super::invocation::Invocation;
+use super::namespaces::Entry;
 
 const READ_BYTES: usize = 16 << 10;
 const QUEUED_BATCHES: usize = 16;
@@ -23,6 +27,9 @@ const ATTACH_BACKLOG: usize = 256;
 /// How long output may go on after the main process has ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 const MESSAGE_BYTES: u64 = 4096;
+/// How long a command waits for Apptainer to set the container up, and how often it looks.
+const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
+const SETUP_POLL: Duration = Duration::from_millis(100);
 
 pub(super) struct Container {
     pub(super) invocation: Invocation,
@@ -36,6 +43,7 @@ pub(super) struct Container {
     /// Standard output and standard error. These receivers are only there to make others from.
     live: [broadcast::Receiver<Bytes>; 2],
     resize: Option<Arc<Resizer>>,
+    entry: OnceCell<Entry>,
 }
 
 /// Sends what is read to the attached at once, and to the log line by line.
@@ -76,7 +84,7 @@ impl Container {
         message: PathBuf,
     ) -> std::io::Result<Self> {
         let (stdin, tty) = (spec.container.stdin == Some(true), spec.container.tty == Some(true));
-        let (pid, process) = invocation.spawn(&spec.argv, Streams { stdin, stdout: true, stderr: !tty, tty }, true)?;
+        let (pid, process) = invocation.spawn(&spec.argv, Streams { stdin, stdout: true, stderr: !tty, tty })?;
         let Process { stdin, stdout, stderr, resize, exit, .. } = process;
         let (started, (to_log, log)) = (Timestamp::now(), mpsc::channel(QUEUED_BATCHES));
         let [(to_out, out), (to_err, err)] = [(); 2].map(|()| broadcast::channel(ATTACH_BACKLOG));
@@ -99,6 +107,7 @@ impl Container {
             stdin_once: spec.container.stdin_once == Some(true),
             live: [out, err],
             resize: resize.map(Arc::new),
+            entry: OnceCell::new(),
             invocation,
             pid,
             started,
@@ -108,6 +117,28 @@ impl Container {
 
     pub(super) fn runs(&self) -> bool {
         self.exit.clone().now_or_never().is_none()
+    }
+
+    /// Runs `argv` in the container. It never sees the compute node's other processes.
+    pub(super) async fn exec(&self, argv: &[String], streams: Streams) -> Result<Process> {
+        let entry = tokio::time::timeout(SETUP_TIMEOUT, self.entry.get_or_try_init(|| self.find_entry())).await;
+        let started = match entry.map_err(|_| Error::retry("Apptainer has not set the container up yet"))?? {
+            Entry::Join(namespaces) => self.invocation.join(namespaces.clone(), argv, streams),
+            Entry::Separate => self.invocation.spawn(argv, streams).map(|(_, process)| process),
+        };
+        let program = argv.first().map_or("", String::as_str);
+        started.map_err(|error| Error::rejected(format!("cannot run {program:?}: {error}")).with_source(error))
+    }
+
+    async fn find_entry(&self) -> Result<Entry> {
+        let pid = self.pid;
+        while self.runs() {
+            if let Some(entry) = blocking(move || Ok::<_, Error>(Entry::find(pid))).await? {
+                return Ok(entry);
+            }
+            tokio::time::sleep(SETUP_POLL).await;
+        }
+        Err(Error::not_found("the container is not running"))
     }
 
     /// The whole log as it is written. Only the first caller gets it.

@@ -1,21 +1,24 @@
 //! From a container's spec to the command line of `apptainer exec`, and its process.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
+use std::ffi::{CString, OsString};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
 
-use outrigger_contract::{ContainerSpec, Error, Process, Result, Streams, TerminalSize};
+use outrigger_contract::{ContainerSpec, Error, Process, Reader, Result, Streams, TerminalSize, Writer};
+use outrigger_fs::{TreeSize, tree_size};
 use rustix::process::{Pid, Signal, kill_process_group};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::net::unix::pipe;
-use tokio::process::Command;
+use tokio::process::Child;
 
+use super::namespaces::{Joined, Namespaces};
 use super::root;
 use crate::paths::AtPath;
 
@@ -26,7 +29,10 @@ const HOST_PATHS: &str = "/usr /bin /sbin /lib /lib64 /etc/alternatives /etc/ld.
 pub(super) struct Invocation {
     options: Vec<OsString>,
     env: Vec<(String, String)>,
+    home: String,
+    working_dir: PathBuf,
     root: PathBuf,
+    size_of_copy: TreeSize,
 }
 
 struct Bind {
@@ -124,14 +130,20 @@ impl Invocation {
             options.push("--writable".into());
         }
         options.extend(binds.iter().map(Bind::option).collect::<Result<Vec<_>>>()?);
-        Ok(Self { options: options.into_iter().map(Into::into).collect(), env, root })
+        let (options, size_of_copy) = (options.into_iter().map(Into::into).collect(), tree_size(&root)?);
+        Ok(Self { options, env, home, working_dir, root, size_of_copy })
     }
 
-    /// Starts `argv` as the leader of a session, which is killed when it ends or its exit is dropped. The container's
-    /// `main` process gets a PID namespace.
-    pub(super) fn spawn(&self, argv: &[String], streams: Streams, main: bool) -> io::Result<(Pid, Process)> {
+    /// What has been written to the container's root since it was copied from the image. Blocks.
+    pub(super) fn written(&self) -> io::Result<TreeSize> {
+        let (now, copy) = (tree_size(&self.root)?, self.size_of_copy);
+        Ok(TreeSize { bytes: now.bytes.saturating_sub(copy.bytes), inodes: now.inodes.saturating_sub(copy.inodes) })
+    }
+
+    /// Starts `argv` in a new container, with a PID namespace of its own.
+    pub(super) fn spawn(&self, argv: &[String], streams: Streams) -> io::Result<(Pid, Process)> {
         let mut command = Command::new("apptainer");
-        command.args(["--silent", "exec"]).args(main.then_some("--pid")).args(&self.options).arg(&self.root).args(argv);
+        command.args(["--silent", "exec", "--pid"]).args(&self.options).arg(&self.root).args(argv);
         for (name, _) in std::env::vars_os() {
             let of_the_account =
                 ["APPTAINERENV_", "SINGULARITYENV_", "APPTAINER_BIND", "SINGULARITY_BIND", "APPTAINER_MOUNT"];
@@ -140,45 +152,92 @@ impl Invocation {
             }
         }
         command.envs(self.env.iter().map(|(name, value)| (format!("APPTAINERENV_{name}"), value)));
-        let terminal = streams.tty.then(open_terminal).transpose()?;
-        let stream = |wanted: bool| match &terminal {
-            Some((_, theirs)) => theirs.try_clone().map(Stdio::from),
-            None => Ok(if wanted { Stdio::piped() } else { Stdio::null() }),
-        };
-        command.stdin(stream(streams.stdin)?).stdout(stream(streams.stdout)?).stderr(stream(streams.stderr)?);
+        let terminal = set_streams(&mut command, streams)?;
         #[expect(unsafe_code)]
         // SAFETY: between fork and exec the closure makes two system calls and allocates nothing.
         unsafe {
-            command.pre_exec(move || {
-                rustix::process::setsid()?;
-                if streams.tty {
-                    rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-                }
-                Ok(())
-            });
+            command.pre_exec(move || become_session_leader(streams.tty));
         }
-        let mut child = command.spawn()?;
+        let mut child = tokio::process::Command::from(command).spawn()?;
         let pid = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())).ok_or(io::ErrorKind::NotFound)?;
-        let (stdin, stdout, stderr, group) = (child.stdin.take(), child.stdout.take(), child.stderr.take(), Group(pid));
-        let mut process = Process::new(async move {
+        let (pipes, group) = (take_pipes(&mut child), Group(pid));
+        let process = Process::new(async move {
             let (status, _group) = (child.wait().await?, group);
             Ok(status.code().unwrap_or(128 + status.signal().unwrap_or_default()))
         });
-        process.stdin = stdin.map(|pipe| Box::new(pipe) as _);
-        process.stdout = stdout.map(|pipe| Box::new(pipe) as _);
-        process.stderr = stderr.map(|pipe| Box::new(pipe) as _);
-        if let Some((ours, _)) = terminal {
-            let input = pipe::Sender::from_file_unchecked(File::from(ours.try_clone()?))?;
-            process.stdin = streams.stdin.then(|| Box::new(input) as _);
-            process.stdout = Some(Box::new(pipe::Receiver::from_file_unchecked(File::from(ours.try_clone()?))?));
-            process.resize = Some(Box::new(move |TerminalSize { width, height }| {
-                let _ = tcsetwinsize(&ours, Winsize { ws_row: height, ws_col: width, ws_xpixel: 0, ws_ypixel: 0 });
-            }));
-        }
-        Ok((pid, process))
+        Ok((pid, with_streams(process, pipes, terminal, streams)?))
+    }
+
+    /// Starts `argv` in the running container.
+    pub(super) fn join(&self, namespaces: Arc<Namespaces>, argv: &[String], streams: Streams) -> io::Result<Process> {
+        let (program, arguments) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let mut command = Command::new(program);
+        command.args(arguments).env_clear().envs(streams.tty.then_some(("TERM", "xterm")));
+        command.envs(self.env.iter().cloned()).env("HOME", &self.home);
+        let terminal = set_streams(&mut command, streams)?;
+        let working_dir = CString::new(self.working_dir.as_os_str().as_encoded_bytes())?;
+        let Joined { mut launcher, pid, exit } = namespaces.spawn(command, working_dir, streams.tty)?;
+        let (pipes, group) = (take_pipes(&mut launcher), Group(pid));
+        let process = Process::new(async move {
+            let _ = launcher.wait().await;
+            let code = exit.await.map_err(io::Error::other)?;
+            // What the command has left in the background lives on in the container, as on a kubelet.
+            std::mem::forget(group);
+            Ok(code?)
+        });
+        with_streams(process, pipes, terminal, streams)
     }
 }
 
+/// Runs between fork and exec.
+pub(super) fn become_session_leader(tty: bool) -> io::Result<()> {
+    rustix::process::setsid()?;
+    if tty {
+        rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+    }
+    Ok(())
+}
+
+/// Returns our end of the terminal, if there is one.
+fn set_streams(command: &mut Command, streams: Streams) -> io::Result<Option<OwnedFd>> {
+    let terminal = streams.tty.then(open_terminal).transpose()?;
+    let stream = |wanted: bool| match &terminal {
+        Some((_, theirs)) => theirs.try_clone().map(Stdio::from),
+        None => Ok(if wanted { Stdio::piped() } else { Stdio::null() }),
+    };
+    command.stdin(stream(streams.stdin)?).stdout(stream(streams.stdout)?).stderr(stream(streams.stderr)?);
+    Ok(terminal.map(|(ours, _)| ours))
+}
+
+type Pipes = (Option<Writer>, Option<Reader>, Option<Reader>);
+
+fn take_pipes(child: &mut Child) -> Pipes {
+    (
+        child.stdin.take().map(|pipe| Box::new(pipe) as _),
+        child.stdout.take().map(|pipe| Box::new(pipe) as _),
+        child.stderr.take().map(|pipe| Box::new(pipe) as _),
+    )
+}
+
+fn with_streams(
+    mut process: Process,
+    pipes: Pipes,
+    terminal: Option<OwnedFd>,
+    streams: Streams,
+) -> io::Result<Process> {
+    (process.stdin, process.stdout, process.stderr) = pipes;
+    if let Some(ours) = terminal {
+        let input = pipe::Sender::from_file_unchecked(File::from(ours.try_clone()?))?;
+        process.stdin = streams.stdin.then(|| Box::new(input) as _);
+        process.stdout = Some(Box::new(pipe::Receiver::from_file_unchecked(File::from(ours.try_clone()?))?));
+        process.resize = Some(Box::new(move |TerminalSize { width, height }| {
+            let _ = tcsetwinsize(&ours, Winsize { ws_row: height, ws_col: width, ws_xpixel: 0, ws_ypixel: 0 });
+        }));
+    }
+    Ok(process)
+}
+
+/// Kills a session leader's process group when it is dropped.
 struct Group(Pid);
 
 impl Drop for Group {

@@ -2,23 +2,27 @@
 
 mod container;
 mod invocation;
+mod namespaces;
 mod root;
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use futures::StreamExt;
 use outrigger_contract::{
-    Access, AttemptId, Backend, Connection, ContainerSpec, ContainerUsage, Error, Event, Exit, Image, ImageRequest,
-    LogBatches, LogRequest, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec, Signal, Started, Streams,
-    Usage, UsageReport, Volume, VolumeSource,
+    Access, AttemptId, Backend, Connection, ContainerSpec, ContainerUsage, DiskUsage, Error, Event, Exit, Image,
+    ImageRequest, LogBatches, LogRequest, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec, Signal,
+    Started, Streams, Usage, UsageReport, Volume, VolumeSource,
 };
-use outrigger_fs::{blocking, prepare_host_path, remove_tree};
+use outrigger_fs::{blocking, prepare_host_path, remove_tree, tree_size};
 use outrigger_image::Store;
+use outrigger_local::SharedNetwork;
 use parking_lot::Mutex;
-use rustix::process::{Signal as Number, kill_process};
+use rustix::process::{Signal as Number, getpid, kill_process};
+use tokio::net::TcpStream;
 
 use self::container::Container;
 use self::invocation::Invocation;
@@ -36,6 +40,9 @@ pub(crate) struct Apptainer {
     allow_host_image: bool,
     /// By name, each container's latest attempt.
     containers: Arc<Mutex<Containers>>,
+    /// The folder of each `emptyDir`, by its name.
+    empty_dirs: Arc<Mutex<HashMap<String, PathBuf>>>,
+    network: Arc<OnceLock<SharedNetwork>>,
 }
 
 type Containers = HashMap<Arc<str>, (PodUid, u32, Arc<Container>)>;
@@ -48,7 +55,8 @@ impl Apptainer {
             return Err(Error::rejected("apptainer is not on the job's PATH: load it in the setting jobSetup"));
         }
         let images = Store::open(&settings.image_dir, settings.images.clone())?;
-        Ok(Self { folder, images, allow_host_image: settings.allow_host_image, containers: Arc::default() })
+        let (containers, empty_dirs, network) = Default::default();
+        Ok(Self { folder, images, allow_host_image: settings.allow_host_image, containers, empty_dirs, network })
     }
 
     fn find(&self, attempt: &AttemptId) -> Result<Arc<Container>> {
@@ -85,6 +93,7 @@ impl Backend for Apptainer {
 #[async_trait]
 impl Runtime for Apptainer {
     async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
+        self.network.get_or_init(|| SharedNetwork::new(spec));
         Ok(Arc::new(ApptainerSandbox { runtime: self.clone(), spec: spec.clone(), volumes: Mutex::default() }))
     }
 
@@ -105,7 +114,7 @@ impl Access for Apptainer {
 
     async fn exec(&self, _: &PodUid, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
         let container = self.running(attempt)?;
-        let (_, mut process) = container.invocation.spawn(command, streams, false)?;
+        let mut process = container.exec(command, streams).await?;
         let (own, containers) = (process.exit, container.exit.clone());
         process.exit = Box::pin(async move {
             tokio::select! {
@@ -121,7 +130,33 @@ impl Access for Apptainer {
     }
 
     async fn dial(&self, _: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
-        Ok(Box::new(tokio::net::TcpStream::connect((host.unwrap_or("localhost"), port)).await?))
+        if let Some(host) = host {
+            return Ok(Box::new(TcpStream::connect((host, port)).await?));
+        }
+        let network = self.network.get().ok_or_else(|| Error::not_found("the pod has not started"))?;
+        // The agent runs one pod, so all processes beneath it are that pod's.
+        let own = network.own_addresses(getpid().as_raw_nonzero().get(), port).await?;
+        let addresses: Vec<_> = own.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
+        Ok(Box::new(TcpStream::connect(addresses.as_slice()).await?))
+    }
+
+    async fn disk_usage(&self, _: &PodUid) -> Result<DiskUsage> {
+        let (containers, empty_dirs) = (self.containers.lock().clone(), self.empty_dirs.lock().clone());
+        blocking(move || {
+            let mut usage = DiskUsage::default();
+            for (name, (.., container)) in containers.into_iter().filter(|(_, (.., it))| it.runs()) {
+                let size = container.invocation.written()?;
+                usage.containers.insert(name.to_string(), size.bytes);
+                usage.inodes += size.inodes;
+            }
+            for (name, path) in empty_dirs {
+                let size = tree_size(&path)?;
+                usage.volumes.insert(name, size.bytes);
+                usage.inodes += size.inodes;
+            }
+            Ok(usage)
+        })
+        .await
     }
 
     async fn usage(&self) -> Result<UsageReport> {
@@ -181,12 +216,12 @@ impl ApptainerSandbox {
             ),
             (security.capabilities.is_some_and(|it| it.add.is_some()), "Apptainer adds no capabilities"),
             (
-                limits.into_iter().any(|(name, _)| matches!(name.as_str(), "cpu" | "memory" | "ephemeral-storage")),
-                "resources.limits are not enforced for one container: Slurm limits the job as a whole",
+                limits.into_iter().any(|(name, _)| matches!(name.as_str(), "cpu" | "memory")),
+                "CPU and memory limits are not enforced for one container: Slurm limits the job as a whole",
             ),
             (
-                folders.any(|folder| folder.size_limit.is_some() || folder.medium.as_deref() == Some("Memory")),
-                "emptyDir.medium and sizeLimit are not enforced: the folder is on the compute node's scratch disk",
+                folders.any(|folder| folder.medium.as_deref() == Some("Memory")),
+                "emptyDir.medium is not enforced: the folder is on the compute node's scratch disk",
             ),
         ];
         for (_, note) in unenforced.into_iter().filter(|(asked, _)| *asked) {
@@ -215,6 +250,9 @@ impl Sandbox for ApptainerSandbox {
             _ => Err(Error::unsupported("this kind of volume")),
         })
         .await?;
+        if matches!(volume.source, VolumeSource::Scratch { .. }) {
+            self.runtime.empty_dirs.lock().insert(volume.name.clone(), path.clone());
+        }
         self.volumes.lock().insert(volume.name.clone(), path);
         Ok(())
     }

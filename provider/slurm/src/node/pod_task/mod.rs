@@ -1,37 +1,47 @@
 //! A pod's task in the node: it writes the desired state, submits the job, and reports the pod's status.
 //!
-//! This file does the I/O and the waiting. What to do next is decided in `pod_state`.
+//! This module does the I/O and the waiting. What to do next is decided in `pod_state`.
+
+mod desired_state;
+mod end;
+#[cfg(test)]
+mod tests;
+mod update;
 
 use std::future::pending;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use outrigger_contract::{
-    Cause, ContainerReport, ContainerState, DesiredPod, Event, PastSpan, PodReport, PodUid, Reporter, Result, Timestamp,
+    Cause, ContainerReport, ContainerState, DesiredPod, Error, Event, PastSpan, PodReport, PodUid, Reporter, Result,
+    Timestamp,
 };
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::pod_state::{Action, PodState};
+pub(super) use self::update::Update;
+use super::pod_state::{self, Action, History, PodState};
 use super::relay_client::RelayClient;
 use super::squeue::{JobWatch, SqueuePoller};
 use super::submit_limit::{NextSubmit, Permit, SubmitLimiter};
-use super::{Settings, job_end, sbatch_options};
-use crate::protocol::frames;
+use super::submitted::SubmittedPods;
+use super::{Settings, sbatch_options};
+use crate::protocol::frames::{self, Channel};
 use crate::protocol::inputs::InputSnapshot;
 use crate::protocol::job::Job;
 use crate::protocol::job_settings::JobSettings;
 use crate::protocol::pod_folder::PodFolder;
-use crate::protocol::records::{DesiredState, EventOrSpan, Owner, PodRecords, Submission};
+use crate::protocol::records::{EventOrSpan, Owner, PodRecords, Submission};
 use crate::protocol::requests::{JobFilter, Request, SbatchOutcome, SbatchRequest};
 
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
-/// How soon an input that could not be fetched is asked for again.
-const INPUT_RETRY: Duration = Duration::from_secs(5);
+const PANICKED: &str = "the node's task for this pod has panicked and starts again; the node's log says where";
 
-/// For how many polls a job's end waits while `sacct` fails.
+/// For how many polls a pod waits while `sacct` fails.
 const MAX_SACCT_FAILURES: u32 = 12;
 
 /// What the tasks of all pods share. A task reaches the relay and the wall clock only through this.
@@ -67,8 +77,16 @@ pub(super) struct PodTask {
     folder: PodFolder,
     reporter: Arc<dyn Reporter>,
     /// `None` cancels the task.
-    updates: watch::Receiver<Option<DesiredPod>>,
+    updates: watch::Receiver<Option<Update>>,
     desired: DesiredPod,
+    stop_at: Option<Instant>,
+    /// The stop that the folder has taken.
+    written_stop_at: Option<Instant>,
+    /// Why the last write of the desired state failed.
+    write_failure: Option<Error>,
+    submitted: Arc<SubmittedPods>,
+    /// When the pod was created, if `submitted` begins later and accounting has yet to be asked for its jobs.
+    unrecorded_since: Option<Timestamp>,
     queue: JobWatch,
     known: PodState,
     /// The last report that was passed on.
@@ -92,17 +110,31 @@ pub(super) struct PodTask {
 impl PodTask {
     pub(super) fn new(
         cluster: Arc<Cluster>,
+        submitted: Arc<SubmittedPods>,
         folder: PodFolder,
-        desired: DesiredPod,
-        updates: watch::Receiver<Option<DesiredPod>>,
+        Update { pod: desired, stop_at }: Update,
+        updates: watch::Receiver<Option<Update>>,
     ) -> Self {
-        let ran = |one: &ContainerReport| one.last.is_some() || !matches!(one.state, ContainerState::Waiting(_));
-        let began = desired.prior.as_ref().is_some_and(|prior| prior.containers.iter().any(ran));
-        let uid = desired.manifest.id().uid.clone();
+        let (uid, prior) = (desired.manifest.id().uid.clone(), desired.prior.as_deref());
+        let created = desired.manifest.parse().metadata.creation_timestamp.as_ref().map(|time| time.0);
+        let history = match prior {
+            _ if submitted.contains(&uid) => History::Submitted,
+            Some(prior) => History::of(prior, submitted.covers(desired.start_time)),
+            None => History::Unsubmitted,
+        };
+        // An earlier process may have submitted a job and ended before it could write any status.
+        let is_older = created.is_some_and(|created| created.as_second() < cluster.opened.as_second());
+        let is_inherited = prior.is_some() || history != History::Unsubmitted || is_older;
+        let began = prior.is_some_and(pod_state::has_begun);
         Self {
             queue: cluster.squeue.watch_pod(&uid),
             reporter: desired.reporter.clone(),
-            known: PodState { began, ..PodState::default() },
+            known: PodState { began, history, is_inherited, ..PodState::default() },
+            unrecorded_since: created.filter(|created| is_inherited && !submitted.covers(*created)),
+            written_stop_at: None,
+            write_failure: None,
+            stop_at,
+            submitted,
             reported: None,
             last_forwarded: 0,
             adopted_at: desired.prior.is_some().then_some(cluster.opened),
@@ -125,7 +157,9 @@ impl PodTask {
         let (mut backoff, mut last_error) = (MIN_BACKOFF, None);
         loop {
             let began = Instant::now();
-            let error = match self.follow().await {
+            // Each round reads the folder and the queue anew, so it can follow one that has panicked.
+            let followed = AssertUnwindSafe(self.follow()).catch_unwind().await;
+            let error = match followed.unwrap_or_else(|_| Err(Error::retry(PANICKED))) {
                 Ok(Some(report)) => {
                     self.reporter.report(report);
                     return true;
@@ -138,8 +172,14 @@ impl PodTask {
             if last_error.replace(error.clone()).as_ref() == Some(&error) && backoff > MIN_BACKOFF {
                 self.reporter.event(Event::warning(Cause::PROVIDER_FAILED, error.to_string()));
                 self.report_waiting(error.to_string());
+                if self.known.history != History::Unsubmitted {
+                    // It may be only the folder that fails. If not, the next round tries again.
+                    let _ = self.stop_through_slurm().await;
+                }
             }
-            if tokio::time::timeout(backoff, self.updates.wait_for(Option::is_none)).await.is_ok() {
+            let stop_at = self.stop_at;
+            let is_urgent = |update: &Option<Update>| update.as_ref().is_none_or(|update| update.stop_at != stop_at);
+            if let Ok(Err(_)) = tokio::time::timeout(backoff, self.updates.wait_for(is_urgent)).await {
                 return false;
             }
         }
@@ -147,32 +187,44 @@ impl PodTask {
 
     /// Reads the pod's folder, and follows the pod to its last report. `None` if the task is cancelled first.
     async fn follow(&mut self) -> Result<Option<PodReport>> {
+        if !self.read_update() {
+            return Ok(None);
+        }
         let cluster = self.cluster.clone();
-        let (record, mut records) = cluster.relay.begin(Request::Watch(self.folder.clone())).await?;
-        self.handle_records(record);
+        let mut records = self.watch_folder().await?;
         self.forget_jobs();
         let (mut changes, mut permit) = (self.desired.inputs.changes(), None);
-        let (mut sent, mut resend_at, mut deadline) = (None, Some(Timestamp::MIN), None);
+        let (mut sent, mut resend_at, mut deadline) = (None, Some(Instant::now()), None);
         loop {
-            if resend_at.is_some_and(|at| at <= self.cluster.now()) {
-                let Some(desired) = self.updates.borrow_and_update().clone() else { return Ok(None) };
-                self.desired = desired;
+            let is_missing = !self.known.record.has_desired_state && self.known.needs_desired_state();
+            if sent.take_if(|_| is_missing).is_some() || resend_at.take_if(|at| *at <= Instant::now()).is_some() {
+                if !self.read_update() {
+                    return Ok(None);
+                }
                 changes.mark_unchanged();
                 deadline = self.active_deadline();
-                resend_at = self.write_desired_state(&mut sent).await?.then(|| self.cluster.now() + INPUT_RETRY);
+                if self.known.needs_desired_state() {
+                    resend_at = self.write_desired_state(&mut sent).await?;
+                }
             }
             self.known.stopping = self.desired.stop.is_some();
             self.known.overdue = deadline.is_some_and(|at| at <= self.cluster.now());
             let next_action = self.withdrawn.clone().map_or_else(|| self.known.next_action(), Action::Withdraw);
-            let submits = next_action == Action::Submit;
-            if matches!(next_action, Action::Submit | Action::Wait) {
+            let submits = next_action == Action::Submit && self.write_failure.is_none();
+            if next_action == Action::CreateFolder {
+                let id = self.desired.manifest.id().clone();
+                cluster.relay.call::<()>(Request::CreatePodFolder(self.folder.clone(), id)).await?;
+                // The old watch may still deliver what it read before.
+                (records, resend_at) = (self.watch_folder().await?, Some(Instant::now()));
+                continue;
+            } else if matches!(next_action, Action::Submit | Action::Wait) {
                 self.report_progress();
             } else if permit.take().is_some() {
                 continue;
             } else if let Some(report) = self.end(next_action).await? {
-                cluster.relay.call::<()>(Request::DeleteDesiredState(self.folder.clone())).await?;
                 return Ok(Some(report));
             } else {
+                resend_at = Some(Instant::now());
                 continue;
             }
             // The future outlives each round of the loop, so the pod keeps its place among those that wait to submit.
@@ -182,13 +234,13 @@ impl PodTask {
             tokio::select! {
                 biased;
                 update = self.updates.changed() => match update {
-                    Ok(()) => resend_at = Some(Timestamp::MIN),
+                    Ok(()) => resend_at = Some(Instant::now()),
                     Err(_) => return Ok(None),
                 },
-                Ok(()) = changes.changed() => resend_at = Some(Timestamp::MIN),
+                Ok(()) = changes.changed() => resend_at = Some(Instant::now()),
                 record = frames::receive_result(&mut records) => self.handle_records(record?),
                 jobs = self.queue.next(), if !submits => self.handle_jobs(jobs).await?,
-                () = cluster.sleep_until(resend_at) => {}
+                Some(()) = OptionFuture::from(resend_at.map(sleep_until)) => {}
                 () = cluster.sleep_until(deadline), if !self.known.overdue => {}
                 Some(Permit { mut group, mut all }) = OptionFuture::from(permit.as_mut()) => {
                     permit = None;
@@ -199,6 +251,14 @@ impl PodTask {
                 }
             }
         }
+    }
+
+    async fn watch_folder(&mut self) -> Result<Channel> {
+        let (record, channel) = self.cluster.relay.begin(Request::Watch(self.folder.clone())).await?;
+        // An `sbatch` whose answer was lost is known only to the folder.
+        self.known.record.submission = None;
+        self.handle_records(record);
+        Ok(channel)
     }
 
     fn request_permit(&mut self) -> BoxFuture<'static, Permit> {
@@ -212,26 +272,11 @@ impl PodTask {
         self.desired.start_time.checked_add(Duration::from_secs(seconds.unsigned_abs())).ok()
     }
 
-    /// Writes the desired state unless it is the one `sent`, and returns whether an input was missing from it.
-    async fn write_desired_state(&mut self, sent: &mut Option<Box<DesiredState>>) -> Result<bool> {
-        let DesiredPod { manifest, start_time, stop, inputs, traceparent, .. } = &self.desired;
-        let state = Box::new(DesiredState {
-            // A stop must not wait for an API server that is slow to answer.
-            inputs: match self.inputs.as_ref().filter(|_| stop.is_some()) {
-                Some(last) => last.clone(),
-                None => InputSnapshot::fetch(&manifest.parse(), &**inputs).await,
-            },
-            manifest: manifest.clone(),
-            start_time: *start_time,
-            stop_by: stop.as_ref().map(|stop| stop.deadline),
-            traceparent: sent.as_ref().map_or(traceparent, |sent| &sent.traceparent).clone(),
-        });
-        let incomplete = self.inputs.insert(state.inputs.clone()).has_failures();
-        if sent.as_ref() != Some(&state) {
-            self.cluster.relay.call::<()>(Request::WriteDesiredState(self.folder.clone(), state.clone())).await?;
-            *sent = Some(state);
-        }
-        Ok(incomplete)
+    /// Takes in what the node wants now. Returns `false` if the task is cancelled.
+    fn read_update(&mut self) -> bool {
+        let Some(Update { pod, stop_at }) = self.updates.borrow_and_update().clone() else { return false };
+        (self.desired, self.stop_at) = (pod, stop_at);
+        true
     }
 
     fn forget_jobs(&mut self) {
@@ -244,6 +289,8 @@ impl PodTask {
         let Cluster { relay, settings, for_jobs, .. } = &*self.cluster;
         let submitted = match sbatch_options::for_pod(&self.desired.manifest.parse(), settings) {
             Ok(options) => {
+                self.submitted.insert(self.desired.manifest.id()).await?;
+                self.known.history = History::Submitted;
                 let (uid, setup) = (self.uid.clone(), settings.job_setup.clone());
                 let request = SbatchRequest { uid, options, setup, settings: for_jobs.clone() };
                 relay.call(Request::Sbatch(self.folder.clone(), Box::new(request))).await?
@@ -276,8 +323,12 @@ impl PodTask {
     }
 
     /// Takes in the folder's state, and passes the agent's events and spans on.
-    fn handle_records(&mut self, record: PodRecords) {
-        self.known.began |= matches!(record.owner, Some(Owner::Job(_)));
+    fn handle_records(&mut self, mut record: PodRecords) {
+        self.known.began |= record.owning_job().is_some() || record.status.is_some();
+        self.known.lost_desired_state |= record.owning_job().is_some() && !record.has_desired_state;
+        if self.known.began || record.submission.is_some() {
+            self.known.history = History::Submitted;
+        }
         if record.owner != self.known.record.owner {
             self.forget_jobs();
         }
@@ -300,25 +351,47 @@ impl PodTask {
             }
             self.last_forwarded = status.events_and_spans.last().map_or(self.last_forwarded, |(number, ..)| *number);
         }
+        // The watch may be behind this task's own submission, and a status that is deleted has still been true.
+        record.submission = self.known.record.submission.take().or(record.submission);
+        record.status = record.status.or(self.known.record.status.take());
         self.known.record = record;
+    }
+
+    /// Slurm forgets a job some minutes after its end. Accounting, where there is any, does not.
+    async fn ask_accounting(&mut self, jobs: &mut Vec<Job>) -> Result<()> {
+        let (relay, record) = (&self.cluster.relay, &self.known.record);
+        let expected = record.owning_job().or(record.submitted_job());
+        if let Some(id) = expected.filter(|id| jobs.iter().all(|job| job.id != *id)) {
+            let past: Option<Job> = relay.call(Request::Sacct(self.uid.clone(), id)).await?;
+            jobs.extend(past.filter(Job::has_ended));
+        }
+        let seems_new = jobs.is_empty() && !record.is_unstarted && self.known.history != History::Submitted;
+        if let Some(created) = self.unrecorded_since.filter(|_| seems_new) {
+            let age = self.cluster.now().duration_since(created).try_into().unwrap_or_default();
+            if relay.call(Request::SacctByName(self.uid.clone(), age)).await? {
+                self.known.history = History::Submitted;
+            }
+            self.unrecorded_since = None;
+        }
+        Ok(())
     }
 
     /// Takes in the queue's state, and cancels the jobs that do not own the pod.
     async fn handle_jobs(&mut self, mut jobs: Vec<Job>) -> Result<()> {
-        let (relay, record) = (&self.cluster.relay, &self.known.record);
-        let owner = record.owning_job();
-        let expected = owner.or(record.submitted_job());
-        // Slurm forgets a job some minutes after its end. Accounting, where there is any, does not.
-        if let Some(id) = expected.filter(|id| jobs.iter().all(|job| job.id != *id)) {
-            match relay.call::<Option<Job>>(Request::Sacct(self.uid.clone(), id)).await {
-                Ok(past) => jobs.extend(past.filter(|job| job.has_ended())),
-                Err(_) if self.sacct_failures < MAX_SACCT_FAILURES => {
-                    self.sacct_failures += 1;
-                    return Ok(());
-                }
-                Err(error) => tracing::warn!("the end of Slurm job {id} stays unknown: {error}"),
+        if let Err(error) = self.ask_accounting(&mut jobs).await {
+            if self.sacct_failures < MAX_SACCT_FAILURES {
+                self.sacct_failures += 1;
+                return Ok(());
+            }
+            tracing::warn!("the past jobs of pod {} stay unknown: {error}", self.uid);
+            if self.known.history == History::Unrecorded {
+                self.known.history = History::Submitted;
             }
         }
+        if !jobs.is_empty() {
+            self.known.history = History::Submitted;
+        }
+        let (relay, owner) = (&self.cluster.relay, self.known.record.owning_job());
         if jobs.iter().any(|job| job.is_queued() && owner.is_some_and(|id| id != job.id)) {
             relay.call::<()>(Request::Scancel(self.uid.clone(), JobFilter::Queued)).await?;
         }
@@ -336,7 +409,10 @@ impl PodTask {
         match &self.known.record.status {
             Some(status) if status.report.finished => {}
             Some(status) => self.report(status.report.clone()),
-            None => self.report_waiting(self.known.waiting_message(self.delay.as_deref())),
+            None => {
+                let delay = self.write_failure.as_ref().map(Error::to_string).or_else(|| self.delay.clone());
+                self.report_waiting(self.known.waiting_message(delay.as_deref()));
+            }
         }
     }
 
@@ -351,48 +427,5 @@ impl PodTask {
         let mut report = PodReport::default();
         report.containers = containers.map(|one| ContainerReport::new(one.name.as_str(), waiting.clone())).collect();
         self.report(report);
-    }
-
-    /// The pod's last report, or `None` if it turns out that a job has it.
-    async fn end(&mut self, next_action: Action) -> Result<Option<PodReport>> {
-        let (cluster, folder) = (self.cluster.clone(), self.folder.clone());
-        let cancel = Request::Scancel(self.uid.clone(), JobFilter::All);
-        let (mut fault, replaces_agent_report) = match next_action {
-            Action::Withdraw(fault) => {
-                self.handle_records(cluster.relay.call(Request::Withdraw(folder.clone())).await?);
-                if let Some(Owner::Job(_)) = self.known.record.owner {
-                    self.withdrawn = None;
-                    return Ok(None);
-                }
-                self.withdrawn = Some(fault.clone());
-                if self.known.began || self.known.record.submission.is_some() {
-                    cluster.relay.call::<()>(cancel).await?;
-                }
-                (fault, true)
-            }
-            Action::HandleJobEnd(end) => {
-                // The watch may not have delivered the agent's final status yet.
-                let jobs = self.known.jobs.clone().unwrap_or_default();
-                self.handle_records(cluster.relay.call(Request::Watch(folder.clone())).await?);
-                if jobs.iter().any(|job| !job.has_ended()) {
-                    cluster.relay.call::<()>(cancel).await?;
-                }
-                let fault = self.known.fault_at_job_end(end, &jobs);
-                (fault.clone(), fault.is_some())
-            }
-            _ => (None, false),
-        };
-        if self.known.record.submission.as_ref().is_some_and(|submission| submission.repeated) {
-            cluster.relay.call::<()>(Request::Scancel(self.uid.clone(), JobFilter::Queued)).await?;
-        }
-        if let Some(fault) = fault.as_mut().filter(|fault| &*fault.reason == job_end::JOB_FAILED) {
-            let output: String = cluster.relay.call(Request::JobOutput(folder)).await?;
-            fault.message =
-                format!("{}: {}", fault.message, if output.is_empty() { "no output" } else { &output }).into();
-        }
-        let prior = self.reported.as_ref().or(self.desired.prior.as_deref()).filter(|_| self.known.began);
-        let report =
-            self.known.record.status.as_ref().map(|status| &status.report).or(prior).cloned().unwrap_or_default();
-        Ok(Some(if replaces_agent_report { job_end::finish_report(report, fault, self.cluster.now()) } else { report }))
     }
 }

@@ -1,0 +1,72 @@
+//! Keeps the pod's desired state in its folder, and stops the pod through Slurm when that cannot be written.
+
+use std::time::Duration;
+
+use outrigger_contract::{Cause, DesiredPod, Event, Result};
+use tokio::time::Instant;
+
+use super::PodTask;
+use crate::protocol::inputs::InputSnapshot;
+use crate::protocol::records::DesiredState;
+use crate::protocol::requests::{JobFilter, Request};
+
+/// How soon an input that could not be fetched is asked for again, and a write that failed is repeated.
+const RETRY: Duration = Duration::from_secs(5);
+
+impl PodTask {
+    /// Writes the desired state unless it is the one `sent`, and returns when to try again, if that is needed.
+    pub(super) async fn write_desired_state(
+        &mut self,
+        sent: &mut Option<Box<DesiredState>>,
+    ) -> Result<Option<Instant>> {
+        let DesiredPod { manifest, start_time, stop, inputs, traceparent, .. } = &self.desired;
+        let state = Box::new(DesiredState {
+            // A stop must not wait for an API server that is slow to answer.
+            inputs: match self.inputs.as_ref().filter(|_| stop.is_some()) {
+                Some(last) => last.clone(),
+                None => InputSnapshot::fetch(&manifest.parse(), &**inputs).await,
+            },
+            manifest: manifest.clone(),
+            start_time: *start_time,
+            stop_by: stop.as_ref().map(|stop| stop.deadline),
+            stop_within: None,
+            traceparent: sent.as_ref().map_or(traceparent, |sent| &sent.traceparent).clone(),
+        });
+        let incomplete = self.inputs.insert(state.inputs.clone()).has_failures();
+        if sent.as_ref() != Some(&state) {
+            let mut timed = state.clone();
+            timed.stop_within = self.stop_at.map(|at| at.saturating_duration_since(Instant::now()));
+            let request = Request::WriteDesiredState(self.folder.clone(), timed);
+            if let Err(error) = self.cluster.relay.call::<Result<()>>(request).await? {
+                // The pod is still followed: it may end, or the disk may be freed.
+                if self.write_failure.replace(error.clone()).is_none() {
+                    self.reporter.event(Event::warning(Cause::PROVIDER_FAILED, error.to_string()));
+                }
+                if self.known.record.owning_job().is_some() {
+                    self.stop_through_slurm().await?;
+                }
+                let now = Instant::now();
+                return Ok(self.stop_at.filter(|at| *at > now).into_iter().chain([now + RETRY]).min());
+            }
+            *sent = Some(state);
+        }
+        (self.known.record.has_desired_state, self.write_failure) = (true, None);
+        self.written_stop_at = self.stop_at;
+        Ok(incomplete.then(|| Instant::now() + RETRY))
+    }
+
+    /// For a stop that the folder has not taken: sends the job SIGTERM, and cancels it at the deadline.
+    pub(super) async fn stop_through_slurm(&mut self) -> Result<()> {
+        let Some(at) = self.stop_at.filter(|at| self.written_stop_at != Some(*at)) else { return Ok(()) };
+        let relay = &self.cluster.relay;
+        if at <= Instant::now() && !self.known.is_cancelled {
+            relay.call::<()>(Request::Scancel(self.uid.clone(), JobFilter::All)).await?;
+            (self.known.is_signalled, self.known.is_cancelled) = (true, true);
+        } else if !self.known.is_signalled {
+            relay.call::<()>(Request::Scancel(self.uid.clone(), JobFilter::Queued)).await?;
+            relay.call::<()>(Request::SignalJob(self.uid.clone())).await?;
+            self.known.is_signalled = true;
+        }
+        Ok(())
+    }
+}
