@@ -30,6 +30,7 @@ mod run;
 mod runs;
 mod shared_network;
 mod slurm;
+mod stalls;
 mod stateful;
 mod storage_limits;
 mod streams;
@@ -45,6 +46,7 @@ fn main() -> std::process::ExitCode {
     let groups = [
         chaos::tests(),
         outages::tests(),
+        stalls::tests(),
         slurm::tests(),
         failover::tests(),
         bench::tests(),

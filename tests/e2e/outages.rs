@@ -319,6 +319,12 @@ async fn a_torn_state_file_harms_only_its_pod_and_says_so() -> Result<()> {
                 fs::write(file, &text[..text.len() / 2])?;
             }
         }
+        // An intact backup would make up for all that.
+        for file in [&lost, &alive].into_iter().flat_map(|pod| leftovers::entries(&node.backup_folder(pod.uid()))) {
+            if file.is_file() {
+                fs::write(file, "{\"")?;
+            }
+        }
         node.program.start().await?;
 
         let ended = c.ended("lost").await?;

@@ -46,6 +46,10 @@ impl Node {
         self.root.join("local/pods").join(uid)
     }
 
+    pub(crate) fn backup_folder(&self, uid: &str) -> PathBuf {
+        self.root.join("local/backups").join(uid)
+    }
+
     /// The process of a pod's shim.
     pub(crate) fn shim(&self, uid: &str) -> Result<Pid> {
         let record: Value = serde_json::from_slice(&fs::read(self.pod_folder(uid).join("shim.json"))?)?;
@@ -91,7 +95,8 @@ impl Node {
         let is_address =
             |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit());
         let addresses = || entries(&self.addresses).filter(is_address);
-        let held = async || Ok(entries(&self.pod_folder("")).chain(addresses()).collect::<Vec<_>>());
+        let folders = || entries(&self.pod_folder("")).chain(entries(&self.backup_folder("")));
+        let held = async || Ok(folders().chain(addresses()).collect::<Vec<_>>());
         until("the node to be empty", held, Vec::is_empty).await.map(drop)
     }
 }

@@ -8,6 +8,7 @@
 pub(crate) mod cgroup;
 pub(crate) mod listeners;
 pub(crate) mod paths;
+pub(crate) mod process_group;
 pub(crate) mod procfs;
 pub(crate) mod seccomp;
 pub(crate) mod sys;

@@ -1,6 +1,6 @@
 //! The backend, as the node and the engine see it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -16,7 +16,7 @@ use outrigger_contract::{
     Streams, Support, UsageReport,
 };
 use outrigger_fs::Context;
-use outrigger_fs::blocking;
+use outrigger_fs::{blocking, unless_missing};
 use outrigger_image::Store;
 use parking_lot::Mutex;
 
@@ -24,7 +24,6 @@ use crate::linux::cgroup::Cgroup;
 use crate::node::cni::Cni;
 use crate::node::dial;
 use crate::node::disk_usage;
-use crate::node::eviction;
 use crate::node::exec;
 use crate::node::host::{self, Host};
 use crate::node::logs;
@@ -34,7 +33,7 @@ use crate::node::sandbox::{LocalSandbox, check_name};
 use crate::node::settings::{Network, Settings};
 use crate::node::spawner::Spawner;
 use crate::node::volumes::Claims;
-use crate::protocol::records::{self, PodDir, PodRecord};
+use crate::protocol::records::{self, PodDir};
 use crate::protocol::{Reply, Request};
 
 const COLLECT_EVERY: Duration = Duration::from_secs(300);
@@ -78,9 +77,13 @@ impl Node {
 
     #[expect(clippy::disallowed_methods, reason = "called through `blocking`, or once as the node starts")]
     fn uids(&self) -> io::Result<Vec<PodUid>> {
-        let entries = fs::read_dir(&self.pods).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        let entries = entries.context(self.pods.display())?.into_iter().filter(|entry| entry.path().is_dir());
-        Ok(entries.filter_map(|entry| PodUid::new(entry.file_name().to_str()?).ok()).collect())
+        let list = |folder: &Path| fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let backups = records::backups(&self.pods);
+        let mut entries = list(&self.pods).context(self.pods.display())?;
+        entries.extend(unless_missing(list(&backups)).context(backups.display())?.unwrap_or_default());
+        let names: BTreeSet<_> =
+            entries.iter().filter(|entry| entry.path().is_dir()).map(fs::DirEntry::file_name).collect();
+        Ok(names.iter().filter_map(|name| PodUid::new(name.to_str()?).ok()).collect())
     }
 
     fn volume(&self, name: &str) -> Result<PathBuf> {
@@ -147,14 +150,7 @@ impl Local {
             if pods.len() == pods.capacity() {
                 pods.retain(|_, pod| pod.strong_count() > 0);
             }
-            let (node, dir) = (self.node.clone(), self.node.dir(uid));
-            let pod = Arc::new(Pod {
-                node,
-                uid: uid.clone(),
-                dir,
-                shim_lock: Default::default(),
-                shared_network: Default::default(),
-            });
+            let pod = Arc::new(Pod::new(self.node.clone(), uid.clone(), self.node.dir(uid)));
             pods.insert(uid.clone(), Arc::downgrade(&pod));
             pod
         })
@@ -198,11 +194,20 @@ impl Backend for Local {
     async fn recover(&self, _: &NodeIdentity) -> Result<Vec<PodRef>> {
         let node = self.node.clone();
         // A pod whose record cannot be read is still there to be adopted or removed: names are only for people.
-        let named = move |node: &Node, uid: PodUid| match records::read::<PodRecord>(&node.dir(&uid).record()) {
+        let named = move |node: &Node, uid: PodUid| match node.dir(&uid).read_record() {
             Ok(Some(record)) => PodRef { uid, ..record.pod },
             _ => PodRef { namespace: "unknown".into(), name: uid.as_str().into(), uid },
         };
-        blocking(move || Ok(node.uids()?.into_iter().map(|uid| named(&node, uid)).collect())).await
+        blocking(move || {
+            let uids = node.uids()?;
+            for uid in &uids {
+                if let Err(error) = node.dir(uid).back_up() {
+                    tracing::warn!(k8s.pod.uid = %uid, %error, "a pod's records have no backup");
+                }
+            }
+            Ok(uids.into_iter().map(|uid| named(&node, uid)).collect())
+        })
+        .await
     }
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {
@@ -237,11 +242,12 @@ impl Runtime for Local {
     }
 
     async fn record_eviction(&self, uid: &PodUid, cause: &Cause) -> Result<()> {
-        eviction::record(&self.node.dir(uid), cause).await
+        let cause = cause.clone();
+        Ok(self.pod(uid).with_dir(move |dir| dir.record_eviction(&cause)).await?)
     }
 
     async fn eviction(&self, uid: &PodUid) -> Result<Option<Cause>> {
-        eviction::recorded(&self.node.dir(uid)).await
+        Ok(self.pod(uid).with_dir(PodDir::eviction).await?)
     }
 
     async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {

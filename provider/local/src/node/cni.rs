@@ -61,6 +61,8 @@ impl Cni {
     }
 
     /// Attaches `netns`, and returns its addresses. What an earlier or a failed call left behind is undone.
+    ///
+    /// If this is dropped, [`del`](Self::del) undoes what it has done.
     pub(crate) async fn add(
         &self,
         pod: &PodRef,
@@ -158,13 +160,14 @@ fn addresses(result: &Value) -> Vec<IpAddr> {
     addresses
 }
 
+/// Only the first line makes the file, and is synced.
 #[expect(clippy::disallowed_methods, reason = "inside `blocking`")]
-async fn append_line(record: &Path, value: Value, sync: bool) -> Result<()> {
+async fn append_line(record: &Path, value: Value, is_first: bool) -> Result<()> {
     let path = record.to_owned();
     let written = blocking(move || {
-        let mut file = std::fs::File::options().append(true).create(true).open(path)?;
+        let mut file = std::fs::File::options().append(true).create(is_first).open(path)?;
         file.write_all(format!("{value}\n").as_bytes())?;
-        if sync { file.sync_all() } else { Ok(()) }
+        if is_first { file.sync_all() } else { Ok(()) }
     });
     written.await.map_err(|error| record_error(record, error))
 }

@@ -1,34 +1,33 @@
-//! The node's side of one pod: talking to its shim, reading its records, and cleaning up after both.
+//! The node's side of one pod: talking to its shim, and reading its records.
 //!
 //! The node keeps nothing of a pod in memory that it could not find again, so adoption is no special case.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use outrigger_contract::{Attempt, AttemptId, Error, Exit, PodRef, PodUid, Result};
+use outrigger_contract::{Attempt, AttemptId, Error, Exit, PodUid, Result};
 use outrigger_fs::blocking;
 use rustix::io::Errno;
 use rustix::net::SocketAddrUnix;
-use tokio::io::Interest;
-
-use tokio::time::timeout;
+use rustix::process::{Signal, pidfd_send_signal};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
 
 use crate::linux::paths;
-use crate::linux::procfs::ProcessIdentity;
-use crate::linux::sys;
 use crate::node::backend::Node;
 use crate::node::shared_network::SharedNetwork;
-use crate::protocol::records::{self, PodDir, PodRecord};
+use crate::protocol::records::PodDir;
 use crate::protocol::wire::{self, Channel};
 use crate::protocol::{Envelope, Hello, Reply, Request, VERSION};
 
-/// How long killed processes may take to end before the attempt to clean up is given up, to be made again.
-const KILL_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a shim may take to answer before it is killed, when the pod is to go anyway.
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+/// A shim that takes longer than this to answer gets SIGCONT, in case it has been stopped.
+const CONTINUE_AFTER: Duration = Duration::from_secs(5);
+/// The shim itself gives up on a launch after 120 s.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(130);
 const BACKLOG: i32 = 1024;
 
 /// A reply, its descriptors, and the connection, on which more may follow.
@@ -44,6 +43,10 @@ pub(crate) struct Pod {
     pub(crate) dir: PodDir,
     /// Held while a shim is started or killed, so that cleaning up after a dead shim never kills the next one.
     pub(crate) shim_lock: tokio::sync::Mutex<()>,
+    /// Interrupts those who hold `shim_lock` while they wait for a CNI plugin or for an old shim.
+    pub(crate) destroying: Notify,
+    /// Whether a task is trying to release the address of this pod, which has been removed.
+    pub(crate) is_releasing: AtomicBool,
     /// Set with the sandbox, where the node's pods share the machine's network.
     pub(crate) shared_network: OnceLock<SharedNetwork>,
 }
@@ -73,7 +76,22 @@ pub(crate) async fn round_trip(
     Ok(channel.receive().await?.map(|(reply, fds)| Answer { reply, fds, channel }))
 }
 
+/// Runs `act` on the address of the socket in `folder`. That goes through a descriptor, since it may have only 107 bytes.
+fn at_socket(
+    folder: &Path,
+    act: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
+) -> io::Result<OwnedFd> {
+    let (folder, socket) = (paths::handle(folder)?, wire::socket()?);
+    act(&socket, &SocketAddrUnix::new(paths::path_of(&folder).join(PodDir::SOCKET))?)?;
+    Ok(socket)
+}
+
 impl Pod {
+    pub(crate) fn new(node: Arc<Node>, uid: PodUid, dir: PodDir) -> Self {
+        let (shim_lock, destroying, is_releasing, shared_network) = Default::default();
+        Self { node, uid, dir, shim_lock, destroying, is_releasing, shared_network }
+    }
+
     /// Works on the pod's folder off the async threads.
     pub(crate) async fn with_dir<T: Send + 'static>(
         &self,
@@ -89,40 +107,57 @@ impl Pod {
         self.with_dir(move |dir| dir.spent(&id)).await
     }
 
-    pub(crate) async fn intent(&self, id: &AttemptId) -> io::Result<records::Intent> {
-        let dir = self.dir.attempt(id);
-        blocking(move || dir.intent()).await
-    }
-
-    /// Runs `act` on the socket's address, which goes through a descriptor since a path may have only 107 bytes.
-    fn at_socket(&self, act: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>) -> io::Result<OwnedFd> {
-        let (dir, socket) = (paths::handle(&self.dir.0)?, wire::socket()?);
-        act(&socket, &SocketAddrUnix::new(paths::path_of(&dir).join(PodDir::SOCKET))?)?;
-        Ok(socket)
-    }
-
     /// The node binds the socket for a shim yet to be forked, so a refused connection means none now or later.
     #[expect(clippy::disallowed_methods, reason = "called through `blocking`")]
     pub(crate) fn listen(&self) -> io::Result<OwnedFd> {
-        outrigger_fs::unless_missing(std::fs::remove_file(self.dir.0.join(PodDir::SOCKET)))?;
-        self.at_socket(|socket, address| {
+        for folder in self.dir.both() {
+            outrigger_fs::unless_missing(std::fs::remove_file(folder.join(PodDir::SOCKET)))?;
+        }
+        let listener = at_socket(&self.dir.backup(), |socket, address| {
             rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
-        })
+        })?;
+        // The first name is enough.
+        let _ = std::fs::hard_link(self.dir.backup().join(PodDir::SOCKET), self.dir.0.join(PodDir::SOCKET));
+        Ok(listener)
     }
 
     pub(crate) fn connect(&self) -> io::Result<Option<Channel>> {
-        match self.at_socket(|socket, address| rustix::net::connect(socket, address)) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
-                Ok(None)
+        for folder in self.dir.both() {
+            match at_socket(&folder, |socket, address| rustix::net::connect(socket, address)) {
+                Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {}
+                other => return Channel::new(other?).map(Some),
             }
-            other => Channel::new(other?).map(Some),
         }
+        Ok(None)
     }
 
-    /// `None` means that there is no shim.
+    /// `None` means that there is no shim. Only `Wait` has no deadline.
     pub(crate) async fn ask(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<Option<Answer>> {
         let Some(channel) = self.connect()? else { return Ok(None) };
-        Ok(round_trip(channel, request, fds).await?)
+        if matches!(request, Request::Wait { .. }) {
+            return Ok(round_trip(channel, request, fds).await?);
+        }
+        // Boxed, so that the timer takes no room in the `Wait` of every running container.
+        Box::pin(async {
+            tokio::select! {
+                biased;
+                answer = round_trip(channel, request, fds) => Ok(answer?),
+                error = self.watch_slow_shim() => Err(error),
+            }
+        })
+        .await
+    }
+
+    /// Continues a shim that does not answer, since killing it would lose its containers. Returns at the deadline.
+    async fn watch_slow_shim(&self) -> Error {
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
+        while Instant::now() < deadline {
+            sleep(CONTINUE_AFTER).await;
+            for pidfd in self.with_dir(PodDir::open_shims).await.unwrap_or_default() {
+                let _ = pidfd_send_signal(&pidfd, Signal::CONT);
+            }
+        }
+        Error::retry(format!("the pod's shim gave no answer within {ANSWER_TIMEOUT:?}: delete the pod if this lasts"))
     }
 
     /// Asks for a descriptor.
@@ -160,16 +195,23 @@ impl Pod {
             // Say that the container is gone only once it is.
             let _guard = self.shim_lock.lock().await;
             match self.ask(Request::Inspect { attempt: id.clone() }, &[]).await?.map(|answer| answer.reply) {
-                None => self.kill_processes().await?,
+                None => Box::pin(self.kill_processes()).await?,
                 Some(Reply::Absent) => {}
                 Some(_) => return Err(Error::retry("the connection to the pod's shim was broken")),
             }
         }
-        let mut unknown =
-            Exit::unknown("The container's end was not recorded: its shim was killed, or the machine restarted");
-        unknown.started_at =
-            blocking(move || dir.begun()?.then(|| dir.intent()).transpose()).await?.map(|intent| intent.at);
-        Ok(Some(unknown))
+        blocking(move || {
+            // A shim without its socket may have recorded the end meanwhile.
+            if let Some(exit) = dir.exit()? {
+                return Ok(Some(exit));
+            }
+            let mut unknown = Exit::unknown(
+                "The container's end was not recorded: its shim was killed, its files were deleted, or the machine restarted",
+            );
+            unknown.started_at = dir.begun()?.then(|| dir.intent()).transpose()?.map(|intent| intent.at);
+            Ok(Some(unknown))
+        })
+        .await
     }
 
     pub(crate) async fn wait(&self, id: &AttemptId) -> Result<Exit> {
@@ -180,66 +222,16 @@ impl Pod {
         let sandbox = self.hello().await?.filter(|hello| hello.ips.is_some()).map(|hello| hello.id);
         let mut attempts = Vec::new();
         for id in self.with_dir(PodDir::attempts_by_age).await?.0 {
-            let (exit, intent) = (self.exit(&id, false).await?, self.intent(&id).await?);
+            let (exit, dir) = (self.exit(&id, false).await?, self.dir.attempt(&id));
+            // A launch that was under way may have taken its intent back.
+            let Some(intent) = blocking(move || dir.begun()?.then(|| dir.intent()).transpose()).await? else {
+                continue;
+            };
             let mut attempt = Attempt::new(id, intent.image, intent.image_id, intent.at);
             attempt.sandbox_gone = exit.is_some() && sandbox != Some(intent.sandbox);
             attempt.exit = exit;
             attempts.push(attempt);
         }
         Ok(attempts)
-    }
-
-    /// Kills the shim and all else that runs of the pod, and waits until it is gone. The caller holds `shim_lock`.
-    async fn kill_processes(&self) -> Result<()> {
-        let read = |dir: &PodDir| {
-            Ok((records::read::<ProcessIdentity>(&dir.shim())?, records::read::<PodRecord>(&dir.record())))
-        };
-        let (shim, record) = self.with_dir(read).await?;
-        if let Some(pidfd) = shim.map(|shim| shim.open()).transpose()?.flatten() {
-            let _ = rustix::process::pidfd_send_signal(&pidfd, rustix::process::Signal::KILL);
-            // The first process of a PID namespace ends only after all the others.
-            let pidfd = sys::register(pidfd, Interest::READABLE)?;
-            let stuck = |_| Error::retry("the pod's processes were killed and have not ended");
-            drop(timeout(KILL_TIMEOUT, pidfd.readable()).await.map_err(stuck)??);
-        }
-        let recorded = record?.and_then(|record| record.cgroup);
-        let Some(cgroup) = recorded.or_else(|| self.node.cgroup_of(&self.uid)) else { return Ok(()) };
-        blocking(move || Ok(cgroup.destroy_pod(KILL_TIMEOUT)?)).await
-    }
-
-    /// Ends the sandbox, if there is one, and frees its address. The caller holds `shim_lock`.
-    pub(crate) async fn tear_down_sandbox(&self) -> Result<()> {
-        if !tokio::fs::try_exists(&self.dir.0).await? {
-            return Ok(());
-        }
-        let hello = timeout(SHUTDOWN_TIMEOUT, self.hello()).await.ok().and_then(Result::ok).flatten();
-        // Held open, the namespace outlasts the containers, which must be dead before their address is given away.
-        let network = hello.as_ref().and_then(|hello| crate::linux::procfs::network_namespace(hello.pid).ok());
-        if hello.is_some() {
-            let _ = timeout(SHUTDOWN_TIMEOUT, self.ask(Request::Shutdown, &[])).await;
-        }
-        self.kill_processes().await?;
-        if tokio::fs::try_exists(self.dir.network()).await? {
-            let path = network.as_ref().map(paths::public_path_of);
-            // Plugins know a pod by its UID.
-            let pod = PodRef { uid: self.uid.clone(), namespace: "unknown".into(), name: self.uid.as_str().into() };
-            let node = self.node.clone();
-            blocking(move || node.cni()).await?.del(&pod, &self.dir.network(), path.as_deref()).await?;
-        }
-        Ok(())
-    }
-
-    /// Frees everything but the logs and the records. With `all`, those too.
-    pub(crate) async fn destroy(&self, all: bool) -> Result<()> {
-        let _guard = self.shim_lock.lock().await;
-        self.tear_down_sandbox().await?;
-        let (node, uid, dir) = (self.node.clone(), self.uid.clone(), self.dir.clone());
-        blocking(move || {
-            node.images.release(&uid)?;
-            let layers = dir.attempts()?.into_iter().map(|id| dir.attempt(&id).layer());
-            let folders: Vec<PathBuf> = layers.chain([dir.scratch()]).chain(all.then(|| dir.0.clone())).collect();
-            Ok(folders.iter().try_for_each(|folder| outrigger_fs::remove_tree(folder))?)
-        })
-        .await
     }
 }

@@ -1,14 +1,15 @@
 //! Making or adopting a pod's sandbox, and starting containers in it.
 
 use std::collections::HashMap;
-use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::future::Either;
 use outrigger_contract::k8s::PodSpec;
 use outrigger_contract::{
     AttemptId, ContainerSpec, Error, Event, Exit, Image, Manifest, Reporter, Result, Sandbox, SandboxSpec, Signal,
@@ -16,18 +17,21 @@ use outrigger_contract::{
 };
 use outrigger_fs::Context;
 use outrigger_fs::blocking;
+use outrigger_image::Checkout;
 use parking_lot::Mutex;
+use tokio::sync::futures::Notified;
 
 use crate::linux::paths;
 use crate::node::container_config::{self, pod_wide};
-use crate::node::pod::{self, Pod, sandbox_not_running, unexpected};
+use crate::node::pod::{Pod, sandbox_not_running, unexpected};
 use crate::node::policy;
 use crate::node::settings::Network;
 use crate::node::shared_network::SharedNetwork;
 use crate::node::stop_signal::stop_signal;
+use crate::node::teardown::Shutdown;
 use crate::node::volumes;
 use crate::node::volumes::ChangePolicy;
-use crate::protocol::records::{self, PodRecord};
+use crate::protocol::records::{PodDir, PodRecord};
 use crate::protocol::wire;
 use crate::protocol::{Bind, ContainerConfig, PidNamespace, Reply, Request, SandboxConfig};
 
@@ -39,6 +43,27 @@ pub(crate) struct LocalSandbox {
     /// Where the shim finds each volume that has been provided.
     volumes: Mutex<HashMap<String, PathBuf>>,
     claims: Mutex<Vec<Arc<Path>>>,
+}
+
+/// Whether an attempt can be started.
+enum Preparation {
+    /// With the image, unless it is the host's.
+    Ready(Option<Checkout>),
+    Spent,
+    /// The sandbox has lost a volume or its tmpfs.
+    FilesDeleted,
+}
+
+/// Drops `work` as soon as the pod is being destroyed.
+async fn unless_destroyed<T>(
+    destroying: &mut Pin<&mut Notified<'_>>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        () = destroying => Err(Error::retry("the pod is being removed")),
+        result = work => result,
+    }
 }
 
 fn spec_of(manifest: &Manifest) -> Box<PodSpec> {
@@ -59,10 +84,11 @@ impl LocalSandbox {
             pod.shared_network.get_or_init(|| SharedNetwork::new(spec));
         }
         let ips = {
+            let mut destroying = pin!(pod.destroying.notified());
             let _guard = pod.shim_lock.lock().await;
-            match pod.hello().await?.and_then(|hello| hello.ips) {
+            match unless_destroyed(&mut destroying, pod.hello()).await?.and_then(|hello| hello.ips) {
                 Some(ips) => ips,
-                None => create(&pod, spec).await?,
+                None => create(&pod, spec, &mut destroying).await?,
             }
         };
         let (manifest, reporter) = (spec.manifest.clone(), spec.reporter.clone());
@@ -82,9 +108,31 @@ impl LocalSandbox {
         Ok(())
     }
 
+    /// Does all the file work that comes before a start, in one go.
+    #[expect(clippy::disallowed_methods, reason = "inside `blocking`")]
+    async fn prepare_start(&self, spec: &ContainerSpec) -> Result<Preparation> {
+        let (pod, id, image) = (self.pod.clone(), spec.attempt.clone(), spec.image.id.clone());
+        let scratch = pod.dir.scratch();
+        let on_disk: Vec<_> = self.volumes.lock().values().filter(|path| path.starts_with(&scratch)).cloned().collect();
+        blocking(move || {
+            if pod.dir.spent(&id)? {
+                return Ok(Preparation::Spent);
+            }
+            if !pod.dir.has_memory()? || on_disk.iter().any(|path| path.try_exists().is_ok_and(|exists| !exists)) {
+                return Ok(Preparation::FilesDeleted);
+            }
+            let checkout = (&*image != Image::HOST).then(|| pod.node.images.checkout(&image, &pod.uid)).transpose();
+            // "Not found" would be taken to be about the sandbox.
+            checkout
+                .map(Preparation::Ready)
+                .map_err(|error| Error::retry(error.to_string()).with_reason("CreateContainerError").with_source(error))
+        })
+        .await
+    }
+
     /// The container's config and the stop signal.
-    async fn config(&self, spec: &ContainerSpec) -> Result<(ContainerConfig, i32)> {
-        let (node, pod) = (self.pod.node.clone(), spec_of(&self.manifest));
+    fn config(&self, spec: &ContainerSpec, checkout: Option<Checkout>) -> Result<(ContainerConfig, i32)> {
+        let (node, pod) = (&self.pod.node, spec_of(&self.manifest));
         let mut config = container_config::build(&node.host, &pod, spec);
         for mount in &spec.mounts {
             let missing = || container_config::config_error(format!("the volume {:?} is not ready", mount.volume));
@@ -98,22 +146,17 @@ impl LocalSandbox {
                 self.reporter.event(Event::warning("NotEnforced", note).of(spec.attempt.container.clone()));
             }
         }
-        if &*spec.image.id == Image::HOST {
+        let Some(checkout) = checkout else {
             config.hidden = node.private.clone();
             return Ok((config, stop_signal(None)));
-        }
-        let (image, uid) = (spec.image.id.clone(), self.pod.uid.clone());
-        let checkout = blocking(move || node.images.checkout(&image, &uid)).await;
-        // "Not found" would be taken to be about the sandbox.
-        let checkout = checkout
-            .map_err(|error| Error::retry(error.to_string()).with_reason("CreateContainerError").with_source(error))?;
+        };
         (config.layers, config.image_volumes) = (Some(checkout.layers), checkout.volumes);
         Ok((config, stop_signal(checkout.stop_signal.as_deref())))
     }
 }
 
 /// Makes a sandbox, in place of whatever is left of an earlier one, and returns its addresses.
-async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec) -> Result<Vec<IpAddr>> {
+async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut Notified<'_>>) -> Result<Vec<IpAddr>> {
     let (node, spec) = (&pod.node, spec_of(&sandbox.manifest));
     let network = if spec.host_network == Some(true) { Network::Host } else { node.settings.network };
     if network == Network::Host {
@@ -136,37 +179,45 @@ async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec) -> Result<Vec<IpAddr>> {
         runtime: node.host.runtime.clone(),
         rotation: node.settings.rotation()?,
     };
-    pod.tear_down_sandbox().await?;
     let record = PodRecord { pod: sandbox.manifest.id().clone(), cgroup: sandbox_config.cgroup.clone() };
     let (owner, limits) = (pod.clone(), pod_wide::limits(&spec));
-    #[expect(clippy::disallowed_methods, reason = "`with_dir` runs it on a blocking thread")]
-    let listener = pod
-        .with_dir(move |dir| {
-            fs::create_dir_all(&dir.0).context(dir.0.display())?;
-            records::write(&dir.record(), &record)?;
-            record.cgroup.map_or(Ok(()), |cgroup| cgroup.create_pod(limits))?;
-            owner.listen()
-        })
-        .await?;
+    let prepare = move || {
+        owner.dir.create(&record)?;
+        record.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.create_pod(limits))?;
+        owner.listen()
+    };
+    // A new pod has nothing to clear away, and so needs a blocking thread only once.
+    let owner = pod.clone();
+    let prepare_if_new =
+        move || if owner.has_traces()? { Ok(Either::Right(prepare)) } else { prepare().map(Either::Left) };
+    let listener = match blocking(prepare_if_new).await? {
+        Either::Left(listener) => listener,
+        Either::Right(prepare) => {
+            let network = pod.shut_down(Shutdown::Orderly).await?;
+            unless_destroyed(destroying, pod.release_address(network)).await?;
+            pod.with_dir(move |dir| outrigger_fs::remove_tree(&dir.memory()).and_then(|()| prepare())).await?
+        }
+    };
 
     // Connected first, so that a shim that fails has someone to tell.
     let channel = pod.connect()?.ok_or_else(sandbox_not_running)?;
-    node.spawner.spawn(&sandbox_config, listener.as_fd()).await?;
-    drop(listener);
-    let shim = match pod::round_trip(channel, Request::Hello, &[]).await?.map(|answer| answer.reply) {
-        Some(Reply::Hello(hello)) => hello,
-        Some(other) => return Err(unexpected(&other)),
-        None => return Err(Error::retry("the pod's shim ended as it started")),
-    };
+    let shim = node.spawner.spawn(&sandbox_config, listener, channel).await?;
     let mut ips = Vec::new();
     if network == Network::Cni {
         let ports: Vec<_> =
             spec.containers.into_iter().flat_map(|container| container.ports.unwrap_or_default()).collect();
         let namespace = crate::linux::procfs::network_namespace(shim.pid).context("the pod's network namespace")?;
         let path = paths::public_path_of(&namespace);
-        ips = node.cni()?.add(sandbox.manifest.id(), &path, &ports, &pod.dir.network()).await?;
+        let (cni, record) = (node.cni()?, pod.dir.network());
+        ips = unless_destroyed(destroying, cni.add(sandbox.manifest.id(), &path, &ports, &record)).await?;
     }
-    pod.ask(Request::Ready { ips: ips.clone() }, &[]).await?.ok_or_else(sandbox_not_running)?;
+    let ready = unless_destroyed(destroying, pod.ask(Request::Ready { ips: ips.clone() }, &[]));
+    let link = async {
+        if network == Network::Cni {
+            let _ = pod.with_dir(PodDir::link_network).await;
+        }
+    };
+    tokio::join!(ready, link).0?.ok_or_else(sandbox_not_running)?;
     Ok(ips)
 }
 
@@ -185,7 +236,11 @@ impl Sandbox for LocalSandbox {
             VolumeSource::Files(mut files) => {
                 files.iter_mut().for_each(|file| file.owner = file.owner.filter(|_| !rootless));
                 let folder = in_memory(false, None).await?;
-                blocking(move || volumes::files(&paths::path_of(&folder), &files, group, sticky)).await?;
+                // Without the tmpfs the folder is on the disk, where no Secret may go.
+                let write = move || volumes::files(&paths::path_of(&folder), &files, group, sticky);
+                if self.pod.with_dir(|dir| dir.has_memory()?.then(write).transpose()).await?.is_none() {
+                    return Err(self.pod.abandon_sandbox().await);
+                }
                 self.pod.dir.memory_volume(name)
             }
             VolumeSource::Scratch { memory: true, limit_bytes } => {
@@ -210,12 +265,14 @@ impl Sandbox for LocalSandbox {
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {
         let (id, dir) = (&spec.attempt, &self.pod.dir);
         check_name(&id.container)?;
-        let reply = if self.pod.spent(id).await? {
-            self.pod.ask(Request::Inspect { attempt: id.clone() }, &[]).await?
-        } else {
-            let (config, stop) = self.config(spec).await?;
-            let request = Request::Start { attempt: id.clone(), target: spec.target.clone(), stop };
-            self.pod.ask(request, &[wire::pack(&config)?.as_fd()]).await?
+        let reply = match self.prepare_start(spec).await? {
+            Preparation::Spent => self.pod.ask(Request::Inspect { attempt: id.clone() }, &[]).await?,
+            Preparation::FilesDeleted => return Err(self.pod.abandon_sandbox().await),
+            Preparation::Ready(checkout) => {
+                let (config, stop) = self.config(spec, checkout)?;
+                let request = Request::Start { attempt: id.clone(), target: spec.target.clone(), stop };
+                self.pod.ask(request, &[wire::pack(&config)?.as_fd()]).await?
+            }
         };
         let exit = match reply.map(|answer| answer.reply) {
             Some(Reply::Running) => None,
@@ -238,7 +295,15 @@ impl Sandbox for LocalSandbox {
         }
         match exit {
             Some(exit) if &*exit.reason == "StartError" => Err(Error::rejected(exit.message)),
-            _ => Ok(Started::at(self.pod.intent(id).await?.at)),
+            _ => {
+                let attempt = dir.attempt(id);
+                blocking(move || {
+                    // The attempt runs whether or not its backup can be made.
+                    let _ = attempt.back_up();
+                    Ok(Started::at(attempt.intent()?.at))
+                })
+                .await
+            }
         }
     }
 
@@ -250,7 +315,9 @@ impl Sandbox for LocalSandbox {
     async fn signal(&self, attempt: &AttemptId, signal: Signal) -> Result<()> {
         let request = Request::Signal { attempt: attempt.clone(), kill: signal == Signal::Kill };
         match self.pod.ask(request, &[]).await?.map(|answer| answer.reply) {
-            None | Some(Reply::Done) => Ok(()),
+            Some(Reply::Done) => Ok(()),
+            // A shim that has lost its socket still runs the container. This kills both.
+            None => self.pod.exit(attempt, false).await.map(drop),
             Some(other) => Err(unexpected(&other)),
         }
     }

@@ -3,6 +3,7 @@
 pub(crate) mod log_files;
 pub(crate) mod messages;
 pub(crate) mod records;
+mod reserved;
 pub(crate) mod wire;
 
 pub(crate) use messages::*;

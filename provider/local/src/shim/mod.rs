@@ -262,6 +262,8 @@ impl Shim {
             failed => {
                 attempt.clear_cgroup();
                 match (failed.and_then(Result::err), attempt.dir.begun().unwrap_or(true)) {
+                    (Some(_), true) if !(attempt.dir.is_whole() && self.dir.memory().exists()) => self
+                        .record_exit(attempt, Exit::unknown("the pod's files were deleted as the container started")),
                     (Some(failure), true) => {
                         self.record_exit(attempt, Exit::start_error(failure.message, Timestamp::now()))
                     }

@@ -18,7 +18,7 @@ use super::helper::{Helper, Launched};
 use crate::linux::paths;
 use crate::linux::procfs::ProcessIdentity;
 use crate::linux::sys;
-use crate::protocol::records::{self, PodDir};
+use crate::protocol::records::PodDir;
 use crate::protocol::wire;
 use crate::protocol::{PidNamespace, Program, SandboxConfig};
 use crate::shim::launch;
@@ -52,7 +52,8 @@ pub(super) fn unshare(sandbox: &SandboxConfig) -> io::Result<()> {
 /// Sets the namespaces up, and returns the shim's pid as the node sees it.
 pub(super) fn set_up(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<i32> {
     let identity = ProcessIdentity::of("self")?;
-    records::write(&dir.shim(), &identity)?;
+    // In this order, the node can kill a new shim at any moment: with the spawner's process group, or by its pid.
+    dir.write_shim(&identity)?;
     process::setsid()?;
     process::set_child_subreaper(Some(process::getpid()))?;
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC).context("/")?;

@@ -115,6 +115,75 @@ pub(crate) async fn torn_records_stop_neither_adoption_nor_removal(root: PathBuf
     assert_eq!(processes_with(&seconds), 0);
 }
 
+pub(crate) async fn no_deleted_file_repeats_an_attempt_or_strands_a_process(root: PathBuf) {
+    let mut fixture = Fixture::new(root, json!({})).await;
+    // What is deleted, whether the shim can still be reached, and whether it can still start containers.
+    let cases: [(&[&str], bool, bool); 6] = [
+        (&["pods/u"], true, false),
+        (&["backups/u"], true, true),
+        (&["pods/u/a.0", "pods/u/shim.sock", "pods/u/shim.json", "pods/u/pod.json"], true, true),
+        (&["pods/u/memory"], true, false),
+        (&["pods/u/volumes"], true, false),
+        (&["pods/u", "backups/u/shim.sock"], false, false),
+    ];
+    for (paths, is_reachable, can_start) in cases {
+        let seconds = unique_seconds();
+        let spec = sh("a", &format!("trap 'exit 7' TERM; sleep {seconds}& wait"), json!({}));
+        let scratch = Volume::new("v", VolumeSource::Scratch { memory: false, limit_bytes: None });
+        fixture.sandbox.provide(&scratch).await.unwrap();
+        let started = fixture.sandbox.start(&spec).await.unwrap();
+        until(async || processes_with(&seconds) == 1).await;
+        for path in paths.iter().map(|path| fixture.root.join(path)) {
+            if path.is_dir() { outrigger_fs::remove_tree(&path) } else { fs::remove_file(path) }.unwrap();
+        }
+        assert_eq!(fixture.local.recover(&NodeIdentity::new("c", "n")).await.unwrap()[0].name.to_string(), "p");
+        assert_eq!(fixture.sandbox.start(&spec).await.unwrap(), started, "{paths:?}");
+        fixture.sandbox.signal(&spec.attempt, Signal::Stop).await.unwrap();
+        let exit = fixture.sandbox.wait(&spec.attempt).await.unwrap();
+        assert_eq!(
+            (exit.code, &*exit.reason),
+            if is_reachable { (7, "Error") } else { (137, Exit::UNKNOWN) },
+            "{paths:?}"
+        );
+        assert_eq!(processes_with(&seconds), 0);
+
+        let next = sh("b", "echo ran", json!({}));
+        if !can_start {
+            assert_eq!(fixture.sandbox.start(&next).await.unwrap_err().kind(), ErrorKind::NotFound, "{paths:?}");
+            fixture.reopen().await;
+        }
+        assert_eq!(fixture.output(next).await, "ran\n");
+        fixture.remove().await;
+        assert!(fixture.local.recover(&NodeIdentity::new("c", "n")).await.unwrap().is_empty());
+        fixture.reopen().await;
+    }
+}
+
+pub(crate) async fn no_secret_is_written_where_a_deleted_tmpfs_was(root: PathBuf) {
+    let fixture = Fixture::new(root, json!({})).await;
+    fs::remove_dir_all(fixture.path("")).unwrap();
+    let secret = Volume::new("s", VolumeSource::Files(vec![VolumeFile::new("f", 0o644, "hush")]));
+    assert_eq!(fixture.sandbox.provide(&secret).await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert!(Command::new("grep").args(["-rls", "hush"]).arg(&fixture.root).output().unwrap().stdout.is_empty());
+}
+
+pub(crate) async fn a_shim_that_alone_knows_an_exit_is_kept(root: PathBuf) {
+    let mut fixture = Fixture::new(root, json!({})).await;
+    let attempt = fixture.start(sh("a", "trap 'exit 7' TERM; echo up; sleep 600 & wait", json!({}))).await;
+    until(async || !fixture.log(&attempt).await.is_empty()).await;
+    // As with release 0.1 on a full disk, no room is reserved and the exit cannot be written.
+    fs::write(fixture.root.join("backups/u/a.0"), "").unwrap();
+    fs::rename(fixture.path("a.0"), fixture.path("away")).unwrap();
+    fixture.sandbox.signal(&attempt, Signal::Stop).await.unwrap();
+    assert_eq!(fixture.sandbox.wait(&attempt).await.unwrap().code, 7);
+    assert!(fixture.sandbox.destroy().await.unwrap_err().to_string().contains("alone knows an exit"));
+
+    fs::rename(fixture.path("away"), fixture.path("a.0")).unwrap();
+    fixture.sandbox.destroy().await.unwrap();
+    fixture.reopen().await;
+    assert_eq!(fixture.sandbox.wait(&attempt).await.unwrap().code, 7);
+}
+
 pub(crate) async fn removal_leaves_nothing_and_secrets_never_reach_the_disk(root: PathBuf) {
     let (fixture, seconds) = (Fixture::new(root, json!({})).await, unique_seconds());
     fixture
@@ -167,8 +236,12 @@ pub(crate) async fn a_full_disk_delays_starts_and_loses_no_exit(root: PathBuf) {
     fixture.reopen().await;
     assert!(!fixture.path("a.0/exit.json").exists());
     assert_eq!(fixture.sandbox.wait(&running).await.unwrap().code, 7);
+    fixture.kill_shim();
+    fixture.sandbox.destroy().await.unwrap();
+    assert_eq!(fixture.sandbox.wait(&running).await.unwrap().code, 7);
 
     fs::remove_file(filler).unwrap();
+    fixture.reopen().await;
     assert_eq!(fixture.output(waiting).await, "ran\n");
     fixture.remove().await;
 }

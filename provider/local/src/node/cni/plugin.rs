@@ -6,12 +6,14 @@ use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use outrigger_contract::{Error, Result};
+use rustix::process::Pid;
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
 use super::network::Plugin;
 use super::{Attachment, INTERFACE};
+use crate::linux::process_group::KillGroupOnDrop;
 
 /// Plugins that ask a cloud for an address can take tens of seconds.
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -19,7 +21,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 const MAX_MESSAGE_CHARS: usize = 1024;
 
-/// Runs `verb` and returns what the plugin printed.
+/// Runs `verb` and returns what the plugin printed. Dropping this kills the plugin and its children.
 pub(super) async fn run(
     attachment: &Attachment,
     plugin: &Plugin,
@@ -63,7 +65,10 @@ pub(super) async fn run(
 
 async fn round_trip(mut command: Command, input: String) -> io::Result<Output> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-    let mut child = command.spawn()?;
+    let mut child = command.process_group(0).spawn()?;
+    // Before the plugin has its input, without which it does nothing.
+    let leader = child.id().and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
+    let group = leader.map(KillGroupOnDrop::new).transpose()?;
     let stdin = child.stdin.take();
     let send = async move {
         if let Some(mut stdin) = stdin {
@@ -72,7 +77,10 @@ async fn round_trip(mut command: Command, input: String) -> io::Result<Output> {
         }
     };
     let ((), stdout, stderr) = tokio::join!(send, drain(child.stdout.take()), drain(child.stderr.take()));
-    Ok(Output { status: child.wait().await?, stdout: stdout?, stderr: stderr? })
+    let status = child.wait().await?;
+    // A plugin that has ended may have meant to leave a daemon.
+    group.map(KillGroupOnDrop::disarm).transpose()?;
+    Ok(Output { status, stdout: stdout?, stderr: stderr? })
 }
 
 async fn drain(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
