@@ -14,6 +14,7 @@ mod doctor;
 mod failover;
 mod fleet;
 mod footprint;
+mod greedy_pods;
 mod harness;
 mod images;
 mod kit;
@@ -59,6 +60,7 @@ fn main() -> std::process::ExitCode {
         doctor::tests(),
         fleet::tests(),
         footprint::tests(),
+        greedy_pods::tests(),
         images::tests(),
         kit::tests(),
         metrics::tests(),

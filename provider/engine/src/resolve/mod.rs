@@ -10,6 +10,7 @@ mod objects;
 mod resources;
 #[cfg(test)]
 mod tests;
+mod volume_budget;
 mod volumes;
 
 use std::sync::LazyLock;

@@ -6,6 +6,10 @@ use std::sync::Arc;
 use futures::future::join_all;
 use outrigger_contract::{Data, Error, Inputs, Result};
 
+use super::volume_budget::Cost;
+
+const OBJECTS_AT_ONCE: usize = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
     ConfigMap,
@@ -37,6 +41,28 @@ impl<'a> Objects<'a> {
             fetches.push(if *kind == Kind::Secret { inputs.secret(name) } else { inputs.config_map(name) });
         }
         Self(wanted.iter().copied().zip(join_all(fetches).await).collect())
+    }
+
+    /// Fetches a few at a time, and gives up once `cost` is over `max_bytes`.
+    pub(super) async fn fetch_within(
+        references: Vec<Reference<'a>>,
+        inputs: &dyn Inputs,
+        cost: &mut Cost<'a>,
+        max_bytes: u64,
+    ) -> Result<Self> {
+        let mut all = BTreeMap::new();
+        for some in references.chunks(OBJECTS_AT_ONCE) {
+            let new = some.iter().filter(|it| !all.contains_key(&(it.kind, it.name))).copied().collect();
+            for (object, found) in Self::fetch(new, inputs).await.0 {
+                if let Ok(Some(data)) = &found {
+                    let entries = data.entries.iter().chain(&data.binary);
+                    cost.add_object(object, entries.map(|(key, value)| (key.len() + value.0.len()) as u64).sum());
+                }
+                all.insert(object, found);
+            }
+            cost.check(max_bytes)?;
+        }
+        Ok(Self(all))
     }
 
     /// The object, or `None` if it is both absent and optional.

@@ -50,7 +50,7 @@ pub(super) fn memory_volume_size(pod: &Pod, own_limit: Option<u64>, node: &NodeF
 }
 
 /// A pod has a limit if it declares one, or if every container does.
-fn pod_memory_limit(pod: &Pod) -> Option<u64> {
+pub(super) fn pod_memory_limit(pod: &Pod) -> Option<u64> {
     let overhead = amount(spec(pod).overhead.as_ref(), "memory").unwrap_or(0);
     if let Some(declared) = limit(&spec(pod).resources, "memory") {
         return Some(declared.saturating_add(overhead));

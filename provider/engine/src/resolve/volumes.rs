@@ -9,6 +9,7 @@ use outrigger_contract::k8s::{self, DownwardAPIVolumeFile, KeyToPath, Pod, Servi
 use outrigger_contract::{Error, Inputs, Result, TokenRequest, Volume, VolumeFile, VolumeSource, quantity};
 
 use super::objects::{Kind, Objects, Reference};
+use super::volume_budget::{Cost, exceeded, max_volume_files_bytes};
 use super::{downward_api, init_and_regular_containers, name, resources, spec, text};
 use crate::volume_files::check_path;
 
@@ -16,31 +17,70 @@ const DEFAULT_MODE: i32 = 0o644;
 const PRIVATE_MODE: i32 = 0o600;
 /// A Secret or ConfigMap holds 1 MiB, but `items` can repeat a key any number of times, and the files live in memory.
 const MAX_VOLUME_MEBIBYTES: usize = 64;
+const VOLUMES_AT_ONCE: usize = 16;
 
 /// Each volume that some container mounts, by name, as it is now.
 pub(crate) async fn volumes(pod: &Pod, inputs: &dyn Inputs) -> Vec<(String, Result<Volume>)> {
     let ephemeral = spec(pod).ephemeral_containers.iter().flatten().map(|container| &container.volume_mounts);
     let mounts = init_and_regular_containers(pod).map(|container| &container.volume_mounts).chain(ephemeral);
     let mounted: HashSet<_> = mounts.flatten().flatten().map(|mount| &mount.name).collect();
-    let mut fetches = Vec::new();
-    for volume in spec(pod).volumes.iter().flatten().filter(|volume| mounted.contains(&volume.name)) {
-        fetches.push(async move { (volume.name.clone(), resolve(pod, volume, inputs).await) });
+    let mut wanted: Vec<_> =
+        spec(pod).volumes.iter().flatten().filter(|it| mounted.contains(&it.name)).enumerate().collect();
+    // Tokens count first, so that a ConfigMap that grows too large does not keep them from being renewed.
+    wanted.sort_by_key(|(_, volume)| !has_token(volume));
+    let (max_bytes, mut total, mut resolved) = (max_volume_files_bytes(pod), Cost::default(), Vec::new());
+    for some in wanted.chunks(VOLUMES_AT_ONCE) {
+        let (mut fetches, is_spent) = (Vec::new(), total.check(max_bytes).is_err());
+        for (_, volume) in some {
+            fetches.push(async move {
+                let mut cost = Cost::default();
+                // The node would keep whatever it fetched.
+                if is_spent && is_files(volume) {
+                    return (Err(exceeded(max_bytes)), cost);
+                }
+                (resolve(pod, volume, inputs, &mut cost, max_bytes).await, cost)
+            });
+        }
+        for ((result, cost), (index, volume)) in join_all(fetches).await.into_iter().zip(some) {
+            total.add(cost);
+            let result =
+                if is_files(volume) { result.and_then(|it| total.check(max_bytes).map(|()| it)) } else { result };
+            resolved.push((*index, volume.name.clone(), result));
+        }
     }
-    join_all(fetches).await
+    resolved.sort_by_key(|(index, ..)| *index);
+    resolved.into_iter().map(|(_, name, result)| (name, result)).collect()
+}
+
+fn is_files(volume: &k8s::Volume) -> bool {
+    projection(volume).is_some()
+}
+
+fn has_token(volume: &k8s::Volume) -> bool {
+    let mut sources = volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
+    sources.any(|source| source.service_account_token.is_some())
 }
 
 /// Whether every mount of the volume is read-only, whatever the mount says.
 pub(super) fn is_read_only(volume: &k8s::Volume) -> bool {
-    projection(volume).is_some() || is_read_only_claim(volume)
+    is_files(volume) || is_read_only_claim(volume)
 }
 
 fn is_read_only_claim(volume: &k8s::Volume) -> bool {
     volume.persistent_volume_claim.as_ref().is_some_and(|claim| claim.read_only == Some(true))
 }
 
-async fn resolve(pod: &Pod, volume: &k8s::Volume, inputs: &dyn Inputs) -> Result<Volume> {
+async fn resolve<'a>(
+    pod: &Pod,
+    volume: &'a k8s::Volume,
+    inputs: &dyn Inputs,
+    cost: &mut Cost<'a>,
+    max_bytes: u64,
+) -> Result<Volume> {
     let source = if let Some((parts, mode)) = projection(volume) {
-        VolumeSource::Files(files(pod, &parts, mode.unwrap_or(DEFAULT_MODE), inputs).await?)
+        let files = files(pod, &parts, mode.unwrap_or(DEFAULT_MODE), inputs, cost, max_bytes).await?;
+        files.iter().for_each(|file| cost.add_file(&file.path, file.content.0.len()));
+        VolumeSource::Files(files)
     } else if let Some(folder) = &volume.empty_dir {
         let memory = text(&folder.medium) == "Memory";
         let own = folder.size_limit.as_ref().map(|size| quantity::units(&size.0)).transpose()?.filter(|size| *size > 0);
@@ -102,7 +142,14 @@ fn projection(volume: &k8s::Volume) -> Option<(Vec<Part<'_>>, Option<i32>)> {
     Some((parts, projected.default_mode))
 }
 
-async fn files(pod: &Pod, parts: &[Part<'_>], default_mode: i32, inputs: &dyn Inputs) -> Result<Vec<VolumeFile>> {
+async fn files<'a>(
+    pod: &Pod,
+    parts: &[Part<'a>],
+    default_mode: i32,
+    inputs: &dyn Inputs,
+    cost: &mut Cost<'a>,
+    max_bytes: u64,
+) -> Result<Vec<VolumeFile>> {
     let (mut references, mut tokens) = (Vec::new(), Vec::new());
     for part in parts {
         match part {
@@ -116,8 +163,8 @@ async fn files(pod: &Pod, parts: &[Part<'_>], default_mode: i32, inputs: &dyn In
             Part::Downward(_) => {}
         }
     }
-    let (objects, tokens) = join(Objects::fetch(references, inputs), join_all(tokens)).await;
-    let mut tokens = tokens.into_iter();
+    let (objects, tokens) = join(Objects::fetch_within(references, inputs, cost, max_bytes), join_all(tokens)).await;
+    let (objects, mut tokens) = (objects?, tokens.into_iter());
     let mut files = Files { default_mode, by_path: BTreeMap::new(), bytes: 0 };
     for part in parts {
         match part {

@@ -6,8 +6,10 @@
 )]
 
 pub(crate) mod cgroup;
+pub(crate) mod cpu_budget;
 pub(crate) mod listeners;
 pub(crate) mod paths;
+pub(crate) mod pids;
 pub(crate) mod process_group;
 pub(crate) mod procfs;
 pub(crate) mod seccomp;

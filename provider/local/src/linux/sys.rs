@@ -50,6 +50,12 @@ pub(crate) fn close_all_but(keep: &[BorrowedFd<'_>]) {
     }
 }
 
+/// Closes every descriptor. For a forked process that uses none again.
+pub(crate) fn close_all() {
+    // SAFETY: the owners of the descriptors are in frames that the caller never returns to.
+    unsafe { libc::syscall(libc::SYS_close_range, 0, RawFd::MAX, 0) };
+}
+
 pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     // SAFETY: callers name namespaces only, never the descriptor table.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)

@@ -129,7 +129,7 @@ fn limits(resources: Option<&ResourceRequirements>) -> Limits {
 
 /// What depends on the whole pod.
 pub(crate) mod pod_wide {
-    use super::{Container, Limits, PodSpec, limit, request};
+    use super::{Container, Limits, PodSpec, amount, limit, request};
 
     fn containers(pod: &PodSpec) -> impl Iterator<Item = &Container> {
         pod.init_containers.iter().flatten().chain(&pod.containers)
@@ -142,12 +142,24 @@ pub(crate) mod pod_wide {
     }
 
     /// The pod's own limits, and a CPU weight for the most that its containers request at one time.
+    ///
+    /// As on a kubelet, its containers' memory limits also limit the pod, since what a container has written to an
+    /// `emptyDir` in memory outlasts the container's cgroup.
     pub(crate) fn limits(pod: &PodSpec) -> Limits {
         let own = super::limits(pod.resources.as_ref());
         let peak = outrigger_contract::resources::peak(pod, |container| {
             request(container.resources.as_ref(), "cpu").unwrap_or_default().into()
         });
-        Limits { requested_millis: u64::try_from(peak).unwrap_or(u64::MAX).max(own.requested_millis), ..own }
+        let requested_millis = u64::try_from(peak).unwrap_or(u64::MAX).max(own.requested_millis);
+        Limits { requested_millis, memory_bytes: own.memory_bytes.or_else(|| memory_of_containers(pod)), ..own }
+    }
+
+    /// `None` unless every container has a limit.
+    fn memory_of_containers(pod: &PodSpec) -> Option<u64> {
+        let memory = |container: &Container| limit(container.resources.as_ref(), "memory");
+        let peak = outrigger_contract::resources::peak(pod, |it| memory(it).map_or(u128::MAX, Into::into));
+        let overhead = amount(pod.overhead.as_ref(), "memory").unwrap_or_default();
+        u64::try_from(peak).ok().filter(|bytes| *bytes > 0)?.checked_add(overhead)
     }
 
     /// The kubelet's ranking by quality of service, for when the machine runs out of memory.
@@ -232,6 +244,16 @@ mod tests {
             pod_wide::limits(&from_value(pod).unwrap()).requested_millis
         };
         assert_eq!(["200m", "1"].map(millis), [750, 1100]);
+    }
+
+    #[test]
+    fn a_pods_memory_is_limited_if_that_of_every_container_is() {
+        let limited = json!({"name": "c", "resources": {"limits": {"memory": "10"}}});
+        let bytes = |init: &Value| {
+            let pod = json!({"initContainers": [init], "containers": [limited, limited], "overhead": {"memory": "1"}});
+            pod_wide::limits(&from_value(pod).unwrap()).memory_bytes
+        };
+        assert_eq!([&limited, &json!({"name": "i"})].map(bytes), [Some(21), None]);
     }
 
     #[test]

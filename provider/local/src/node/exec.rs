@@ -1,5 +1,7 @@
 //! Exec and attach. The shim hands over descriptors, so the node talks to the process itself.
 
+mod paced;
+
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
@@ -15,8 +17,11 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::sync::watch;
 
+use self::paced::Paced;
+use crate::linux::cpu_budget;
 use crate::linux::sys::register;
 use crate::node::pod::{Answer, Pod, sandbox_not_running, unexpected};
+use crate::protocol::records::attempt_name;
 use crate::protocol::wire;
 use crate::protocol::{Reply, Request, StdioFds};
 
@@ -25,7 +30,14 @@ const LINGER: Duration = Duration::from_secs(1);
 
 pub(crate) async fn exec(pod: &Pod, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
     let request = Request::Exec { attempt: attempt.clone(), streams };
-    join(pod.ask(request, &[wire::pack(&command)?.as_fd()]).await?, streams)
+    let mut process = join(pod.ask(request, &[wire::pack(&command)?.as_fd()]).await?, streams)?;
+    let cgroup = pod.node.cgroup_of(&pod.uid).map(|cgroup| cgroup.child(&attempt_name(attempt)));
+    if let Some(millis) = cgroup.as_ref().and_then(cpu_budget::limit_of) {
+        for stream in [&mut process.stdout, &mut process.stderr] {
+            *stream = stream.take().map(|inner| Box::new(Paced::new(inner, millis)) as _);
+        }
+    }
+    Ok(process)
 }
 
 pub(crate) async fn attach(pod: &Pod, attempt: &AttemptId, streams: Streams) -> Result<Process> {

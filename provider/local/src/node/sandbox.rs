@@ -21,7 +21,8 @@ use outrigger_image::Checkout;
 use parking_lot::Mutex;
 use tokio::sync::futures::Notified;
 
-use crate::linux::paths;
+use crate::linux::{paths, pids};
+use crate::linux::cgroup::Cgroup;
 use crate::node::container_config::{self, pod_wide};
 use crate::node::pod::{Pod, sandbox_not_running, unexpected};
 use crate::node::policy;
@@ -181,9 +182,14 @@ async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut
     };
     let record = PodRecord { pod: sandbox.manifest.id().clone(), cgroup: sandbox_config.cgroup.clone() };
     let (owner, limits) = (pod.clone(), pod_wide::limits(&spec));
+    let (max_pids, reporter) = (sandbox.max_pids, sandbox.reporter.clone());
     let prepare = move || {
         owner.dir.create(&record)?;
-        record.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.create_pod(limits))?;
+        let limit = |cgroup: &Cgroup| cgroup.create_pod(limits).and_then(|()| pids::limit(cgroup, max_pids));
+        if !record.cgroup.as_ref().map_or(Ok(false), limit)? && max_pids.is_some_and(|max| max != u64::MAX) {
+            let note = "--pod-max-pids is not enforced: the node cannot write a pids cgroup";
+            reporter.event(Event::warning("NotEnforced", note));
+        }
         owner.listen()
     };
     // A new pod has nothing to clear away, and so needs a blocking thread only once.

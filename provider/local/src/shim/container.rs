@@ -12,6 +12,7 @@ use rustix::process::Pid;
 use super::helper::{Helper, Launched};
 use super::output::Output;
 use crate::linux::cgroup::Cgroup;
+use crate::linux::cpu_budget::{self, CpuBudget, cpu_time};
 use crate::linux::procfs;
 use crate::linux::sys;
 use crate::protocol::StdioFds;
@@ -59,6 +60,7 @@ pub(super) struct Container {
     mounts: Option<File>,
     /// Without a cgroup, the time of a process that no other has reaped drops out of the sum.
     most_cpu: Duration,
+    output_budget: Option<CpuBudget>,
 }
 
 impl Container {
@@ -68,7 +70,21 @@ impl Container {
         let mounts = attempt.cgroup.is_none().then(|| procfs::mount_namespace(pid).ok()).flatten();
         let outputs = [Output::new(screen.or(stdout)), Output::new(stderr)];
         let most_cpu = Duration::ZERO;
-        Self { attempt, pid, program: kept, outputs, exit: None, stdin, stdin_once, terminal, mounts, most_cpu }
+        let limit = attempt.cgroup.as_ref().and_then(cpu_budget::limit_of);
+        let output_budget = limit.map(|millis| CpuBudget::new(millis, Instant::now()));
+        Self {
+            attempt,
+            pid,
+            program: kept,
+            outputs,
+            exit: None,
+            stdin,
+            stdin_once,
+            terminal,
+            mounts,
+            most_cpu,
+            output_budget,
+        }
     }
 
     pub(super) fn signal(&self, kill: bool) {
@@ -97,12 +113,30 @@ impl Container {
         }
         exit.message = self.attempt.dir.message().unwrap_or_default();
         self.exit = Some(exit);
+        // So that what is left in the pipes does not delay the news of the end.
+        self.output_budget.iter_mut().for_each(|budget| budget.refill(Instant::now()));
+    }
+
+    /// Meanwhile the container's writes block, once its pipes are full.
+    pub(super) fn output_paused_until(&self, now: Instant) -> Option<Instant> {
+        self.output_budget.as_ref()?.paused_until(now)
     }
 
     pub(super) fn copy_output(&mut self, buffer: &mut [u8]) {
         let now = Instant::now();
+        if self.output_paused_until(now).is_some() {
+            return;
+        }
+        let (log, output_budget) = (&mut self.attempt.log, &mut self.output_budget);
         for (output, stream) in self.outputs.iter_mut().zip([Stream::Stdout, Stream::Stderr]) {
-            output.copy_output(buffer, self.exit.is_some(), now, |chunk| self.attempt.log.write(stream, chunk));
+            let mut began = None;
+            output.copy_output(buffer, self.exit.is_some(), now, |chunk| {
+                began = output_budget.is_some().then(cpu_time);
+                log.write(stream, chunk);
+            });
+            if let Some((budget, began)) = output_budget.as_mut().zip(began) {
+                budget.spend(cpu_time().saturating_sub(began), now);
+            }
         }
     }
 

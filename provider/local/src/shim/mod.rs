@@ -170,6 +170,10 @@ impl Shim {
         fds.extend(self.launching.iter().map(|launch| PollFd::new(&launch.helper.report, PollFlags::IN)));
         let (now, mut deadlines) = (Instant::now(), Vec::new());
         for container in &self.containers {
+            if let Some(until) = container.output_paused_until(now) {
+                deadlines.push(until);
+                continue;
+            }
             for output in container.outputs.iter().filter(|output| !output.finished()) {
                 fds.extend(output.interest().map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)));
                 deadlines.extend(output.deadline().or(container.exit.as_ref().map(|_| now)));

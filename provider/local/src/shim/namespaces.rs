@@ -15,21 +15,29 @@ use rustix::process::{self, Pid};
 use rustix::thread::UnshareFlags;
 
 use super::helper::{Helper, Launched};
+use crate::linux::cgroup::Limits;
 use crate::linux::paths;
 use crate::linux::procfs::ProcessIdentity;
 use crate::linux::sys;
 use crate::protocol::records::PodDir;
 use crate::protocol::wire;
 use crate::protocol::{PidNamespace, Program, SandboxConfig};
-use crate::shim::launch;
+use crate::shim::launch::{self, SharedPids};
 
 /// The user of a pod's pause process, as in the kubelet's pause image.
 const PAUSE_USER: u32 = 65535;
+/// The pause process needs next to nothing, but a container that traces it could make it do work.
+const PAUSE_LIMITS: Limits = Limits { memory_bytes: Some(16 << 20), cpu_millis: Some(100), requested_millis: 0 };
 
 pub(crate) fn tmpfs(path: &Path, options: &str) -> io::Result<()> {
     fs::create_dir_all(path).context(path.display())?;
     mount::mount("tmpfs", path, "tmpfs", MountFlags::NODEV, CString::new(options)?.as_c_str())
         .context(format_args!("cannot mount a tmpfs on {}", path.display()))
+}
+
+fn mount_procfs(path: &Path) -> io::Result<()> {
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount::mount("proc", path, "proc", flags, None).context(format_args!("cannot mount {}", path.display()))
 }
 
 /// Makes the namespaces. The next child is the first in the PID namespace.
@@ -58,8 +66,7 @@ pub(super) fn set_up(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<i32> {
     process::set_child_subreaper(Some(process::getpid()))?;
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC).context("/")?;
     if sandbox.processes != PidNamespace::Machine {
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        mount::mount("proc", "/proc", "proc", flags, None).context("cannot mount /proc")?;
+        mount_procfs(Path::new("/proc"))?;
     }
     tmpfs(&dir.memory(), "mode=700")?;
     let shm = dir.memory().join("shm");
@@ -90,8 +97,8 @@ impl Pause {
             let (ours, theirs) = wire::pair()?;
             let pid = sys::fork(|| match isolate_pause_process(sandbox, dir) {
                 Ok(()) => {
-                    sys::close_all_but(&[]);
                     sys::reset_signals(&[libc::SIGCHLD]);
+                    sys::close_all();
                     loop {
                         rustix::event::pause();
                     }
@@ -99,7 +106,7 @@ impl Pause {
                 Err(error) => drop(wire::send(&theirs, &Some(error.to_string()), &[])),
             })?;
             drop(theirs);
-            launch::outcome(ours.as_fd())?;
+            launch::receive(ours.as_fd())?;
             let namespace = File::open("/proc/self/ns/pid_for_children")?.into();
             Ok(Launched { kept: Some(namespace), ..Launched::new(pid) })
         })?;
@@ -115,7 +122,18 @@ impl Pause {
 /// Gives up all files and privileges, since containers can see the pause process and may trace it.
 fn isolate_pause_process(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<()> {
     rustix::thread::set_name(c"pause")?;
+    let procfs = SharedPids::procfs_of_pause(dir);
+    fs::create_dir(&procfs).context(procfs.display())?;
+    mount_procfs(&procfs)?;
     sys::unshare(UnshareFlags::NEWNS)?;
+    if let Some(pod) = &sandbox.cgroup {
+        let cgroup = pod.child("pause");
+        // Version 1 refuses a CPU limit above the pod's, which then covers the pause process anyway.
+        cgroup
+            .create_leaf(PAUSE_LIMITS)
+            .or_else(|_| cgroup.create_leaf(Limits { cpu_millis: None, ..PAUSE_LIMITS }))?;
+        cgroup.join()?;
+    }
     mount::mount("tmpfs", dir.memory(), "tmpfs", MountFlags::RDONLY, None)?;
     process::chdir(dir.memory())?;
     process::pivot_root(".", ".")?;

@@ -15,8 +15,8 @@ use super::{Caller, Shim, WaitingFor, namespaces, reply};
 use crate::linux::paths;
 use crate::protocol::records::attempt_name;
 use crate::protocol::wire;
-use crate::protocol::{Envelope, Failure, Hello, Program, Reply, Request, VERSION};
-use crate::shim::launch::{self, Launch};
+use crate::protocol::{Envelope, Failure, Hello, PidNamespace, Program, Reply, Request, VERSION};
+use crate::shim::launch::{self, Launch, SharedPids};
 use crate::shim::log_writer::LogWriter;
 
 /// The attempt that a request is about.
@@ -157,11 +157,11 @@ impl Shim {
             return Err(io::Error::other("the pod's sandbox is being destroyed"));
         }
         let processes = match (&self.pause, target) {
-            (Some(pause), _) => Some(pause.namespace.try_clone()?),
+            (Some(pause), _) => Some(SharedPids::of_pause(pause.namespace.try_clone()?, &self.dir)),
             (None, Some(target)) => {
                 let missing = || io::Error::other(format!("the target container {} is not running", target.container));
                 let pid = self.running(target).ok_or_else(missing)?.pid;
-                Some(fs::File::open(format!("/proc/{}/ns/pid", pid.as_raw_pid()))?.into())
+                (self.sandbox.processes != PidNamespace::Machine).then(|| SharedPids::of_container(pid)).transpose()?
             }
             (None, None) => None,
         };
@@ -172,7 +172,7 @@ impl Shim {
         let log = LogWriter::open(&dir.log(), self.sandbox.rotation).context(dir.log().display())?;
         let (name, at) = (attempt_name(id), Timestamp::now());
         let cgroup = self.sandbox.cgroup.as_ref().map(|pod| pod.child(&name));
-        let processes = processes.as_ref().map(AsFd::as_fd);
+        let processes = processes.as_ref();
         let launch = Launch {
             sandbox: &self.sandbox,
             pod: &self.dir,
@@ -181,7 +181,7 @@ impl Shim {
             cgroup: cgroup.as_ref(),
             processes,
         };
-        let keep: Vec<_> = processes.into_iter().chain([container_config.as_fd()]).collect();
+        let keep: Vec<_> = processes.into_iter().flat_map(SharedPids::fds).chain([container_config.as_fd()]).collect();
         let helper = Helper::spawn(&keep, || launch.run(wire::unpack(container_config)?, at))?;
         self.launching.push(PendingLaunch { attempt: Attempt { id: id.clone(), dir, at, cgroup, stop, log }, helper });
         Ok(())

@@ -6,6 +6,8 @@
 mod durability;
 mod fixture;
 mod isolation;
+mod process_limit;
+mod shared_pids;
 mod streams;
 
 use std::fs::{self, Permissions};
@@ -74,6 +76,11 @@ fn main() -> ExitCode {
         isolation::a_mount_that_fails_is_a_start_error,
         isolation::sysctls_are_set_in_the_pod,
         isolation::a_memory_limit_is_enforced_or_said_not_to_be,
+        process_limit::a_process_limit_is_enforced_or_said_not_to_be,
+        shared_pids::nothing_of_the_machines_enters_a_pods_pid_namespace,
+        shared_pids::nothing_of_the_machines_enters_a_targets_pid_namespace,
+        shared_pids::the_pause_process_has_no_descriptors_and_is_in_the_pods_cgroup,
+        shared_pids::a_container_that_joins_has_a_guarded_proc_devices_and_a_terminal,
         streams::a_command_ends_when_its_client_goes,
         streams::a_commands_output_ends_though_a_daemon_holds_it,
         streams::terminals_carry_input_and_their_size,

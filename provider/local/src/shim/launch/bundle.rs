@@ -23,9 +23,8 @@ pub(super) fn config(
     sandbox: &SandboxConfig,
     container: &ContainerConfig,
     staged: &[Staged],
-    processes: Option<&Path>,
+    external: bool,
 ) -> io::Result<Spec> {
-    let external = sandbox.runtime.is_some();
     let mut root = Root::default();
     // Without an external runtime the root turns read-only later, once the working folder has been made.
     root.set_path("rootfs".into()).set_readonly(Some(container.read_only && external));
@@ -33,8 +32,8 @@ pub(super) fn config(
     spec.set_version("1.0.2".into())
         .set_root(Some(root))
         .set_mounts(Some(mounts(sandbox, container, staged)))
-        .set_linux(Some(linux(sandbox, container, processes)?))
-        // Without an external runtime, `exec_program` does all that concerns the process.
+        .set_linux(Some(linux(sandbox, container, external)?))
+        // Without an external runtime, `Child` does all that concerns the process.
         .set_process(external.then(|| process(container)).transpose()?);
     Ok(spec)
 }
@@ -45,15 +44,15 @@ fn blank<T: serde::de::DeserializeOwned>(required: serde_json::Value) -> io::Res
     Ok(serde_json::from_value(required)?)
 }
 
-fn linux(sandbox: &SandboxConfig, container: &ContainerConfig, processes: Option<&Path>) -> io::Result<Linux> {
-    let namespace = |kind, path: Option<&Path>| {
+fn linux(sandbox: &SandboxConfig, container: &ContainerConfig, external: bool) -> io::Result<Linux> {
+    let namespace = |kind| {
         let mut namespace = LinuxNamespace::default();
-        namespace.set_typ(kind).set_path(path.map(Into::into));
+        namespace.set_typ(kind).set_path(None);
         namespace
     };
-    let mut namespaces = vec![namespace(LinuxNamespaceType::Mount, None)];
+    let mut namespaces = vec![namespace(LinuxNamespaceType::Mount)];
     if sandbox.processes != PidNamespace::Machine {
-        namespaces.push(namespace(LinuxNamespaceType::Pid, processes));
+        namespaces.push(namespace(LinuxNamespaceType::Pid));
     }
     let mut linux: Linux = blank(json!({}))?;
     linux.set_namespaces(Some(namespaces));
@@ -64,7 +63,7 @@ fn linux(sandbox: &SandboxConfig, container: &ContainerConfig, processes: Option
     if container.privileged {
         linux.set_devices(Some(devices(Path::new("/dev"))));
     }
-    if sandbox.runtime.is_some() && container.program.seccomp {
+    if external && container.program.seccomp {
         linux.set_seccomp(Some(seccomp::oci(&container.program.capabilities).map_err(io::Error::other)?));
     }
     Ok(linux)
@@ -165,20 +164,15 @@ mod tests {
         }
     }
 
-    fn config(
-        sandbox: &SandboxConfig,
-        container: &ContainerConfig,
-        staged: &[Staged],
-        pid: Option<&Path>,
-    ) -> io::Result<Value> {
-        super::config(sandbox, container, staged, pid).map(|spec| json!(spec))
+    fn config(sandbox: &SandboxConfig, container: &ContainerConfig, staged: &[Staged]) -> io::Result<Value> {
+        super::config(sandbox, container, staged, sandbox.runtime.is_some()).map(|spec| json!(spec))
     }
 
     #[test]
     fn an_external_runtime_gets_no_field_that_was_not_asked_for() {
         let mut container = ContainerConfig { privileged: true, ..container() };
         container.program.capabilities = vec!["CAP_KILL".into()];
-        let spec = config(&sandbox(Some("runc")), &container, &[], None).unwrap();
+        let spec = config(&sandbox(Some("runc")), &container, &[]).unwrap();
         let keys = |value: &Value| {
             let mut keys: Vec<_> = value.as_object().unwrap().keys().cloned().collect();
             keys.sort();
@@ -204,7 +198,7 @@ mod tests {
         let mut container = container();
         let names = rustix::thread::CapabilitySet::all().iter_names().map(|(name, _)| format!("CAP_{name}"));
         container.program.capabilities = names.collect();
-        let spec = config(&sandbox(Some("runc")), &container, &[], None).unwrap();
+        let spec = config(&sandbox(Some("runc")), &container, &[]).unwrap();
         let bounding = spec["process"]["capabilities"]["bounding"].as_array().unwrap();
         assert!(container.program.capabilities.iter().all(|name| bounding.contains(&json!(name))));
     }
@@ -218,7 +212,7 @@ mod tests {
     #[test]
     fn only_an_external_runtime_is_told_about_the_process() {
         for runtime in [None, Some("runc")] {
-            let config = config(&sandbox(runtime), &container(), &[], None).unwrap();
+            let config = config(&sandbox(runtime), &container(), &[]).unwrap();
             assert_eq!(config.to_string().contains("TOKEN=secret"), runtime.is_some());
             let spec: Spec = serde_json::from_value(config).unwrap();
             assert_eq!(spec.linux().as_ref().unwrap().seccomp().is_some(), runtime.is_some());
@@ -228,7 +222,7 @@ mod tests {
     #[test]
     fn the_kernels_files_are_guarded_unless_the_container_is_privileged() {
         let guarded = |container: &ContainerConfig| {
-            let config = config(&sandbox(None), container, &[], None).unwrap();
+            let config = config(&sandbox(None), container, &[]).unwrap();
             ["/proc/kcore", "/proc/sys", "\"ro\""].map(|text| config.to_string().contains(text))
         };
         assert_eq!(guarded(&container()), [true; 3]);
@@ -236,13 +230,11 @@ mod tests {
     }
 
     #[test]
-    fn the_pid_namespace_is_new_joined_or_the_machines() {
-        let pid = |sandbox: &SandboxConfig, path| {
-            config(sandbox, &container(), &[], path).unwrap()["linux"]["namespaces"][1].clone()
-        };
-        assert_eq!(pid(&sandbox(None), None), json!({"type": "pid"}));
-        assert_eq!(pid(&sandbox(None), Some(Path::new("/ns"))), json!({"type": "pid", "path": "/ns"}));
-        assert_eq!(pid(&SandboxConfig { processes: PidNamespace::Machine, ..sandbox(None) }, None), Value::Null);
+    fn the_pid_namespace_is_new_or_the_machines() {
+        let pid =
+            |sandbox: &SandboxConfig| config(sandbox, &container(), &[]).unwrap()["linux"]["namespaces"][1].clone();
+        assert_eq!(pid(&sandbox(None)), json!({"type": "pid"}));
+        assert_eq!(pid(&SandboxConfig { processes: PidNamespace::Machine, ..sandbox(None) }), Value::Null);
     }
 
     #[test]

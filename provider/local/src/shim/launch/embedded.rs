@@ -1,4 +1,4 @@
-//! Making a container with one fork, where the node can write cgroups.
+//! Making a container without another program: where the node can write cgroups, or it joins a PID namespace.
 //!
 //! libcontainer builds the root from the bundle, which is where an image's own paths must be resolved with care. Its
 //! container life cycle is not used: that would double the time of a launch, with a third process and a machine-wide
@@ -14,19 +14,16 @@ use libcontainer::rootfs::RootFS;
 use libcontainer::syscall::syscall::create_syscall;
 use oci_spec::runtime::{Linux, Spec};
 use outrigger_fs::Context;
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::FileType;
 use rustix::mount::{self, MountFlags, MoveMountFlags};
-use rustix::process::{self, DumpableBehavior, WaitOptions};
-use rustix::stdio;
-use rustix::thread::{self, LinkNameSpaceType, UnshareFlags};
+use rustix::thread::UnshareFlags;
 
-use super::program::{exec_program, outcome};
+use super::child::{Child, Plan};
+use super::program::{open_dev_null, replace_null_streams};
 use super::rootfs::{ROOT, detached};
-use super::{Launch, Started};
-use crate::linux::cgroup::Cgroup;
+use super::{Launch, SharedPids, Started};
 use crate::linux::paths;
 use crate::linux::sys;
-use crate::protocol::wire;
 use crate::protocol::{ContainerConfig, PidNamespace};
 
 /// Builds the container while `commit` runs, and starts its program only once that has succeeded.
@@ -36,47 +33,39 @@ pub(super) fn start(
     spec: &Spec,
     commit: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<Started> {
-    // Other containers must not reach the machine through the child's `/proc` entries.
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    match launch.processes {
-        _ if launch.sandbox.processes == PidNamespace::Machine => {}
-        Some(shared) => thread::move_into_link_name_space(shared, Some(LinkNameSpaceType::ProcessID))
-            .context("cannot join the PID namespace")?,
-        None => sys::unshare(UnshareFlags::NEWPID).context("cannot make a PID namespace")?,
+    if launch.processes.is_none() && launch.sandbox.processes != PidNamespace::Machine {
+        sys::unshare(UnshareFlags::NEWPID).context("cannot make a PID namespace")?;
     }
-    let (ours, theirs) = wire::pair()?;
-    let pid = sys::fork(|| {
-        exec_program(&container.program, container.tty, false, theirs.as_fd(), || {
-            let built = build(launch.cgroup, container, spec);
-            // Even after a failure: a socket that closes with a message unread loses what it has sent.
-            wire::receive::<()>(&theirs)?.map_or_else(|| Err(io::Error::other("the launch was given up")), |_| built)
-        })
+    let keep: Vec<_> = launch.processes.into_iter().flat_map(SharedPids::fds).collect();
+    let (program, rootless) = (&container.program, launch.sandbox.rootless);
+    let plan = Plan { program, tty: container.tty, rootless, joins: launch.processes.is_some(), keep: &keep };
+    let child = Child::spawn(&plan, || {
+        build(launch, container, spec)?;
+        launch.processes.map_or(Ok(()), SharedPids::enter)
     })?;
-    drop(theirs);
-    if let Err(error) = commit() {
-        sys::kill(pid, libc::SIGKILL);
-        process::waitpid(Some(pid), WaitOptions::empty())?;
-        return Err(error);
+    match commit() {
+        Ok(()) => child.run(),
+        Err(error) => child.cancel().and(Err(error)),
     }
-    // A child that has been killed meanwhile is reaped as any container is.
-    let _ = wire::send(&ours, &(), &[]);
-    Ok((pid, outcome(ours.as_fd())?))
 }
 
 /// Takes this process from the stage into the container.
-fn build(cgroup: Option<&Cgroup>, container: &ContainerConfig, spec: &Spec) -> io::Result<()> {
+fn build(launch: &Launch<'_>, container: &ContainerConfig, spec: &Spec) -> io::Result<()> {
     sys::unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
     let root = std::path::absolute(ROOT)?;
-    RootFS::new().prepare_rootfs(spec, &root, false, false).map_err(|error| with_causes(&error))?;
+    // Without root no device can be made, so the machine's are mounted.
+    let bind_devices = launch.sandbox.rootless;
+    RootFS::new().prepare_rootfs(spec, &root, bind_devices, false).map_err(|error| with_causes(&error))?;
     // Late, so that a small CPU limit does not slow the launch.
-    if let Some(cgroup) = cgroup {
+    if let Some(cgroup) = launch.cgroup {
         cgroup.join()?;
         if cgroup.unified() {
             sys::unshare(UnshareFlags::NEWCGROUP).context("cannot make a cgroup namespace")?;
         }
     }
     create_syscall().pivot_rootfs(&root).map_err(|error| with_causes(&error))?;
-    let null = reopen_dev_null()?;
+    let null = open_dev_null()?;
+    replace_null_streams(null.as_fd())?;
     spec.linux().iter().try_for_each(|linux| mask_paths(linux, null.as_fd()))?;
     let cwd = &container.program.cwd;
     fs::create_dir_all(cwd).context(format_args!("working directory {}", cwd.display()))?;
@@ -89,31 +78,6 @@ fn build(cgroup: Option<&Cgroup>, container: &ContainerConfig, spec: &Spec) -> i
         restrict("/dev", libc::MOUNT_ATTR_NODEV)?;
     }
     if container.read_only { restrict("/", libc::MOUNT_ATTR_RDONLY) } else { Ok(()) }
-}
-
-/// Opens the container's null device, and puts it on the streams that have the machine's, whose mode it could change.
-fn reopen_dev_null() -> io::Result<OwnedFd> {
-    let is_null = |fd: BorrowedFd<'_>| {
-        let found = rustix::fs::fstat(fd)?;
-        let device = FileType::from_raw_mode(found.st_mode) == FileType::CharacterDevice;
-        io::Result::Ok(device && found.st_rdev == rustix::fs::makedev(1, 3))
-    };
-    let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let null = rustix::fs::open("/dev/null", flags, Mode::empty()).context("/dev/null")?;
-    // A volume may have put anything there, and it is about to be mounted over the kernel's files.
-    if !is_null(null.as_fd())? {
-        return Err(io::Error::other("the container's /dev/null is not the null device"));
-    }
-    if is_null(stdio::stdin())? {
-        stdio::dup2_stdin(&null)?;
-    }
-    if is_null(stdio::stdout())? {
-        stdio::dup2_stdout(&null)?;
-    }
-    if is_null(stdio::stderr())? {
-        stdio::dup2_stderr(&null)?;
-    }
-    Ok(null)
 }
 
 /// Applies the bundle's read-only and masked paths, of which a kernel may lack any.

@@ -1,11 +1,14 @@
 //! Starting a container, or a command in one. All of it runs after a fork, in a helper of the shim or its child.
 
 mod bundle;
+mod child;
 mod embedded;
 mod executable;
 mod external;
+mod pid_slot;
 mod program;
 mod rootfs;
+mod shared_pids;
 mod user;
 
 use std::fs;
@@ -15,13 +18,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use jiff::Timestamp;
 use outrigger_contract::Streams;
 use outrigger_fs::Context;
-use rustix::process::{self, DumpableBehavior, Pid};
+use rustix::fs::MemfdFlags;
+use rustix::process::Pid;
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
 
-pub(crate) use self::program::{drop_privileges, outcome};
+pub(crate) use self::child::receive;
+use self::child::{Child, Plan};
+pub(crate) use self::program::drop_privileges;
 use self::rootfs::Stage;
+pub(crate) use self::shared_pids::SharedPids;
 use crate::linux::cgroup::Cgroup;
-use crate::linux::paths;
 use crate::linux::sys;
 use crate::protocol::records::{AttemptDir, Intent, PodDir};
 use crate::protocol::wire;
@@ -39,12 +45,13 @@ pub(crate) struct Launch<'a> {
     pub(crate) name: &'a str,
     pub(crate) cgroup: Option<&'a Cgroup>,
     /// The PID namespace to join.
-    pub(crate) processes: Option<BorrowedFd<'a>>,
+    pub(crate) processes: Option<&'a SharedPids>,
 }
 
 impl Launch<'_> {
     /// Starts the container. A failure before the intent is written leaves the attempt free to start again.
     pub(crate) fn run(&self, mut container: ContainerConfig, at: Timestamp) -> io::Result<Launched> {
+        let procfs = self.processes.map(SharedPids::copy_procfs).transpose()?;
         // What is mounted from here on lasts only as long as this process or the container.
         sys::unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
         if let Some(cgroup) = self.cgroup {
@@ -55,16 +62,18 @@ impl Launch<'_> {
         }
         let mut stage = Stage::new(self, &container)?;
         user::apply(&container.user, &stage.accounts()?, self.sandbox.rootless, &mut container.program)?;
+        procfs.map(|procfs| stage.add_procfs(&procfs)).transpose()?;
         stage.stage_mounts(self, &container)?;
-        let processes = self.processes.map(paths::public_path_of);
-        let config = bundle::config(self.sandbox, &container, &stage.mounts, processes.as_deref())?;
+        // runc and crun would join the PID namespace first, with the machine's mounts and every capability.
+        let runtime = self.sandbox.runtime.as_ref().filter(|_| self.processes.is_none());
+        let config = bundle::config(self.sandbox, &container, &stage.mounts, runtime.is_some())?;
 
         let kept = wire::pack(&container.program)?;
         let streams = Streams { stdin: container.stdin, stdout: true, stderr: true, tty: container.tty };
         let mut ends = program::open_streams(streams)?;
         program::set_oom_score(&container.program);
 
-        let (pid, terminal) = match &self.sandbox.runtime {
+        let (pid, terminal) = match runtime {
             Some(runtime) => {
                 fs::write("config.json", serde_json::to_vec(&config)?).context("cannot write the bundle")?;
                 self.commit(&container, at)?;
@@ -100,15 +109,17 @@ pub(crate) fn exec(
 ) -> io::Result<Launched> {
     let mut ends = program::open_streams(streams)?;
     program::set_oom_score(program);
-    cgroup.map(Cgroup::join).transpose()?;
-    // The container must not reach the machine through this process's `/proc` entries.
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let mut namespaces = ThreadNameSpaceType::MOUNT | ThreadNameSpaceType::PROCESS_ID;
-    namespaces.set(ThreadNameSpaceType::CONTROL_GROUP, cgroup.is_some_and(Cgroup::unified));
-    move_into_thread_name_spaces(container, namespaces).context("cannot enter the container")?;
-    let (ours, theirs) = wire::pair()?;
-    let pid = sys::fork(|| program::exec_program(program, streams.tty, sandbox.rootless, theirs.as_fd(), || Ok(())))?;
-    drop(theirs);
-    program::add_terminal(&mut ends, outcome(ours.as_fd())?, streams)?;
+    let plan = Plan { program, tty: streams.tty, rootless: sandbox.rootless, joins: true, keep: &[container] };
+    let child = Child::spawn(&plan, || {
+        cgroup.map(Cgroup::join).transpose()?;
+        let mut namespaces = ThreadNameSpaceType::MOUNT | ThreadNameSpaceType::PROCESS_ID;
+        namespaces.set(ThreadNameSpaceType::CONTROL_GROUP, cgroup.is_some_and(Cgroup::unified));
+        move_into_thread_name_spaces(container, namespaces).context("cannot enter the container")?;
+        // A container that has replaced its `/dev/null` still runs commands, with an empty file in its place.
+        let null = program::open_dev_null().or_else(|_| rustix::fs::memfd_create("null", MemfdFlags::CLOEXEC))?;
+        program::replace_null_streams(null.as_fd())
+    })?;
+    let (pid, terminal) = child.run()?;
+    program::add_terminal(&mut ends, terminal, streams)?;
     Ok(Launched { ends, ..Launched::new(pid) })
 }

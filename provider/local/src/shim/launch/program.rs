@@ -19,8 +19,7 @@ use super::executable;
 use crate::linux::paths;
 use crate::linux::seccomp;
 use crate::linux::sys;
-use crate::protocol::wire;
-use crate::protocol::{Failure, Program, StdioFds};
+use crate::protocol::{Program, StdioFds};
 
 /// Puts pipes on this process's standard streams, for its children to inherit. The rest are `/dev/null`.
 pub(super) fn open_streams(streams: Streams) -> io::Result<StdioFds> {
@@ -54,43 +53,54 @@ pub(super) fn set_oom_score(program: &Program) {
     let _ = fs::write("/proc/self/oom_score_adj", program.oom_score.to_string());
 }
 
-/// Waits until the child has executed its program or said why not. Returns the terminal that it sent, if any.
-pub(crate) fn outcome(status: BorrowedFd<'_>) -> io::Result<Option<OwnedFd>> {
-    let mut terminal = None;
-    while let Some((failure, mut fds)) = wire::receive::<Option<String>>(status)? {
-        if let Some(message) = failure {
-            return Err(io::Error::other(message));
-        }
-        terminal = fds.pop();
+/// Opens the null device of the container that this process is in.
+pub(super) fn open_dev_null() -> io::Result<OwnedFd> {
+    let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let null = rustix::fs::open("/dev/null", flags, Mode::empty()).context("/dev/null")?;
+    // A volume may have put anything there.
+    if is_null(null.as_fd())? {
+        Ok(null)
+    } else {
+        Err(io::Error::other("the container's /dev/null is not the null device"))
     }
-    Ok(terminal)
 }
 
-/// Runs `prepare` and executes `program`, in a process that has all its privileges and is inside the container by then.
-pub(super) fn exec_program(
-    program: &Program,
-    tty: bool,
-    rootless: bool,
-    status: BorrowedFd<'_>,
-    prepare: impl FnOnce() -> io::Result<()>,
-) -> ! {
-    // A descriptor of the machine's would be a way out, through a path such as `/proc/self/fd/7`.
-    sys::close_all_but(&[status]);
-    let Err(error) = prepare().and_then(|()| {
-        // libcontainer keeps one of its own.
-        sys::close_all_but(&[status]);
-        execute(program, tty, rootless, status)
-    });
-    let _ = wire::send(status, &Some(Failure::new(error).message), &[]);
-    sys::exit(128)
+fn is_null(fd: BorrowedFd<'_>) -> io::Result<bool> {
+    let found = rustix::fs::fstat(fd)?;
+    let device = FileType::from_raw_mode(found.st_mode) == FileType::CharacterDevice;
+    Ok(device && found.st_rdev == rustix::fs::makedev(1, 3))
 }
 
-fn execute(program: &Program, tty: bool, rootless: bool, status: BorrowedFd<'_>) -> io::Result<Infallible> {
-    process::setsid()?;
-    if tty {
-        let terminal = open_terminal().context("cannot open a terminal")?;
-        wire::send(status, &None::<String>, &[terminal.as_fd()])?;
+/// Puts `null` on the streams that have the machine's null device, whose mode a container could change.
+pub(super) fn replace_null_streams(null: BorrowedFd<'_>) -> io::Result<()> {
+    if is_null(stdio::stdin())? {
+        stdio::dup2_stdin(null)?;
     }
+    if is_null(stdio::stdout())? {
+        stdio::dup2_stdout(null)?;
+    }
+    if is_null(stdio::stderr())? {
+        stdio::dup2_stderr(null)?;
+    }
+    Ok(())
+}
+
+/// Puts a new terminal of the container's on this process's standard streams, and returns its other end.
+pub(super) fn open_terminal() -> io::Result<OwnedFd> {
+    let open = || {
+        let master = rustix::fs::open("/dev/pts/ptmx", OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
+        pty::unlockpt(&master)?;
+        let slave = pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+        stdio::dup2_stdin(&slave)?;
+        stdio::dup2_stdout(&slave)?;
+        stdio::dup2_stderr(&slave)?;
+        io::Result::Ok(master)
+    };
+    open().context("cannot open a terminal")
+}
+
+/// Leaves a process that is among the container's mounts with nothing that `program` may not have.
+pub(super) fn confine(program: &Program, tty: bool, rootless: bool) -> io::Result<()> {
     // So that the user can open `/dev/stdout` and its like.
     for stream in [stdio::stdin(), stdio::stdout(), stdio::stderr()] {
         if tty || paths::kind(stream)? == FileType::Fifo {
@@ -100,27 +110,24 @@ fn execute(program: &Program, tty: bool, rootless: bool, status: BorrowedFd<'_>)
     process::chdir(&program.cwd).context(format_args!("working directory {}", program.cwd.display()))?;
     // Fails for a folder outside the container's root.
     std::env::current_dir().context("working directory")?;
-    if !rootless {
-        sys::leave_session_keyring().context("cannot make a keyring")?;
-    }
     sys::reset_signals(&[]);
-    drop_privileges(program, rootless)?;
+    drop_privileges(program, rootless)
+}
+
+/// Executes `program` in a session of its own.
+pub(super) fn execute(program: &Program, tty: bool) -> io::Result<Infallible> {
+    process::setsid()?;
+    if tty {
+        process::ioctl_tiocsctty(stdio::stdin()).context("cannot take the terminal")?;
+    }
     executable::run(program)
 }
 
-fn open_terminal() -> io::Result<OwnedFd> {
-    let master = rustix::fs::open("/dev/pts/ptmx", OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
-    pty::unlockpt(&master)?;
-    let slave = pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
-    process::ioctl_tiocsctty(&slave)?;
-    stdio::dup2_stdin(&slave)?;
-    stdio::dup2_stdout(&slave)?;
-    stdio::dup2_stderr(&slave)?;
-    Ok(master)
-}
-
-/// Takes on the program's user, capabilities and system call filter.
+/// Takes on the program's user, capabilities and system call filter, and leaves the node's keyring.
 pub(crate) fn drop_privileges(program: &Program, rootless: bool) -> io::Result<()> {
+    if !rootless {
+        sys::leave_session_keyring().context("cannot make a keyring")?;
+    }
     let named = program.capabilities.iter().filter_map(|name| CapabilitySet::from_name(name.strip_prefix("CAP_")?));
     let kept = named.collect::<CapabilitySet>() & thread::capabilities(None)?.permitted;
     if program.no_new_privileges {

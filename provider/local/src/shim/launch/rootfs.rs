@@ -110,6 +110,18 @@ impl Stage {
         Ok(Accounts { passwd: read("etc/passwd")?, group: read("etc/group")? })
     }
 
+    /// Stages the `/proc` of a PID namespace that the container joins.
+    pub(super) fn add_procfs(&mut self, procfs: &OwnedFd) -> io::Result<()> {
+        let (source, target) = (self.dir.join("proc"), PathBuf::from("/proc"));
+        // A link could lead the mount away from where its files are masked.
+        if inside(&target).symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+            return Err(io::Error::other("the image's /proc is not a folder"));
+        }
+        attach(procfs, &source)?;
+        self.mounts.push(Staged { source, target });
+        Ok(())
+    }
+
     /// Stages every mount, outer ones first.
     pub(super) fn stage_mounts(&mut self, launch: &Launch<'_>, container: &ContainerConfig) -> io::Result<()> {
         if container.layers.is_none() {
