@@ -72,7 +72,7 @@ build:
 	$(CARGO) build --workspace --locked --bins --examples
 
 tools:
-	@tests/tools/install cluster test hpc
+	@tests/tools/install cluster test hpc vm
 
 cluster-tools:
 	@tests/tools/install cluster

@@ -37,6 +37,7 @@ mod storage_limits;
 mod streams;
 mod switching;
 mod tracing;
+mod vm;
 
 fn main() -> std::process::ExitCode {
     // The kit opens `local` in this process, which so becomes its shims' program.
@@ -45,6 +46,7 @@ fn main() -> std::process::ExitCode {
     }
     // Those that mostly wait go first.
     let groups = [
+        vm::tests(),
         chaos::tests(),
         outages::tests(),
         stalls::tests(),

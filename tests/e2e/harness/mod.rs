@@ -25,7 +25,7 @@ pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, until, wi
 pub(crate) use self::cluster::{Cluster, Identity, cluster_permit, may_get, shared};
 pub(crate) use self::control::Control;
 pub(crate) use self::disk::Disk;
-pub(crate) use self::namespaces::{HOST, free_port, is_root, log_file, scratch};
+pub(crate) use self::namespaces::{HOST, free_port, is_root, log_file, scratch, tools};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
 pub(crate) use self::registry::{REGISTRY, push_images, registry};
 pub(crate) use self::runner::{Test, main, test};

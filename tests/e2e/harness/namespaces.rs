@@ -55,7 +55,7 @@ pub(super) fn log_folder(name: &str) -> Result<PathBuf> {
 }
 
 /// The folder that `tests/tools/install` fills.
-pub(super) fn tools() -> PathBuf {
+pub(crate) fn tools() -> PathBuf {
     env::var_os("OUTRIGGER_TOOLS").map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools"), PathBuf::from)
 }
 

@@ -19,6 +19,8 @@ pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuacct", "devices", "pids"];
 /// Where the node moves itself on version 2, which allows no process in a cgroup that passes controllers on.
 const LEAF: &str = "outrigger-node";
+/// How often one pod's start turns the controllers on again, as systemd may turn them off in between.
+const RESTORE_TRIES: usize = 3;
 const PERIOD_MICROS: u64 = 100_000;
 /// A container may make any device, and use null, zero, full, random, urandom, tty, console, ptmx, terminals and tun.
 const DEVICES: &str = "c *:* m,b *:* m,c 1:3 rwm,c 1:5 rwm,c 1:7 rwm,c 1:8 rwm,c 1:9 rwm,c 5:0 rwm,c 5:1 rwm,\
@@ -52,6 +54,14 @@ fn put(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
 
 fn pass_controllers(dir: &Path) -> io::Result<()> {
     put(dir, "cgroup.subtree_control", "+cpu +memory")
+}
+
+/// Passes the controllers on from the top of the hierarchy down to the children of `dir`.
+fn restore_controllers(dir: &Path) -> io::Result<()> {
+    let above: Vec<_> = dir.ancestors().skip(1).take_while(|above| above.starts_with(MOUNT)).collect();
+    // A refusal matters only if it keeps a controller from `dir`, which then says so.
+    above.into_iter().rev().for_each(|above| drop(pass_controllers(above)));
+    pass_controllers(dir).context("the node has lost its cgroup controllers; run it as a service with Delegate=yes")
 }
 
 impl Cgroup {
@@ -127,7 +137,7 @@ impl Cgroup {
     pub(crate) fn create_pod(&self, limits: Limits) -> io::Result<()> {
         let requested_millis = u64::from(rustix::thread::sched_getaffinity(None)?.count()) * 1000;
         let _shared = SHARED.lock();
-        self.parent().create_inner(Limits { requested_millis, ..Limits::default() })?;
+        self.parent().create_shared(Limits { requested_millis, ..Limits::default() })?;
         self.create_inner(limits)
     }
 
@@ -143,6 +153,21 @@ impl Cgroup {
         let mut parent = self.clone();
         parent.0.iter_mut().for_each(|branch| _ = branch.dir.pop());
         parent
+    }
+
+    /// Makes the cgroup that all pods share, with the controllers that may have been turned off above it.
+    ///
+    /// On version 2, systemd turns off those that none of its units needs, at a reload for one. The kernel refuses
+    /// that while a child passes them on, so it happens only while this cgroup is absent or being made.
+    fn create_shared(&self, limits: Limits) -> io::Result<()> {
+        let mut created = self.create_inner(limits);
+        for _ in 0..RESTORE_TRIES {
+            if created.is_ok() || !self.unified() {
+                break;
+            }
+            created = restore_controllers(self.parent().dir("cpu")?).and_then(|()| self.create_inner(limits));
+        }
+        created
     }
 
     fn create_inner(&self, limits: Limits) -> io::Result<()> {
