@@ -1,5 +1,6 @@
 //! Features that work beside the pod synchronizer.
 
+pub(crate) mod eviction;
 pub(crate) mod failover;
 mod groups;
 mod hold;

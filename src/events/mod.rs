@@ -3,17 +3,19 @@
 mod correlator;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use kube::Client;
-use outrigger_contract::{Event, PodRef};
+use outrigger_contract::{Event, PodRef, PodUid};
 use tokio::sync::{mpsc, watch};
 
 use self::writer::Writer;
 use crate::telemetry::metrics::Metrics;
 
+const NODE: &str = "Node";
 /// One pod's events go through one queue, in order.
 const QUEUES: usize = 4;
 /// Events past this many in a queue are dropped and counted.
@@ -40,8 +42,15 @@ struct QueuedEvent {
     host: Option<Arc<str>>,
     /// Such as `spec.containers{main}`.
     field_path: Option<String>,
+    annotations: Option<BTreeMap<String, String>>,
     event: Event,
     at: Timestamp,
+}
+
+impl QueuedEvent {
+    fn new(object: PodRef, event: Event) -> Self {
+        Self { kind: None, object, host: None, field_path: None, annotations: None, event, at: Timestamp::now() }
+    }
 }
 
 /// Sends events in the background. Recording never blocks.
@@ -76,19 +85,23 @@ impl Events {
     }
 
     pub(crate) fn record(&self, pod: &PodRef, host: Option<Arc<str>>, field_path: Option<String>, event: Event) {
-        self.enqueue(QueuedEvent { kind: None, object: pod.clone(), host, field_path, event, at: Timestamp::now() });
+        self.enqueue(QueuedEvent { host, field_path, ..QueuedEvent::new(pod.clone(), event) });
+    }
+
+    pub(crate) fn record_annotated(&self, pod: &PodRef, host: Arc<str>, annotations: BTreeMap<String, String>, event: Event) {
+        let (host, annotations) = (Some(host), Some(annotations));
+        self.enqueue(QueuedEvent { host, annotations, ..QueuedEvent::new(pod.clone(), event) });
     }
 
     /// For an object of the core group that is not a pod.
     pub(crate) fn record_on(&self, kind: &str, object: &PodRef, event: Event) {
-        self.enqueue(QueuedEvent {
-            kind: Some(kind.into()),
-            object: object.clone(),
-            host: None,
-            field_path: None,
-            event,
-            at: Timestamp::now(),
-        });
+        self.enqueue(QueuedEvent { kind: Some(kind.into()), ..QueuedEvent::new(object.clone(), event) });
+    }
+
+    pub(crate) fn record_on_node(&self, name: &Arc<str>, event: Event) {
+        // The UID only groups the events here: the writer sends the Node's name in its place.
+        let Ok(uid) = PodUid::new(NODE) else { return };
+        self.record_on(NODE, &PodRef { uid, namespace: "".into(), name: name.clone() }, event);
     }
 
     fn enqueue(&self, queued: QueuedEvent) {

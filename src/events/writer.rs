@@ -12,7 +12,7 @@ use outrigger_contract::EventKind;
 use serde_json::json;
 use tokio::sync::{mpsc, watch};
 
-use super::QueuedEvent;
+use super::{NODE, QueuedEvent};
 use super::correlator::{Correlator, Series};
 use crate::client;
 use crate::client::retry::Backoff;
@@ -55,7 +55,7 @@ impl Writer {
     }
 
     async fn send(&self, queued: &QueuedEvent, series: &Series) -> kube::Result<()> {
-        let QueuedEvent { kind, object, host, field_path, event, at } = queued;
+        let QueuedEvent { kind, object, host, field_path, annotations, event, at } = queued;
         let host = host.as_deref().unwrap_or(&self.host);
         let namespace = Some(&*object.namespace).filter(|namespace| !namespace.is_empty());
         let api: Api<core::Event> = Api::namespaced(self.client.clone(), namespace.unwrap_or("default"));
@@ -70,13 +70,14 @@ impl Writer {
             }
         }
         let created = core::Event {
-            metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
+            metadata: ObjectMeta { name: Some(name), annotations: annotations.clone(), ..ObjectMeta::default() },
             involved_object: core::ObjectReference {
                 api_version: Some("v1".into()),
                 kind: Some(kind.as_deref().unwrap_or("Pod").into()),
                 namespace: namespace.map(Into::into),
                 name: Some(object.name.to_string()),
-                uid: Some(object.uid.to_string()),
+                // A kubelet gives its Node's name as the UID, and `kubectl describe` looks for that.
+                uid: Some(if kind.as_deref() == Some(NODE) { object.name.to_string() } else { object.uid.to_string() }),
                 field_path: field_path.clone(),
                 resource_version: None,
             },

@@ -3,13 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outrigger_contract::{NodeProfile, Provider};
+use outrigger_contract::{NodeProfile, Pressure, Provider};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::{Tasks, infallible};
 
 const PERIOD: Duration = Duration::from_secs(10);
+
+/// What the eviction thresholds say of the Node's pressure conditions.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct ThresholdPressure {
+    /// The conditions that have a threshold. The backend decides the others.
+    pub(crate) decided: Vec<Pressure>,
+    pub(crate) holding: Vec<Pressure>,
+}
 
 /// The result of the latest check of the backend.
 #[derive(Clone, Default, PartialEq)]
@@ -18,6 +26,7 @@ pub(crate) struct BackendHealth {
     pub(super) profile: Option<NodeProfile>,
     /// Why the backend is unavailable, if it is.
     pub(super) outage: Option<String>,
+    pub(super) thresholds: ThresholdPressure,
 }
 
 impl BackendHealth {
@@ -25,18 +34,26 @@ impl BackendHealth {
     pub(crate) async fn monitor(
         provider: Arc<dyn Provider>,
         inventory_failure: watch::Receiver<Option<String>>,
+        mut thresholds: watch::Receiver<ThresholdPressure>,
         tasks: &mut Tasks,
     ) -> watch::Receiver<Self> {
-        let mut health = Self::default();
+        let mut health = Self { thresholds: thresholds.borrow_and_update().clone(), ..Self::default() };
         health.check(&*provider).await;
         let (publisher, health) = watch::channel(health);
-        tasks.spawn(infallible(check_periodically(provider, publisher, inventory_failure)));
+        tasks.spawn(infallible(check_periodically(provider, publisher, inventory_failure, thresholds)));
         health
+    }
+
+    pub(super) fn is_under(&self, pressure: Pressure) -> bool {
+        if self.thresholds.decided.contains(&pressure) {
+            return self.thresholds.holding.contains(&pressure);
+        }
+        self.profile.as_ref().is_some_and(|profile| profile.pressure.contains(&pressure))
     }
 
     async fn check(&mut self, provider: &dyn Provider) {
         match provider.profile().await {
-            Ok(profile) => *self = Self { profile: Some(profile), outage: None },
+            Ok(profile) => (self.profile, self.outage) = (Some(profile), None),
             Err(error) => self.outage = Some(error.to_string()),
         }
     }
@@ -46,10 +63,15 @@ async fn check_periodically(
     provider: Arc<dyn Provider>,
     publisher: watch::Sender<BackendHealth>,
     inventory_failure: watch::Receiver<Option<String>>,
+    mut thresholds: watch::Receiver<ThresholdPressure>,
 ) {
     loop {
-        sleep(PERIOD).await;
+        tokio::select! {
+            () = sleep(PERIOD) => {}
+            Ok(()) = thresholds.changed() => {}
+        }
         let mut health = publisher.borrow().clone();
+        health.thresholds = thresholds.borrow_and_update().clone();
         let was_unavailable = health.outage.is_some();
         health.check(&*provider).await;
         health.outage = health.outage.or_else(|| inventory_failure.borrow().clone());

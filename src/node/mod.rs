@@ -1,5 +1,6 @@
 //! The Node object, its registration and lease, and the node's root folder.
 
+mod allocatable;
 mod backend_health;
 pub(crate) mod facts;
 mod guarded_provider;
@@ -14,7 +15,8 @@ mod root_dir;
 mod startup_retry;
 pub(crate) mod taint;
 
-pub(crate) use self::backend_health::BackendHealth;
+pub(crate) use self::allocatable::Reservation;
+pub(crate) use self::backend_health::{BackendHealth, ThresholdPressure};
 pub(crate) use self::guarded_provider::GuardedProvider;
 pub(crate) use self::handle::{NodeHandle, NodeSnapshot};
 pub(crate) use self::lease::LeaseGate;

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use outrigger_contract::{Pressure, Resources, quantity};
 use serde_json::{Value, json};
 
-use super::BackendHealth;
+use super::{BackendHealth, Reservation};
 
 /// The release of the kubelet whose behaviour the node follows.
 const KUBELET_VERSION: &str = concat!("v1.34.3-outrigger-", env!("CARGO_PKG_VERSION"));
@@ -28,6 +28,7 @@ pub(crate) struct NodeTemplate {
     pub(crate) taint: Option<Taint>,
     pub(crate) ips: Vec<IpAddr>,
     pub(crate) port: u16,
+    pub(crate) reservation: Reservation,
 }
 
 impl BackendHealth {
@@ -41,7 +42,7 @@ impl BackendHealth {
         self.profile.as_ref().and_then(|profile| profile.architecture.as_deref()).unwrap_or(own)
     }
 
-    fn capacity(&self) -> Resources {
+    pub(super) fn capacity(&self) -> Resources {
         let defaults = [("cpu", "20"), ("memory", "100Gi"), ("pods", "110")];
         let mut capacity: Resources = defaults.map(|(name, amount)| (name.to_owned(), Quantity(amount.into()))).into();
         capacity.extend(self.profile.iter().flat_map(|profile| profile.capacity.clone()));
@@ -50,9 +51,8 @@ impl BackendHealth {
 
     /// Type, status, reason and message.
     fn conditions(&self, has_had_outage: bool) -> Vec<(&'static str, bool, &'static str, &str)> {
-        let under = |pressure| self.profile.as_ref().is_some_and(|profile| profile.pressure.contains(&pressure));
         let mut conditions = vec![
-            match under(Pressure::Memory) {
+            match self.is_under(Pressure::Memory) {
                 true => (
                     "MemoryPressure",
                     true,
@@ -63,11 +63,11 @@ impl BackendHealth {
                     ("MemoryPressure", false, "KubeletHasSufficientMemory", "kubelet has sufficient memory available")
                 }
             },
-            match under(Pressure::Disk) {
+            match self.is_under(Pressure::Disk) {
                 true => ("DiskPressure", true, "KubeletHasDiskPressure", "kubelet has disk pressure"),
                 false => ("DiskPressure", false, "KubeletHasNoDiskPressure", "kubelet has no disk pressure"),
             },
-            match under(Pressure::Pids) {
+            match self.is_under(Pressure::Pids) {
                 true => ("PIDPressure", true, "KubeletHasInsufficientPID", "kubelet has insufficient PID available"),
                 false => ("PIDPressure", false, "KubeletHasSufficientPID", "kubelet has sufficient PID available"),
             },
@@ -179,7 +179,7 @@ impl NodeTemplate {
             // As on a kubelet, an extended resource that someone adds to the capacity becomes allocatable.
             let mut allocatable =
                 current.status.as_ref().and_then(|status| status.capacity.clone()).unwrap_or_default();
-            allocatable.extend(own.clone());
+            allocatable.extend(self.reservation.allocatable(&own));
             (status["capacity"], status["allocatable"]) = (json!(own), json!(allocatable));
         }
         status
@@ -223,11 +223,12 @@ mod tests {
 
     fn template() -> NodeTemplate {
         let (name, backend, ips) = ("n".into(), "mock".into(), vec!["10.0.0.1".parse().unwrap()]);
-        NodeTemplate { name, number: None, backend, labels: BTreeMap::new(), taint: None, ips, port: 10250 }
+        let (labels, reservation) = Default::default();
+        NodeTemplate { name, number: None, backend, labels, taint: None, ips, port: 10250, reservation }
     }
 
     fn healthy() -> BackendHealth {
-        BackendHealth { profile: Some(NodeProfile::default()), outage: None }
+        BackendHealth { profile: Some(NodeProfile::default()), ..BackendHealth::default() }
     }
 
     fn patch_after(health: &BackendHealth, second: i64, change: impl FnOnce(&mut Value)) -> Option<Value> {
@@ -266,7 +267,7 @@ mod tests {
     #[test]
     fn a_backend_outage_leaves_the_node_ready_and_its_condition_is_cleared() {
         let out =
-            patch_after(&BackendHealth { profile: None, outage: Some("down".into()) }, 9, |_| ()).unwrap()["status"]
+            patch_after(&BackendHealth { outage: Some("down".into()), ..BackendHealth::default() }, 9, |_| ()).unwrap()["status"]
                 .take();
         assert_eq!([&out["conditions"][3]["status"], &out["conditions"][4]["status"]], ["True", "True"]);
         assert_eq!(out.get("capacity"), None);

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
-use outrigger_contract::{Event, PodRef, PodReport, Reporter};
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use outrigger_contract::{Cause, Event, PodRef, PodReport, Reporter};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::Span;
@@ -16,11 +16,16 @@ use super::state::Overrides;
 use super::status::Phase;
 
 pub(crate) trait Extension: Send + Sync {
+    /// Decides on a new pod that has not started, before the node's other checks.
+    fn admit(&self, _spec: &PodSpec) -> Result<(), Cause> {
+        Ok(())
+    }
+
     /// Called for a new pod before any work on it, and again whenever its manifest changes. Must not block.
     fn observe(self: Arc<Self>, handle: &PodHandle, pod: &Pod);
 
     /// Called when every pod of the first list has been observed.
-    fn listed(self: Arc<Self>) {}
+    fn on_synced(self: Arc<Self>) {}
 
     /// The type of a pod condition that the extension owns, and sets with [`Overrides::set_condition`].
     ///
@@ -38,15 +43,19 @@ pub(crate) struct PodView {
     pub(crate) phase: Phase,
     /// The backend has or has had it.
     pub(crate) has_reached_backend: bool,
+    /// The backend still has something of it.
+    pub(crate) is_in_backend: bool,
+    /// The node is evicting it, or has.
+    pub(crate) is_evicted: bool,
     pub(crate) is_deleted: bool,
     /// It was deleted before it ended.
-    pub(crate) is_aborted: bool,
+    pub(crate) was_deleted_before_end: bool,
     /// It is deleted, and the backend has nothing left of it.
-    pub(crate) is_cleared: bool,
+    pub(crate) is_torn_down: bool,
     /// Its Job has not counted it yet.
-    pub(crate) is_tracked: bool,
+    pub(crate) has_job_finalizer: bool,
     /// The API server has its final status.
-    pub(crate) is_end_published: bool,
+    pub(crate) is_final_status_written: bool,
     pub(crate) start_time: Timestamp,
     pub(crate) stop_by: Option<Instant>,
     /// The `resourceVersion` of its status in the API server.
@@ -84,11 +93,13 @@ impl PodHandle {
                 report: state.report().clone(),
                 phase: state.phase(),
                 has_reached_backend: state.has_reached_backend(),
+                is_in_backend: state.is_in_backend(),
+                is_evicted: state.eviction().is_some(),
                 is_deleted: state.is_deleted(),
-                is_aborted: state.was_deleted_before_end(),
-                is_cleared: state.is_torn_down(),
-                is_tracked: state.has_job_finalizer(),
-                is_end_published: state.is_final_status_written(),
+                was_deleted_before_end: state.was_deleted_before_end(),
+                is_torn_down: state.is_torn_down(),
+                has_job_finalizer: state.has_job_finalizer(),
+                is_final_status_written: state.is_final_status_written(),
                 start_time: state.start_time(),
                 stop_by: state.stop_by(),
                 resource_version: state.resource_version(),

@@ -1,10 +1,10 @@
-//! Read access to the node's pods, for the kubelet API.
+//! Read access to the node's pods, for the kubelet API and for eviction.
 
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{ManagedPod, Synchronizer};
+use super::{ManagedPod, PodHandle, Synchronizer};
 
 /// The node's pods, each with its latest status, whether or not the API server has it yet.
 #[derive(Clone)]
@@ -34,6 +34,10 @@ impl PodLister {
     pub(crate) fn list(&self) -> Vec<Pod> {
         let pods: Vec<Arc<ManagedPod>> = self.0.pods.read().with_objects().cloned().collect();
         pods.iter().map(|pod| *pod.pod_with_status()).collect()
+    }
+
+    pub(crate) fn handles(&self) -> Vec<PodHandle> {
+        self.0.pods.read().with_objects().cloned().map(PodHandle).collect()
     }
 
     fn get(&self, namespace: &str, name: &str) -> Option<Arc<ManagedPod>> {

@@ -31,6 +31,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use self::admission::Allocated;
+pub(crate) use self::admission::requested;
 pub(crate) use self::backend_calls::with_permit;
 pub(crate) use self::clock::{Now, later, sleep_until};
 pub(crate) use self::extension::{Extension, PodHandle, PodView};

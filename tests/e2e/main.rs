@@ -11,6 +11,7 @@ mod chart;
 mod cluster;
 mod dev;
 mod doctor;
+mod eviction;
 mod failover;
 mod fleet;
 mod footprint;
@@ -52,6 +53,7 @@ fn main() -> std::process::ExitCode {
         stalls::tests(),
         slurm::tests(),
         failover::tests(),
+        eviction::tests(),
         bench::tests(),
         requests::tests(),
         callers::tests(),

@@ -86,7 +86,7 @@ impl Extension for Groups {
         tokio::spawn(membership.run());
     }
 
-    fn listed(self: Arc<Self>) {
+    fn on_synced(self: Arc<Self>) {
         let mut registry = self.0.lock();
         registry.has_synced = true;
         registry.orders.values().for_each(Order::wake_all);

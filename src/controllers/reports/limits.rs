@@ -33,7 +33,7 @@ impl TimeLimit {
     }
 
     /// Once the time is up: why the pod fails, unless its containers had ended by the time that is returned.
-    pub(super) fn verdict(self, now: Now) -> Option<(Cause, Timestamp)> {
+    pub(super) fn failure(self, now: Now) -> Option<(Cause, Timestamp)> {
         let lifetime = SignedDuration::try_from(self.lifetime).ok().filter(|_| self.deadline() <= now.instant)?;
         let message = format!("The pod ran longer than its limit of {lifetime:#}");
         Some((Cause::new(TIMED_OUT, message), now.wall_of(self.deadline())))
@@ -69,24 +69,24 @@ mod tests {
     fn a_step_of_the_wall_clock_does_not_move_a_time_limit() {
         let limit = TimeLimit { started: Now::at(10).instant, lifetime: Duration::from_secs(90) };
         for step in [3600, -3600] {
-            assert_eq!(limit.verdict(Now::at(99).stepped(step)), None);
+            assert_eq!(limit.failure(Now::at(99).stepped(step)), None);
             let cause = Cause::new(TIMED_OUT, "The pod ran longer than its limit of 1m 30s");
-            assert_eq!(limit.verdict(Now::at(101).stepped(step)), Some((cause, Now::at(100).stepped(step).wall)));
+            assert_eq!(limit.failure(Now::at(101).stepped(step)), Some((cause, Now::at(100).stepped(step).wall)));
         }
     }
 
     #[test]
     fn pulls_get_their_tries_and_a_bad_name_gets_none() {
-        let verdict = |reason, failed_pulls, required: bool| {
+        let failure = |reason, failed_pulls, required: bool| {
             let mut report = PodReport::default();
             report.containers =
                 vec![ContainerReport::new("main", ContainerState::Waiting(Some(Cause::new(reason, ""))))];
             report.containers[0].failed_pulls = failed_pulls;
             permanent_image_failure(&report, |_| required, 3).map(|cause| cause.reason.to_string())
         };
-        assert_eq!(verdict("ImagePullBackOff", 2, true), None);
-        assert_eq!(verdict("ImagePullBackOff", 3, true).as_deref(), Some("ErrImagePull"));
-        assert_eq!(verdict("InvalidImageName", 0, true).as_deref(), Some("InvalidImageName"));
-        assert_eq!(verdict("InvalidImageName", 0, false), None);
+        assert_eq!(failure("ImagePullBackOff", 2, true), None);
+        assert_eq!(failure("ImagePullBackOff", 3, true).as_deref(), Some("ErrImagePull"));
+        assert_eq!(failure("InvalidImageName", 0, true).as_deref(), Some("InvalidImageName"));
+        assert_eq!(failure("InvalidImageName", 0, false), None);
     }
 }

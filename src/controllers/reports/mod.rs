@@ -86,7 +86,7 @@ impl Extension for RunTracker {
         }
     }
 
-    fn listed(self: Arc<Self>) {
+    fn on_synced(self: Arc<Self>) {
         if let Some(outbox) = &self.outbox {
             tokio::spawn(outbox.clone().close_vanished());
         }

@@ -74,7 +74,7 @@ impl Report {
         let state = match fault {
             _ if !is_over => RunState::Running,
             Some(fault) if fault.is_time_limit() => RunState::TimedOut,
-            _ if view.is_aborted => RunState::Aborted,
+            _ if view.was_deleted_before_end => RunState::Aborted,
             _ if view.phase == Phase::Succeeded => RunState::Succeeded,
             None if failures().any(|exit| &*exit.reason == Exit::UNKNOWN) => RunState::Unknown,
             _ => RunState::Failed,

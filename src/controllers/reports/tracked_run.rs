@@ -52,13 +52,13 @@ impl TrackedRun {
                 () = sleep_until(deadline) => {}
             }
         }
-        self.handle.set_overrides(|overrides| overrides.hold_end = false);
+        self.handle.set_overrides(|overrides| overrides.hold_final_status = false);
         let (handle, mut changes) = (self.handle.clone(), self.changes.clone());
         tokio::select! {
             () = wait_until(&handle, &mut changes, |view| view.is_deleted) => {}
             () = Box::pin(self.clean_up()) => {}
         }
-        wait_until(&handle, &mut changes, |view| view.is_cleared).await;
+        wait_until(&handle, &mut changes, |view| view.is_torn_down).await;
         if let Some(reports) = &self.reports {
             reports.close().await;
         }
@@ -75,12 +75,12 @@ impl TrackedRun {
     fn evaluate(&mut self) -> (Option<Box<Report>>, Option<Instant>, bool) {
         let (view, now) = (self.handle.view(), Now::read());
         // A pod that only finalizers keep has had all its reports from an earlier process.
-        if self.reports.is_none() && self.tracker.selects(&view.pod) && !view.is_cleared {
+        if self.reports.is_none() && self.tracker.selects(&view.pod) && !view.is_torn_down {
             self.reports = self.tracker.outbox.as_ref().map(|outbox| outbox.create(&self.handle.id().uid));
         }
         let report = self.reports.as_ref().map(|_| {
             // Once the cluster knows of the end the pod may go at any moment, so its report is stored first.
-            self.handle.set_overrides(|overrides| overrides.hold_end = true);
+            self.handle.set_overrides(|overrides| overrides.hold_final_status = true);
             Box::new(Report::of(self.handle.id(), &view, self.handle.trace().traceparent(), now.wall))
         });
         let deadline = (!view.report.finished && view.stop_by.is_none()).then(|| self.enforce(&view, now)).flatten();
@@ -89,8 +89,8 @@ impl TrackedRun {
 
     fn enforce(&self, view: &PodView, now: Now) -> Option<Instant> {
         let limit = self.tracker.lifetime(&view.pod).map(|lifetime| TimeLimit { started: self.started, lifetime });
-        let (cause, at) = match limit.and_then(|limit| limit.verdict(now)) {
-            Some(verdict) => verdict,
+        let (cause, at) = match limit.and_then(|limit| limit.failure(now)) {
+            Some(failure) => failure,
             None => {
                 let ephemeral = view.pod.spec.iter().flat_map(|spec| spec.ephemeral_containers.iter().flatten());
                 let required = |name: &str| ephemeral.clone().all(|container| container.name != name);
@@ -104,7 +104,7 @@ impl TrackedRun {
         };
         telemetry::fail(&self.handle.start_span(pod_span!("run.end")), &cause.message);
         self.handle.event(Event::warning(&cause.reason, cause.message.clone()));
-        self.handle.set_overrides(|overrides| overrides.verdict = Some((cause, at)));
+        self.handle.set_overrides(|overrides| overrides.fail = Some((cause, at)));
         None
     }
 
@@ -118,7 +118,7 @@ impl TrackedRun {
         if let Some(reports) = &self.reports {
             reports.drained().await;
         }
-        wait_until(&self.handle, &mut self.changes, |view| !view.is_tracked && view.is_end_published).await;
+        wait_until(&self.handle, &mut self.changes, |view| !view.has_job_finalizer && view.is_final_status_written).await;
 
         let pod = self.handle.id();
         let api = Api::<Pod>::namespaced(self.tracker.client.clone(), &pod.namespace);

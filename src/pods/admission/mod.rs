@@ -1,16 +1,17 @@
 //! What a node checks before it takes a pod: the scheduler may have been bypassed, or have known less.
 
-mod allocated;
 mod node_affinity;
 mod requests;
+mod resource_fit;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::PodSpec;
-use outrigger_contract::{Cause, Event, Reporter, Support};
+use outrigger_contract::{Cause, Event, Reporter};
 
-pub(super) use self::allocated::Allocated;
+pub(crate) use self::requests::requested;
+pub(super) use self::resource_fit::Allocated;
 use self::node_affinity::matches_node;
 use super::state::{InBackend, PodState};
 use super::update::{PodHistory, PodUpdate};
@@ -30,7 +31,7 @@ pub(super) async fn admit(
     let mut state = PodState::new(update, history, in_backend, Now::read());
     let rejection = match &object.spec {
         Some(spec) if in_backend == InBackend::No && state.occupies_node() && state.stop_by().is_none() => {
-            check(&sync.support, node, spec, has_started).await.err()
+            check(sync, node, spec, has_started).await.err()
         }
         _ => None,
     };
@@ -44,11 +45,12 @@ pub(super) async fn admit(
 }
 
 /// A pod that has started is checked only for fields that the backend does not support.
-async fn check(support: &Support, node: &ManagedNode, spec: &PodSpec, has_started: bool) -> Result<(), Cause> {
-    support.check(spec).map_err(|error| Cause::new(error.reason().unwrap_or_default(), error.to_string()))?;
+async fn check(sync: &Synchronizer, node: &ManagedNode, spec: &PodSpec, has_started: bool) -> Result<(), Cause> {
+    sync.support.check(spec).map_err(|error| Cause::new(error.reason().unwrap_or_default(), error.to_string()))?;
     if has_started {
         return Ok(());
     }
+    sync.deps.extensions.iter().try_for_each(|extension| extension.admit(spec))?;
     let fits = |snapshot: &NodeSnapshot| {
         check_placement(spec, &node.handle.name, &snapshot.labels)?;
         node.allocated.lock().check(spec, &snapshot.allocatable)

@@ -63,6 +63,11 @@ impl PodRequests {
     }
 }
 
+/// What a pod requests of one resource, in whole units.
+pub(crate) fn requested(spec: &PodSpec, resource: &str) -> u64 {
+    PodRequests::of(spec).millis.get(resource).map_or(0, |millis| millis.div_ceil(1000).try_into().unwrap_or(u64::MAX))
+}
+
 fn requests(resources: &Option<ResourceRequirements>) -> Option<&Resources> {
     resources.as_ref()?.requests.as_ref()
 }

@@ -46,7 +46,8 @@ impl PodState {
             }
             Stage::Terminated(_) => {
                 // The status goes first: once the backend has forgotten the pod, a crash would lose its exit codes.
-                let may_remove = !self.object_exists() || (self.is_deleted() && self.is_final_status_written());
+                let is_unwanted = self.is_deleted() || self.eviction().is_some();
+                let may_remove = !self.object_exists() || (is_unwanted && self.is_final_status_written());
                 if may_remove && self.in_backend == InBackend::Yes {
                     BackendAction::Remove
                 } else {
@@ -65,6 +66,7 @@ impl PodState {
     pub(in crate::pods) fn desired_stop(&self) -> Option<Instant> {
         let Stage::Terminating(_, termination) = &self.stage else { return self.stop_by() };
         let is_held = self.overrides().hold_stop
+            && self.eviction().is_none()
             && termination.request == StopRequest::Unsent
             && self.deletion_stage() == Some(DeletionStage::Graceful)
             && self.any_container_runs();

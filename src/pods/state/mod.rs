@@ -180,6 +180,10 @@ impl PodState {
         self.in_backend == InBackend::Yes || status::any_container_started(&self.report)
     }
 
+    pub(super) fn is_in_backend(&self) -> bool {
+        self.in_backend == InBackend::Yes
+    }
+
     pub(super) fn is_terminated(&self) -> bool {
         matches!(self.stage, Stage::Terminated(_))
     }

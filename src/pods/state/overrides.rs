@@ -1,11 +1,16 @@
 //! What extensions may change about a pod's life.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use outrigger_contract::Cause;
 
 use super::{Now, PodState, later};
 use crate::pods::status::ExtensionCondition;
 use crate::pods::update::grace_period;
+
+/// What a kubelet gives a pod under a hard threshold.
+const EVICTION_GRACE: Duration = Duration::from_secs(1);
 
 /// What extensions ask of a pod.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,11 +20,13 @@ pub(crate) struct Overrides {
     /// A graceful deletion does not reach the running containers yet. The grace period runs on.
     pub(crate) hold_stop: bool,
     /// The pod's final status is not written yet.
-    pub(crate) hold_end: bool,
+    pub(crate) hold_final_status: bool,
     /// The pod is not Ready, for this reason.
     pub(crate) not_ready: Option<Cause>,
     /// Stops the pod and fails it, unless its containers had all ended by that time.
-    pub(crate) verdict: Option<(Cause, Timestamp)>,
+    pub(crate) fail: Option<(Cause, Timestamp)>,
+    /// Makes `fail` an eviction: the pod gets no grace period, is marked as disrupted, and leaves the backend.
+    pub(crate) evict: bool,
     /// Added to the pod's status. An adopted pod begins with those that its status has.
     pub(crate) conditions: Vec<ExtensionCondition>,
 }
@@ -27,9 +34,10 @@ pub(crate) struct Overrides {
 static NO_OVERRIDES: Overrides = Overrides {
     hold_start: None,
     hold_stop: false,
-    hold_end: false,
+    hold_final_status: false,
     not_ready: None,
-    verdict: None,
+    fail: None,
+    evict: false,
     conditions: Vec::new(),
 };
 
@@ -57,7 +65,8 @@ impl PodState {
         if new == *old {
             return false;
         }
-        let must_stop = new.verdict.is_some() && old.verdict.is_none();
+        let must_stop = new.fail.is_some() && old.fail.is_none();
+        let must_evict = new.evict && !old.evict;
         if (&new.hold_start, &new.not_ready, &new.conditions) != (&old.hold_start, &old.not_ready, &old.conditions) {
             self.writes.mark_changed();
         }
@@ -66,6 +75,16 @@ impl PodState {
             let seconds = self.manifest.parse().spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
             self.stage.terminate_by(later(now.instant, grace_period(seconds)));
         }
+        if must_evict {
+            self.stage.terminate_by(later(now.instant, EVICTION_GRACE));
+        }
         true
+    }
+
+    /// Why and when the node evicted the pod. `None` also if the pod turned out to have ended by itself before that.
+    pub(in crate::pods) fn eviction(&self) -> Option<&(Cause, Timestamp)> {
+        let is_failed_by = |cause: &Cause| self.report.fault.as_ref().is_some_and(|fault| fault.reason == cause.reason);
+        let overrides = self.overrides();
+        overrides.fail.as_ref().filter(|(cause, _)| overrides.evict && (!self.is_terminated() || is_failed_by(cause)))
     }
 }

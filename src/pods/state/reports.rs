@@ -81,7 +81,7 @@ impl PodState {
             self.stage = Stage::Terminated(Terminated { ending, final_status: FinalStatus::Unwritten, deadline });
             let had_ended_by = |at| status::had_ended_by(spec, &report, at);
             self.object.resolve_missed_deletion(had_ended_by);
-            if let Some((cause, _)) = self.overrides().verdict.as_ref().filter(|(_, at)| !had_ended_by(*at)) {
+            if let Some((cause, _)) = self.overrides().fail.as_ref().filter(|(_, at)| !had_ended_by(*at)) {
                 (report.fault, phase) = (Some(cause.clone()), Phase::Failed);
             }
         }

@@ -176,7 +176,7 @@ impl PodState {
     }
 
     fn is_final_status_held(&self) -> bool {
-        self.is_terminated() && self.overrides().hold_end
+        self.is_terminated() && self.overrides().hold_final_status
     }
 
     /// Whether the API server is yet to get any status for the pod.
@@ -211,6 +211,10 @@ impl PodState {
         let hold = overrides.hold_start.as_ref().filter(|_| !self.is_terminated());
         if let Some(cause) = self.stage.apply_failure().or(hold) {
             (status.reason, status.message) = (Some(cause.reason.to_string()), Some(cause.message.to_string()));
+        }
+        if let Some((cause, at)) = self.eviction().filter(|_| self.is_terminated()) {
+            let condition = status::disruption_target(cause, self.start_time.max(*at), status.observed_generation);
+            status.conditions.get_or_insert_default().push(condition);
         }
         self.transitions = transitions;
         status

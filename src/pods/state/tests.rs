@@ -207,14 +207,14 @@ fn a_held_stop_keeps_its_deadline_and_a_forced_deletion_is_never_held() {
 }
 
 #[test]
-fn a_verdict_spares_only_a_pod_that_had_ended_by_itself_in_time() {
+fn failing_a_pod_spares_only_a_pod_that_had_ended_by_itself_in_time() {
     for (policy, ended_at, expected) in
         [("Never", 9, Phase::Succeeded), ("Never", 11, Phase::Failed), ("Always", 9, Phase::Failed)]
     {
         let mut pod = object(1, json!({}), json!({}));
         pod.spec.as_mut().unwrap().restart_policy = Some(policy.into());
         let mut state = first_seen(pod, InBackend::No, 0);
-        state.set_overrides(|overrides| overrides.verdict = Some((Cause::new("Late", ""), wall(10))), at(20));
+        state.set_overrides(|overrides| overrides.fail = Some((Cause::new("Late", ""), wall(10))), at(20));
         report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(0, wall(0), wall(ended_at)))));
         assert_eq!(state.phase, expected);
     }

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodCondition, PodStatus};
+use outrigger_contract::Cause;
 
 use super::containers::{self, Container, Role};
 use super::{Phase, StatusInputs, api_time, non_empty};
@@ -20,6 +21,19 @@ impl ExtensionCondition {
     pub(crate) fn find(status: &PodStatus, type_: &'static str) -> Option<Self> {
         let condition = status.conditions.iter().flatten().find(|condition| condition.type_ == type_)?;
         Some(Self { type_, message: condition.message.as_deref()?.into() })
+    }
+}
+
+/// The mark of a pod that the node has evicted. Others set this condition too, so the node never clears or restores it.
+pub(crate) fn disruption_target(cause: &Cause, at: Timestamp, observed_generation: Option<i64>) -> PodCondition {
+    PodCondition {
+        type_: "DisruptionTarget".into(),
+        status: "True".into(),
+        reason: Some("TerminationByKubelet".into()),
+        message: non_empty(&cause.message),
+        last_transition_time: Some(api_time(at)),
+        observed_generation,
+        last_probe_time: None,
     }
 }
 

@@ -15,7 +15,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use outrigger_contract::{Cause, ContainerState, PodReport};
 
 pub(crate) use self::adoption::report_from_status;
-pub(crate) use self::conditions::{ExtensionCondition, ReadinessGates, Transitions};
+pub(crate) use self::conditions::{ExtensionCondition, ReadinessGates, Transitions, disruption_target};
 use self::containers::{Container, Role};
 pub(crate) use self::patch::{fingerprint, patch};
 

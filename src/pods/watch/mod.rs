@@ -101,7 +101,7 @@ impl PodManager for Arc<Synchronizer> {
     }
 
     fn mark_synced(&self) {
-        self.deps.extensions.iter().for_each(|extension| extension.clone().listed());
+        self.deps.extensions.iter().for_each(|extension| extension.clone().on_synced());
         self.has_synced.send_replace(true);
     }
 

@@ -30,6 +30,12 @@ impl Proxy {
 impl Cluster {
     /// A `local` node that reaches the API server through a proxy of its own.
     pub(crate) async fn proxied_node(&self) -> Result<(Node, Proxy)> {
+        let (node, proxy) = self.proxied().await?;
+        Ok((node.start().await?, proxy))
+    }
+
+    /// The same, not started yet.
+    pub(crate) async fn proxied(&self) -> Result<(super::NodeBuilder<'_>, Proxy)> {
         let port = free_port();
         let name = format!("proxied-{port}");
         let is_open = watch::Sender::new(true);
@@ -39,7 +45,7 @@ impl Cluster {
         let direct = fs::read_to_string(&kubeconfig)?;
         fs::write(&kubeconfig, direct.replace(&format!("{HOST}:{}", self.port), &format!("{HOST}:{port}")))?;
         let node = self.node(Backend::Local).name(&name).flag(format!("--kubeconfig={}", kubeconfig.display()));
-        Ok((node.start().await?, proxy))
+        Ok((node, proxy))
     }
 }
 

@@ -48,7 +48,7 @@ impl Report {
     }
 }
 
-fn print(verdict: &str, check: &str, text: &str) {
+fn print(status: &str, check: &str, text: &str) {
     // A reader that has gone must not keep a check from clearing up.
-    let _ = writeln!(std::io::stdout(), "{verdict:<5} {check:<16} {}", crate::telemetry::one_line(text));
+    let _ = writeln!(std::io::stdout(), "{status:<5} {check:<16} {}", crate::telemetry::one_line(text));
 }

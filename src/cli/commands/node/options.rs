@@ -10,6 +10,7 @@ use outrigger_contract::NodeFacts;
 use super::ignored_flags::IgnoredFlags;
 use crate::client::throttle::Throttle;
 use crate::config::duration;
+use crate::controllers::eviction::EvictionOptions;
 use crate::controllers::reports::ReportOptions;
 use crate::inputs::ApiAddress;
 use crate::node::{RootDir, facts, taint};
@@ -85,6 +86,8 @@ pub(crate) struct NodeOptions {
     #[arg(long)]
     pub(crate) provision_volumes: bool,
     #[command(flatten)]
+    pub(super) eviction: EvictionOptions,
+    #[command(flatten)]
     pub(crate) serving: ServingOptions,
     #[command(flatten)]
     pub(crate) reports: ReportOptions,
@@ -141,17 +144,18 @@ impl NodeOptions {
         let mut facts = facts::machine_facts(&self.nodename, self.resolv_conf.as_deref()).await?;
         facts.cluster_dns = self.cluster_dns.clone();
         facts.cluster_domain = self.cluster_domain.clone();
+        facts.pod_max_pids = self.eviction.pod_max_pids();
         Ok(facts)
     }
 
     /// A warning for each flag that was given and has no effect.
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
-        self.ignored.0.iter().cloned().chain(self.trace.warnings())
+        self.ignored.0.iter().cloned().chain(self.trace.warnings()).chain(self.eviction.warnings())
     }
 
     /// The settings for `/configz`, under a kubelet's names where it has them.
     pub(super) fn configz(&self, provider: &str) -> serde_json::Value {
-        serde_json::json!({
+        let mut config = serde_json::json!({
             "provider": provider,
             "clusterDNS": self.cluster_dns,
             "clusterDomain": self.cluster_domain,
@@ -159,7 +163,9 @@ impl NodeOptions {
             "podSyncWorkers": self.pod_sync_workers,
             "kubeAPIQPS": self.kube_api_qps,
             "kubeAPIBurst": self.kube_api_burst,
-        })
+        });
+        self.eviction.add_to_configz(&mut config);
+        config
     }
 }
 

@@ -8,6 +8,7 @@ use tokio::sync::watch;
 
 use super::options::{EventLevel, NodeOptions};
 use crate::config::Setup;
+use crate::controllers::eviction::{Evictor, Monitor};
 use crate::controllers::reports::RunTracker;
 use crate::controllers::{Groups, Hold, Provisioner};
 use crate::events::Events;
@@ -68,7 +69,12 @@ pub(super) async fn start(
     let runs = RunTracker::open(&options.reports, &client, &setup.root_dir, &name, &events, &metrics).await?;
 
     let (inventory_failure, lease) = (watch::Sender::new(None), LeaseGate::default());
-    let health = BackendHealth::monitor(provider.clone(), inventory_failure.subscribe(), &mut tasks).await;
+    let evictor = Evictor::open(root.is_some().then_some(&setup.root_dir)).await?;
+    let monitor = Monitor::new(&options.eviction, provider.clone(), evictor.clone()).await;
+    let health =
+        BackendHealth::monitor(provider.clone(), inventory_failure.subscribe(), monitor.pressure(), &mut tasks).await;
+    let reservation = options.eviction.reservation();
+    reservation.check(&health.borrow())?;
     let labels = async || labels::standard(&client, &name, options.os.name(), provider.is_simulated()).await;
     let mut labels = retry().run("reach the API server", labels).await?;
     labels.extend(options.node_labels.iter().cloned());
@@ -80,6 +86,7 @@ pub(super) async fn start(
         taint: taint.clone(),
         ips: facts.ips.clone(),
         port,
+        reservation: reservation.clone(),
     };
     let registration = Registration {
         client: client.clone(),
@@ -105,7 +112,7 @@ pub(super) async fn start(
         sources: Arc::new(SharedInputs::new(client.clone(), facts.subscribe(), options.pod_api_server.clone())),
         resolver_files: (!provider.is_simulated()).then(|| ResolverFiles::new(options.resolv_conf.as_deref(), facts)),
         events: events.clone(),
-        extensions: vec![Arc::new(Hold), Arc::new(Groups::default()), Arc::new(runs)],
+        extensions: vec![Arc::new(Hold), Arc::new(Groups::default()), Arc::new(runs), evictor],
         normal_events: options.events.map_or(!provider.is_simulated(), |level| level == EventLevel::All),
         metrics: metrics.clone(),
         namespace: options.namespace.clone(),
@@ -113,6 +120,7 @@ pub(super) async fn start(
     };
     let pods = Synchronizer::new(dependencies, nodes);
     tasks.spawn(pods.clone().run(&readiness));
+    tasks.spawn(infallible(monitor.run(pods.lister(), events.clone(), name.as_str().into())));
     if options.provision_volumes {
         tasks.spawn(infallible(Provisioner::run(client.clone(), provider.clone(), events, name.clone(), names)));
     }
