@@ -36,11 +36,6 @@ impl<'a> Call<'a> {
         Self { subject: Some(subject), ..Self::new(name) }
     }
 
-    /// It may have to change the group of every file in a large claim.
-    pub(super) fn provide(volume: &'a str) -> Self {
-        Self { first_timeout: Duration::from_secs(600), ..Self::of("provide", volume) }
-    }
-
     /// A large image takes minutes, and the pod already has a `Pulling` event.
     pub(super) fn pull(image: &'a str) -> Self {
         Self { slow_after: REQUEST_TIMEOUT, first_timeout: Duration::from_secs(3600), ..Self::of("pull", image) }

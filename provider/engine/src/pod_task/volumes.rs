@@ -14,6 +14,7 @@ use tracing::{Instrument, Span, info_span};
 use super::PodHandle;
 use super::pending_calls::CallResult;
 use super::slow_calls::Call;
+use crate::guard::catch_panic;
 use crate::lifecycle::ProvidedVolumes;
 use crate::resolve;
 
@@ -48,8 +49,11 @@ pub(super) async fn provide(
         let digest = digest(&volume);
         let result = if current.get(name.as_str()) == Some(&digest) {
             Ok(())
+        } else if matches!(volume.source, VolumeSource::Claim(_)) {
+            // Never dropped: a change of its files' group would go on while containers use them.
+            handle.warn_if_slow(Call::of("provide", &name), catch_panic("provide", || sandbox.provide(&volume))).await
         } else {
-            handle.call(Call::provide(&name), || sandbox.provide(&volume)).await
+            handle.call(Call::of("provide", &name), || sandbox.provide(&volume)).await
         };
         let with_loss = |error: outrigger_contract::Error| (error.clone(), error.kind() == ErrorKind::NotFound);
         (name, result.map(|()| digest).map_err(with_loss))

@@ -44,7 +44,7 @@ async fn a_record_that_is_never_read_is_shown_and_asked_for_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_that_may_be_dropped_is_made_again() {
-    for (call, after) in [("image", 120), ("provide", 600), ("pull", 3600)] {
+    for (call, after) in [("image", 120), ("provide", 120), ("pull", 3600)] {
         let fixture = with_fault(call, Fault::HANG_FOR_EVER).await;
         fixture.advance(after.into()).await;
         assert!(fixture.timeline(call)[1].starts_with(&format!("{after} ")), "{:?}", fixture.timeline(call));
