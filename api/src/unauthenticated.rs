@@ -1,7 +1,8 @@
 //! Keeps callers who have not proved their rights to a small share of the node's connections and memory.
 //!
 //! Refusing new connections at a limit would let anyone lock the API server out. So when the share is used up, an old
-//! connection is closed: the oldest of the address that has the most.
+//! connection is closed: the oldest of the largest group. A group is one address's connections that have sent nothing,
+//! or those that have sent something.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -37,21 +38,25 @@ struct Entry {
 }
 
 impl Entry {
+    fn group(&self) -> (IpAddr, bool) {
+        (self.address, self.received_bytes == 0)
+    }
+
     fn grace_ends(&self) -> Instant {
         self.accepted + if self.received_bytes == 0 { SILENT_GRACE } else { UNAUTHENTICATED_GRACE }
     }
 }
 
 impl Table {
-    /// Of the address whose connections weigh most together, the one whose grace ends first, and that time.
+    /// Of the group whose connections weigh most together, the one whose grace ends first, and that time.
     fn next_to_close(&self, weight: impl Fn(&Entry) -> usize) -> Option<(u64, Instant)> {
-        let mut totals = HashMap::<IpAddr, usize>::new();
+        let mut totals = HashMap::<_, usize>::new();
         for entry in self.entries.values() {
-            *totals.entry(entry.address).or_default() += weight(entry);
+            *totals.entry(entry.group()).or_default() += weight(entry);
         }
         let most = totals.values().max()?;
         let its =
-            self.entries.iter().filter(|(_, entry)| weight(entry) > 0 && totals.get(&entry.address) == Some(most));
+            self.entries.iter().filter(|(_, entry)| weight(entry) > 0 && totals.get(&entry.group()) == Some(most));
         its.map(|(id, entry)| (*id, entry.grace_ends())).min_by_key(|(_, grace_ends)| *grace_ends)
     }
 
@@ -161,6 +166,15 @@ mod tests {
         let greedy = add_many(&all, GREEDY, UNAUTHENTICATED_CONNECTIONS + 1).await;
         assert_eq!((closed(&honest), closed(&greedy)), (vec![], vec![0, 1]));
         assert_eq!(start.elapsed(), SILENT_GRACE);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn silent_connections_never_close_a_slow_caller_of_their_own_address() {
+        let (all, start) = (Arc::default(), Instant::now());
+        let slow = add_many(&all, HONEST, 1).await;
+        slow[0].count_received(1);
+        let _silent = add_many(&all, HONEST, UNAUTHENTICATED_CONNECTIONS * 12).await;
+        assert!(start.elapsed() > UNAUTHENTICATED_GRACE && closed(&slow).is_empty());
     }
 
     #[tokio::test(start_paused = true)]
