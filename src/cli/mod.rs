@@ -2,10 +2,10 @@
 
 mod backends;
 mod commands;
-#[cfg(test)]
-mod manual;
 mod parsing;
 mod process;
+#[cfg(test)]
+mod settings_page;
 mod signals;
 
 use std::process::ExitCode;

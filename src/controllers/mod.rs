@@ -3,10 +3,10 @@
 pub(crate) mod eviction;
 pub(crate) mod failover;
 mod groups;
-mod hold;
 mod provisioner;
+mod readiness_hold;
 pub(crate) mod reports;
 
 pub(crate) use self::groups::Groups;
-pub(crate) use self::hold::Hold;
 pub(crate) use self::provisioner::Provisioner;
+pub(crate) use self::readiness_hold::Hold;

@@ -88,7 +88,13 @@ impl Events {
         self.enqueue(QueuedEvent { host, field_path, ..QueuedEvent::new(pod.clone(), event) });
     }
 
-    pub(crate) fn record_annotated(&self, pod: &PodRef, host: Arc<str>, annotations: BTreeMap<String, String>, event: Event) {
+    pub(crate) fn record_annotated(
+        &self,
+        pod: &PodRef,
+        host: Arc<str>,
+        annotations: BTreeMap<String, String>,
+        event: Event,
+    ) {
         let (host, annotations) = (Some(host), Some(annotations));
         self.enqueue(QueuedEvent { host, annotations, ..QueuedEvent::new(pod.clone(), event) });
     }

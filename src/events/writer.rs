@@ -12,8 +12,8 @@ use outrigger_contract::EventKind;
 use serde_json::json;
 use tokio::sync::{mpsc, watch};
 
-use super::{NODE, QueuedEvent};
 use super::correlator::{Correlator, Series};
+use super::{NODE, QueuedEvent};
 use crate::client;
 use crate::client::retry::Backoff;
 use crate::telemetry::metrics::Metrics;

@@ -266,9 +266,9 @@ mod tests {
 
     #[test]
     fn a_backend_outage_leaves_the_node_ready_and_its_condition_is_cleared() {
-        let out =
-            patch_after(&BackendHealth { outage: Some("down".into()), ..BackendHealth::default() }, 9, |_| ()).unwrap()["status"]
-                .take();
+        let out = patch_after(&BackendHealth { outage: Some("down".into()), ..BackendHealth::default() }, 9, |_| ())
+            .unwrap()["status"]
+            .take();
         assert_eq!([&out["conditions"][3]["status"], &out["conditions"][4]["status"]], ["True", "True"]);
         assert_eq!(out.get("capacity"), None);
         let back = patch_after(&healthy(), 19, |status| status["conditions"] = out["conditions"].clone()).unwrap();

@@ -1,13 +1,13 @@
 //! The node's listeners: the kubelet API with its certificates and callers, and the port for monitoring.
 
-mod cache;
 mod certificate;
+mod certificate_rotation;
 mod client_ca;
 mod empty_node;
 mod monitoring;
 mod options;
+mod review_cache;
 mod reviews;
-mod rotation;
 mod served_node;
 mod socket;
 mod tls_files;
@@ -23,11 +23,11 @@ use serde_json::Value;
 use tokio::net::TcpListener;
 
 use self::certificate::SubjectNames;
+use self::certificate_rotation::Rotation;
 use self::client_ca::ClientCa;
 use self::options::CertificateSource;
 pub(crate) use self::options::ServingOptions;
 use self::reviews::Reviews;
-use self::rotation::Rotation;
 pub(crate) use self::served_node::ServedNode;
 use self::socket::{listen, listen_at};
 use self::tls_files::TlsFiles;

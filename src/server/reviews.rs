@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
-use super::cache::Cache;
+use super::review_cache::Cache;
 use crate::client;
 use crate::client::retry::Backoff;
 

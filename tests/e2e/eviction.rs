@@ -11,7 +11,8 @@ pub(crate) fn tests() -> Vec<Test> {
     vec![
         test!(memory_pressure_evicts_the_pod_over_its_request_and_keeps_out_best_effort_pods),
         test!(a_threshold_that_the_backend_cannot_measure_is_named_at_start),
-        test!(an_eviction_on_a_full_disk_frees_it_and_survives_a_kill_in_an_outage).needs_root("it mounts a small file system"),
+        test!(an_eviction_on_a_full_disk_frees_it_and_survives_a_kill_in_an_outage)
+            .needs_root("it mounts a small file system"),
     ]
 }
 

@@ -118,7 +118,8 @@ async fn folders_in_memory_count_after_their_writer_has_ended() -> Result<()> {
     let test = async |c: &Case| {
         let fill = |name: &str| {
             let container = c.sh("exec dd if=/dev/zero of=/v/file bs=64k count=320").named(name);
-            limited(container, json!({"memory": "32Mi"})).with(json!({"volumeMounts": [{"name": name, "mountPath": "/v"}]}))
+            limited(container, json!({"memory": "32Mi"}))
+                .with(json!({"volumeMounts": [{"name": name, "mountPath": "/v"}]}))
         };
         let volumes = ["first", "main"].map(|name| json!({"name": name, "emptyDir": {"medium": "Memory"}}));
         c.start("p", c.spec([fill("main")]).after([fill("first")]).with(json!({"volumes": volumes}))).await?;

@@ -1,7 +1,7 @@
 //! What each release took or stored, today's program takes and opens. See `docs/compatibility.md`.
 //!
 //! With `RELEASE=NAME` the tests that have stored data first record it in `tests/fixtures/releases/NAME`, and with
-//! `RELEASE_PROGRAM=FILE` all of them run that release's own program in place of today's.
+//! `E2E_BINARY=FILE` all of them run that release's own program in place of today's.
 
 mod chart;
 mod flags;
@@ -25,11 +25,6 @@ pub(crate) fn tests() -> Vec<Test> {
     let all =
         [chart::tests(), flags::tests(), image_store::tests(), reports::tests(), settings::tests(), slurm_job::tests()];
     all.into_iter().flatten().collect()
-}
-
-/// The program to run.
-pub(crate) fn program() -> PathBuf {
-    env::var_os("RELEASE_PROGRAM").map_or_else(|| (*BINARY).into(), PathBuf::from)
 }
 
 /// Where to record the fixture `name`, if a release is being recorded. What was there is removed.

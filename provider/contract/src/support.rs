@@ -1,6 +1,6 @@
 //! What a backend lets pods ask for.
 
-mod needs;
+mod required_features;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -112,7 +112,7 @@ impl Support {
 
     /// Rejects a pod that asks for more than this, naming the fields. Ephemeral containers are not looked at.
     pub fn check(&self, spec: &PodSpec) -> Result<()> {
-        self.check_needs(needs::of_pod(spec))?;
+        self.check_needs(required_features::of_pod(spec))?;
         let with_a_reason =
             |error: Error| if error.reason().is_some() { error } else { error.with_reason(UNSUPPORTED) };
         self.rules.iter().try_for_each(|rule| rule(spec)).map_err(with_a_reason)
@@ -120,12 +120,12 @@ impl Support {
 
     /// The same for the container `name` alone, of any kind: images and ephemeral containers change after admission.
     pub fn check_container(&self, spec: &PodSpec, name: &str) -> Result<()> {
-        self.check_needs(needs::of_named_container(spec, name))
+        self.check_needs(required_features::of_named_container(spec, name))
     }
 
-    fn check_needs(&self, needs: Vec<needs::Need>) -> Result<()> {
+    fn check_needs(&self, needs: Vec<required_features::Need>) -> Result<()> {
         const MAX_FIELDS_NAMED: usize = 8;
-        let refusal = |(feature, field): needs::Need| match self.features.get(&feature) {
+        let refusal = |(feature, field): required_features::Need| match self.features.get(&feature) {
             Some(Some(remedy)) => Some(format!("{field} is not allowed on this node: {remedy}")),
             None if !self.everything => Some(format!("{field} is not supported by this node's backend")),
             _ => None,

@@ -18,7 +18,7 @@ use crate::guard::{catch_panic, until_answered, within};
 use crate::pod_task::{Call, PodHandle, SharedRuntime};
 
 /// How long a removal waits for a `sandbox` or `start` call in flight, before it goes ahead beside it.
-const CALL_IN_FLIGHT_PATIENCE: Duration = Duration::from_secs(10);
+const CALL_IN_FLIGHT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Deleting a large `emptyDir` is slow. The caller repeats a removal that has timed out.
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -87,7 +87,7 @@ impl<R: Runtime> Backend for Engine<R> {
         let remove = || within("remove", REMOVE_TIMEOUT, || self.runtime.remove(uid));
         let Some(pod) = pod else { return remove().await };
         pod.shut_down();
-        let has_call_in_flight = timeout(CALL_IN_FLIGHT_PATIENCE, pod.ended()).await.is_err();
+        let has_call_in_flight = timeout(CALL_IN_FLIGHT_TIMEOUT, pod.ended()).await.is_err();
         pod.warn_if_slow(Call::new("remove"), remove()).await?;
         self.pods.lock().remove(uid);
         if has_call_in_flight {

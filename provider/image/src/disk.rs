@@ -30,7 +30,7 @@ use crate::manifest::{Process, architecture};
 use crate::name::{Name, Version};
 
 /// In a workspace: the layers that its owner needs, locked for as long as the owner lives.
-pub(crate) const CLAIM: &str = "claim";
+pub(crate) const WORKSPACE_LOCK: &str = "claim";
 
 /// An image whose layers are all unpacked.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,7 +104,7 @@ impl StoreDir {
     pub(crate) fn workspace(&self, layers: &[Digest]) -> Result<Workspace> {
         let _shared = self.lock(File::lock_shared)?;
         let folder = TempDir::new_in(&self.work)?;
-        let mut claim = File::create(folder.path().join(CLAIM))?;
+        let mut claim = File::create(folder.path().join(WORKSPACE_LOCK))?;
         claim.lock()?;
         // Nothing is written for no layers, so that collection works on a full disk.
         claim.write_all(layers.iter().flat_map(|layer| [layer.hex(), "\n"]).collect::<String>().as_bytes())?;

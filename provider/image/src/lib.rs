@@ -2,12 +2,12 @@
 //!
 //! [`Store`] is the entry point. It needs no daemon and no root, and hands out layers that overlayfs can stack.
 
-mod collect;
 mod credentials;
 mod digest;
 mod disk;
 #[cfg(test)]
 mod fixtures;
+mod gc;
 mod import;
 mod layers;
 mod manifest;

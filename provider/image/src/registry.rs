@@ -120,7 +120,7 @@ fn mirror(registry: &str, url: &str) -> Option<Endpoint> {
 }
 
 /// Whether a registry at `from` may send us on to `to`: never from TLS to plain HTTP.
-fn may_lead(from: &Url, to: &Url) -> bool {
+fn may_redirect(from: &Url, to: &Url) -> bool {
     to.scheme() == "https" || to.scheme() == from.scheme()
 }
 
@@ -136,7 +136,9 @@ impl Clients {
         let builder = || {
             // reqwest itself drops the Authorization header on a redirect to another host.
             let redirects = redirect::Policy::custom(|attempt| match attempt.previous() {
-                [.., from] if !may_lead(from, attempt.url()) => attempt.error("it redirects from TLS to plain HTTP"),
+                [.., from] if !may_redirect(from, attempt.url()) => {
+                    attempt.error("it redirects from TLS to plain HTTP")
+                }
                 previous if previous.len() > MAX_REDIRECTS => attempt.error("it redirects too often"),
                 _ => attempt.follow(),
             });
@@ -182,7 +184,7 @@ mod tests {
 
     #[test]
     fn a_registry_with_tls_cannot_lead_to_plain_http() {
-        let leads = |from: &str, to: &str| may_lead(&from.parse().unwrap(), &to.parse().unwrap());
+        let leads = |from: &str, to: &str| may_redirect(&from.parse().unwrap(), &to.parse().unwrap());
         assert!(leads("https://a.example", "https://b.example") && leads("http://a.example", "http://b.example"));
         assert!(!leads("https://a.example", "http://a.example") && !leads("http://a.example", "file:///a"));
     }

@@ -12,7 +12,7 @@ use crate::disk::{Record, StoreDir};
 use crate::name::Name;
 use crate::pull::Puller;
 use crate::registry::Registries;
-use crate::{Settings, collect, import};
+use crate::{Settings, gc, import};
 
 /// Unpacked images in a folder. Cheap to clone, and any number of one user's processes may have the folder open.
 #[derive(Clone)]
@@ -82,7 +82,7 @@ impl Store {
         let (disk, settings) = (self.disk.clone(), self.settings.clone());
         let collected = blocking(move || {
             let max_unused = settings.gc_max_unused_seconds.map(Duration::from_secs);
-            collect::collect(&disk, collect::excess_bytes(&disk, &settings)?, max_unused, SystemTime::now())
+            gc::collect(&disk, gc::excess_bytes(&disk, &settings)?, max_unused, SystemTime::now())
         });
         collected.await.map_err(failed("collect unused images".into()))
     }

@@ -3,7 +3,7 @@
 #![expect(clippy::disallowed_methods, reason = "called on blocking threads, or once as the store opens")]
 
 mod attributes;
-mod below;
+mod lower_layers;
 #[cfg(test)]
 mod tests;
 mod tree;

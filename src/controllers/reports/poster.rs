@@ -8,8 +8,8 @@ use outrigger_contract::Event;
 use tracing::Instrument;
 
 use super::outbox::Post;
-use super::receiver::Receiver;
 use super::report::Report;
+use super::webhook::Receiver;
 use crate::events::Events;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::{self, PodTrace, pod_span};

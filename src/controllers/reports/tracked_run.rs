@@ -118,7 +118,8 @@ impl TrackedRun {
         if let Some(reports) = &self.reports {
             reports.drained().await;
         }
-        wait_until(&self.handle, &mut self.changes, |view| !view.has_job_finalizer && view.is_final_status_written).await;
+        wait_until(&self.handle, &mut self.changes, |view| !view.has_job_finalizer && view.is_final_status_written)
+            .await;
 
         let pod = self.handle.id();
         let api = Api::<Pod>::namespaced(self.tracker.client.clone(), &pod.namespace);

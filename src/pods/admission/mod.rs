@@ -10,9 +10,9 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::PodSpec;
 use outrigger_contract::{Cause, Event, Reporter};
 
+use self::node_affinity::matches_node;
 pub(crate) use self::requests::requested;
 pub(super) use self::resource_fit::Allocated;
-use self::node_affinity::matches_node;
 use super::state::{InBackend, PodState};
 use super::update::{PodHistory, PodUpdate};
 use super::{ManagedNode, ManagedPod, Now, Synchronizer};

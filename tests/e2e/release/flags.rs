@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tokio::process::Command;
 
-use super::{for_each_release, program};
+use super::for_each_release;
 use crate::harness::*;
 
 pub(super) fn tests() -> Vec<Test> {
@@ -20,7 +20,7 @@ pub(super) fn tests() -> Vec<Test> {
 }
 
 async fn run(words: &[&str]) -> Result<Finished> {
-    let mut command = Command::new(program());
+    let mut command = Command::new(*BINARY);
     command.args(words).env_clear().kill_on_drop(true);
     Finished::of(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()), b"").await
 }
@@ -81,7 +81,7 @@ async fn every_flag_is_taken_with_its_variable_and_default() -> Result<()> {
 
 async fn the_variables_that_have_no_flag_set_the_taint() -> Result<()> {
     for variable in ["VKUBELET_TAINT_KEY", "VK_TAINT_KEY"] {
-        let node = shared().await?.node(Backend::Mock).program(&program()).env(variable, "example.com/key");
+        let node = shared().await?.node(Backend::Mock).env(variable, "example.com/key");
         let node = node.env("VKUBELET_TAINT_VALUE", "value").env("VKUBELET_TAINT_EFFECT", "NoExecute").start().await?;
         let taints = node.case(async |c| Ok(c.get(&c.node_path()).await?["spec"]["taints"].take())).await?;
         let wanted = json!({"key": "example.com/key", "value": "value", "effect": "NoExecute"});

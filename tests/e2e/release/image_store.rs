@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{for_each_release, program, to_record};
+use super::{for_each_release, to_record};
 use crate::harness::*;
 
 const FIXTURE: &str = "image-store.tar.zst";
@@ -28,7 +28,7 @@ async fn stored_images_run_without_a_registry() -> Result<()> {
 }
 
 async fn node_on(store: &Path) -> Result<Node> {
-    let node = shared().await?.node(Backend::Local).program(&program()).setting("network", json!("none"));
+    let node = shared().await?.node(Backend::Local).setting("network", json!("none"));
     node.setting("imageDir", json!(store)).setting("images", json!({"gcHighThresholdPercent": 100})).start().await
 }
 
@@ -79,7 +79,7 @@ async fn record(fixture: &Path) -> Result<()> {
     output("crane", &["pull", "--format=legacy", imported, &archive]).await?;
     fs::write(&settings, json!({"imageDir": store}).to_string())?;
     let root = format!("--root-dir={}", node.root.display());
-    output(&program().to_string_lossy(), &["image", "import", &root, "--provider-config", &settings, &archive]).await?;
+    output(*BINARY, &["image", "import", &root, "--provider-config", &settings, &archive]).await?;
     node.program.kill().await;
 
     let mut packed = tar::Builder::new(Vec::new());

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Placeholders, for_each_release, program, to_record};
+use super::{Placeholders, for_each_release, to_record};
 use crate::harness::*;
 
 const FIXTURE: &str = "reports";
@@ -27,7 +27,7 @@ async fn waiting_reports_are_delivered() -> Result<()> {
 }
 
 async fn node_reporting_to(port: u16) -> Result<Node> {
-    let node = shared().await?.node(Backend::Local).program(&program()).setting("network", json!("none"));
+    let node = shared().await?.node(Backend::Local).setting("network", json!("none"));
     node.flag(format!("--report-url=http://127.0.0.1:{port}/")).start().await
 }
 

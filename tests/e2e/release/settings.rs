@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{for_each_release, program};
+use super::for_each_release;
 use crate::harness::*;
 
 pub(super) fn tests() -> Vec<Test> {
@@ -38,13 +38,13 @@ async fn a_node_starts_with_every_setting() -> Result<()> {
 async fn start(backend: &str, settings: &Value) -> Result<()> {
     let (folder, name) = (scratch("settings"), format!("settings-{}", free_port()));
     let text = settings.to_string().replace("NODE", &name).replace("FOLDER", &folder.to_string_lossy());
-    fs::write(folder.join("settings.json"), text.replace("PROGRAM", &program().to_string_lossy()))?;
+    fs::write(folder.join("settings.json"), text.replace("PROGRAM", *BINARY))?;
     let network = json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "loopback"}]});
     fs::create_dir(folder.join("net.d"))?;
     fs::write(folder.join("net.d/10-pods.conflist"), network.to_string())?;
     symlink(Path::new(&hpc::tool("")).with_file_name("cni"), folder.join("cni"))?;
     let cluster = shared().await?;
-    let node = cluster.node(Backend::Mock).program(&program()).name(&name).flag(format!("--provider={backend}"));
+    let node = cluster.node(Backend::Mock).name(&name).flag(format!("--provider={backend}"));
     let node = node.env("PATH", format!("{}:{}", hpc::tool(""), std::env::var("PATH")?));
     let node = node.flag(format!("--provider-config={}/settings.json", folder.display())).spawn().await?;
     let pods = async || cluster.kubectl(&["get", "node", &name, "-ojsonpath={.status.capacity.pods}"]).await;

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Placeholders, for_each_release, program, start_bound, to_record};
+use super::{Placeholders, for_each_release, start_bound, to_record};
 use crate::harness::hpc::{ACCOUNT, Site};
 use crate::harness::*;
 
@@ -42,7 +42,7 @@ fn placeholders(site: &Site, node: &Node, pod: Pod) -> Result<Placeholders> {
 
 async fn record(fixture: &Path) -> Result<()> {
     let site = Site::start().await?;
-    let node = site.node().await?.program(&program()).start().await?;
+    let node = site.node().await?.start().await?;
     node.case(async |c| {
         let script = "echo out; until [ -e /v/go ]; do sleep 0.1; done; echo err >&2; \
             echo -n why > /dev/termination-log; exit 42";
@@ -61,7 +61,7 @@ async fn record(fixture: &Path) -> Result<()> {
 
 async fn open(fixture: &Path) -> Result<()> {
     let site = Site::start().await?;
-    let node = site.node().await?.program(&program()).start().await?;
+    let node = site.node().await?.start().await?;
     node.case(async |c| {
         node.program.kill().await;
         let pod = start_bound(c, "job", spec(c, c.sh("echo ran again"))).await?;

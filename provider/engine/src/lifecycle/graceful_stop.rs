@@ -15,7 +15,7 @@ use crate::time::{Tick, go_duration};
 /// The least time between SIGTERM and SIGKILL, even when the grace period is over.
 const MIN_GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// A container that has not ended this long after SIGKILL has not got the signal, or its exit has gone unnoticed.
-const KILL_PATIENCE: Duration = Duration::from_secs(20);
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct Stopping {
     deadline: Tick,
@@ -83,7 +83,7 @@ impl Container {
         if let StopStage::Signalled { at } = stage
             && step.is_due(deadline.max(at + MIN_GRACE_PERIOD))
         {
-            stage = StopStage::Killed { at: step.now.tick, recheck: step.now.tick + KILL_PATIENCE };
+            stage = StopStage::Killed { at: step.now.tick, recheck: step.now.tick + KILL_TIMEOUT };
             self.begin(Operation::Signal(Signal::Kill), step);
         }
         if let Some(stopping) = self.running_mut().and_then(|running| running.stopping.as_mut()) {
@@ -104,8 +104,8 @@ impl Container {
         *recheck = step.now.tick + (step.now.tick - *at);
         // This sets the step's deadline.
         step.is_due(*recheck);
-        let (name, patience) = (&self.spec.name, go_duration(KILL_PATIENCE));
-        let message = format!("error killing pod: container {name} has not ended within {patience} of SIGKILL");
+        let (name, timeout) = (&self.spec.name, go_duration(KILL_TIMEOUT));
+        let message = format!("error killing pod: container {name} has not ended within {timeout} of SIGKILL");
         self.warning_event("FailedKillPod", message, step);
         self.cancel(CancelGroup::Wait, step);
         self.await_exit(step);

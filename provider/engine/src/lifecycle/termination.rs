@@ -15,7 +15,7 @@ use crate::time::Tick;
 /// A kubelet's grace period for an evicted pod, whatever its spec says.
 const EVICTION_GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// How long a pod in which nothing runs waits for a sandbox that is still being opened, before it finishes without it.
-const OPENING_PATIENCE: Duration = Duration::from_secs(10);
+const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Termination {
     since: Tick,
@@ -98,7 +98,7 @@ impl PodLifecycle {
                 step.act(Action::DestroySandbox);
             }
             SandboxState::Closed { exists: false, .. } => self.finished = true,
-            SandboxState::Opening { .. } => self.finished = step.is_due(since + OPENING_PATIENCE),
+            SandboxState::Opening { .. } => self.finished = step.is_due(since + OPENING_TIMEOUT),
             SandboxState::Closed { exists: true, .. } | SandboxState::Destroying => {}
         }
     }

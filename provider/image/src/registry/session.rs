@@ -11,7 +11,7 @@ use serde_json::Value;
 use sha2::{Digest as _, Sha256};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
-use super::{Endpoint, may_lead};
+use super::{Endpoint, may_redirect};
 use crate::credentials::Login;
 use crate::digest::Digest;
 use crate::manifest::{ACCEPTED_TYPES, Descriptor, MAX_DOCUMENT_BYTES, Source};
@@ -139,7 +139,7 @@ impl Session {
     }
 
     async fn token(&self, registry: &Url, Challenge { mut realm, service }: Challenge) -> Result<String> {
-        ensure!(may_lead(registry, &realm), "its token service does not use TLS");
+        ensure!(may_redirect(registry, &realm), "its token service does not use TLS");
         let scope = format!("repository:{}:pull", self.endpoint.repository);
         realm.query_pairs_mut().append_pair("scope", &scope).extend_pairs(service.map(|service| ("service", service)));
         let request = self.with_login(self.client.get(realm).timeout(DOCUMENT_TIMEOUT));

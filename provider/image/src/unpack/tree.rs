@@ -19,9 +19,9 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::attributes::{Attributes, Owners, times};
-use super::below::LowerLayers;
+use super::lower_layers::LowerLayers;
 
-/// Counts the folders that entries imply.
+/// Counts the folders that entries create_implied_folder.
 const MAX_ENTRIES: u64 = 2_000_000;
 const MAX_DEPTH: usize = 256;
 /// Leaves room for the store's own path within the kernel's 4,096.
@@ -78,21 +78,21 @@ impl<'a> Tree<'a> {
             entries,
             remembered_bytes,
         };
-        tree.describe_as_below(&root)?;
+        tree.copy_lower_attributes(&root)?;
         Ok(tree)
     }
 
     pub(super) fn add_folder(&mut self, path: &Path, attributes: &Attributes) -> Result<()> {
         if path.file_name().is_none() {
             let folder = self.parent(path)?;
-            return self.describe(&folder, attributes);
+            return self.set_attributes(&folder, attributes);
         }
         let (parent, name) = self.split(path)?;
         if kind_of(&parent, name)? != Some(FileType::Directory) {
-            self.vacate(&parent, name)?;
+            self.remove_existing(&parent, name)?;
             fs::mkdirat(&parent.fd, name, Mode::RWXU)?;
         }
-        self.describe(&descend(&parent, name)?, attributes)
+        self.set_attributes(&descend(&parent, name)?, attributes)
     }
 
     pub(super) fn add_file(
@@ -102,7 +102,7 @@ impl<'a> Tree<'a> {
         fill: impl FnOnce(&File) -> Result<()>,
     ) -> Result<()> {
         let (parent, name) = self.split(path)?;
-        self.vacate(&parent, name)?;
+        self.remove_existing(&parent, name)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = File::from(fs::openat(&parent.fd, name, flags, PRIVATE)?);
         fill(&file)?;
@@ -111,14 +111,14 @@ impl<'a> Tree<'a> {
 
     pub(super) fn add_symlink(&mut self, path: &Path, target: &Path, attributes: &Attributes) -> Result<()> {
         let (parent, name) = self.split(path)?;
-        self.vacate(&parent, name)?;
+        self.remove_existing(&parent, name)?;
         fs::symlinkat(target, &parent.fd, name)?;
         attributes.set_on_symlink(&parent.fd, name, self.owners)
     }
 
     pub(super) fn add_fifo(&mut self, path: &Path, attributes: &Attributes) -> Result<()> {
         let (parent, name) = self.split(path)?;
-        self.vacate(&parent, name)?;
+        self.remove_existing(&parent, name)?;
         fs::mknodat(&parent.fd, name, FileType::Fifo, PRIVATE, 0)?;
         let fifo = fs::openat(&parent.fd, name, OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
         attributes.set_on_file(fifo, self.owners)
@@ -133,13 +133,13 @@ impl<'a> Tree<'a> {
         let target = folder.path.join(&unreached).join(target_name);
         if unreached.as_os_str().is_empty() && kind_of(&folder, target_name)?.is_some() {
             if target != parent.path.join(name) {
-                self.vacate(&parent, name)?;
+                self.remove_existing(&parent, name)?;
                 fs::linkat(&folder.fd, target_name, &parent.fd, name, AtFlags::empty())?;
             }
             return Ok(());
         }
         let below = LowerLayers::find(self.below, &target)?.with_context(missing)?;
-        self.vacate(&parent, name)?;
+        self.remove_existing(&parent, name)?;
         Ok(fs::linkat(fs::CWD, below.path, &parent.fd, name, AtFlags::empty())?)
     }
 
@@ -166,14 +166,14 @@ impl<'a> Tree<'a> {
                 && let Some(parent) = self.reopen(parent)?
                 && let Some(below) = LowerLayers::find(self.below, path)?
             {
-                cover(&parent, name, &below).with_context(|| format!("whiteout {path:?}"))?;
+                white_out(&parent, name, &below).with_context(|| format!("whiteout {path:?}"))?;
             }
         }
         for path in &self.opaque {
             if let Some(folder) = self.reopen(path)?
                 && let Some(below) = LowerLayers::find(self.below, path)?
             {
-                cover_children(&folder, &below).with_context(|| format!("opaque folder {path:?}"))?;
+                white_out_children(&folder, &below).with_context(|| format!("opaque folder {path:?}"))?;
             }
         }
         for (path, modified) in &self.folder_times {
@@ -184,16 +184,16 @@ impl<'a> Tree<'a> {
         Ok(self.entries)
     }
 
-    fn describe(&mut self, folder: &Folder, attributes: &Attributes) -> Result<()> {
+    fn set_attributes(&mut self, folder: &Folder, attributes: &Attributes) -> Result<()> {
         self.remember(&folder.path)?;
         self.folder_times.insert(folder.path.clone(), attributes.modified);
         attributes.set_on_folder(&folder.fd, self.owners)
     }
 
     /// overlayfs shows a folder's topmost copy, so one that is only implied must not reset its owner or mode.
-    fn describe_as_below(&mut self, folder: &Folder) -> Result<()> {
+    fn copy_lower_attributes(&mut self, folder: &Folder) -> Result<()> {
         let below = LowerLayers::find(self.below, &folder.path)?;
-        self.describe(folder, &Attributes::of_implied_folder(below.as_ref().map(|below| &below.metadata)))
+        self.set_attributes(folder, &Attributes::of_implied_folder(below.as_ref().map(|below| &below.metadata)))
     }
 
     fn remember(&mut self, path: &Path) -> Result<()> {
@@ -249,7 +249,11 @@ impl<'a> Tree<'a> {
                     }
                     None if missing == Missing::Stop => unreached.push(name),
                     kind @ (None | Some(FileType::Directory)) => {
-                        let child = if kind.is_none() { self.imply(&folder, &name)? } else { descend(&folder, &name)? };
+                        let child = if kind.is_none() {
+                            self.create_implied_folder(&folder, &name)?
+                        } else {
+                            descend(&folder, &name)?
+                        };
                         above.push(std::mem::replace(&mut folder, Rc::new(child)));
                     }
                     Some(_) => bail!("{name:?} is not a folder"),
@@ -259,11 +263,11 @@ impl<'a> Tree<'a> {
         Ok((folder, unreached))
     }
 
-    fn imply(&mut self, parent: &Folder, name: &OsStr) -> Result<Folder> {
+    fn create_implied_folder(&mut self, parent: &Folder, name: &OsStr) -> Result<Folder> {
         self.count_entry()?;
         fs::mkdirat(&parent.fd, name, Mode::RWXU)?;
         let folder = descend(parent, name)?;
-        self.describe_as_below(&folder)?;
+        self.copy_lower_attributes(&folder)?;
         Ok(folder)
     }
 
@@ -280,7 +284,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Removes what an earlier entry of the same name left.
-    fn vacate(&mut self, parent: &Folder, name: &OsStr) -> Result<()> {
+    fn remove_existing(&mut self, parent: &Folder, name: &OsStr) -> Result<()> {
         match fs::unlinkat(&parent.fd, name, AtFlags::empty()) {
             Err(Errno::NOENT) => return Ok(()),
             Err(Errno::ISDIR) => std::fs::remove_dir_all(self.location.join(&parent.path).join(name))?,
@@ -308,19 +312,19 @@ fn descend(parent: &Folder, name: &OsStr) -> Result<Folder> {
 }
 
 /// Makes sure that nothing of `below` shows through at `name`.
-fn cover(parent: &Folder, name: &OsStr, below: &LowerLayers) -> Result<()> {
+fn white_out(parent: &Folder, name: &OsStr, below: &LowerLayers) -> Result<()> {
     match kind_of(parent, name)? {
         None => fs::mknodat(&parent.fd, name, FileType::CharacterDevice, Mode::empty(), 0)
             .context("cannot make a whiteout, which without root takes Linux 5.8 and a local file system"),
-        Some(FileType::Directory) => cover_children(&descend(parent, name)?, below),
+        Some(FileType::Directory) => white_out_children(&descend(parent, name)?, below),
         Some(_) => Ok(()),
     }
 }
 
-fn cover_children(folder: &Folder, below: &LowerLayers) -> Result<()> {
+fn white_out_children(folder: &Folder, below: &LowerLayers) -> Result<()> {
     for name in below.names()? {
         if let Some(child) = below.child(&name)? {
-            cover(folder, &name, &child)?;
+            white_out(folder, &name, &child)?;
         }
     }
     Ok(())

@@ -227,7 +227,7 @@ impl Cgroup {
         Ok(Usage::new(cpu, used.saturating_sub(field(&memory, idle).unwrap_or_default())))
     }
 
-    /// Kills every process in and beneath the cgroup, and deletes it. Blocks for at most `patience`.
+    /// Kills every process in and beneath the cgroup, and deletes it. Blocks for at most `timeout`.
     pub(crate) fn destroy(&self, timeout: Duration) -> io::Result<()> {
         let deadline = Instant::now() + timeout;
         loop {

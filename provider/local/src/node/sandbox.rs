@@ -21,8 +21,8 @@ use outrigger_image::Checkout;
 use parking_lot::Mutex;
 use tokio::sync::futures::Notified;
 
-use crate::linux::{paths, pids};
 use crate::linux::cgroup::Cgroup;
+use crate::linux::{paths, pids};
 use crate::node::container_config::{self, pod_wide};
 use crate::node::pod::{Pod, sandbox_not_running, unexpected};
 use crate::node::policy;

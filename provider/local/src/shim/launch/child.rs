@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::process::{self, DumpableBehavior, Pid, WaitOptions};
 
 use super::pid_slot::PidSlot;
-use super::{Started, program};
+use super::{Started, pre_exec};
 use crate::linux::sys;
 use crate::protocol::{Failure, Program, wire};
 
@@ -85,14 +85,14 @@ fn finish(
     wire::receive::<()>(status)?.ok_or_else(|| io::Error::other("the launch was given up"))?;
     entered?;
     if plan.tty {
-        wire::send(status, &None::<String>, &[program::open_terminal()?.as_fd()])?;
+        wire::send(status, &None::<String>, &[pre_exec::open_terminal()?.as_fd()])?;
     }
-    program::confine(plan.program, plan.tty, plan.rootless)?;
+    pre_exec::confine(plan.program, plan.tty, plan.rootless)?;
     // This keeps a container without `CAP_SYS_PTRACE` from the shim's memory and program, until the `exec`.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let Some(slot) = grandchild else { return program::execute(plan.program, plan.tty) };
+    let Some(slot) = grandchild else { return pre_exec::execute(plan.program, plan.tty) };
     slot.fork(|| {
-        let Err(error) = program::execute(plan.program, plan.tty);
+        let Err(error) = pre_exec::execute(plan.program, plan.tty);
         fail(status, error)
     })?;
     sys::exit(0)

@@ -19,7 +19,7 @@ use rustix::mount::{self, MountFlags, MoveMountFlags};
 use rustix::thread::UnshareFlags;
 
 use super::child::{Child, Plan};
-use super::program::{open_dev_null, replace_null_streams};
+use super::pre_exec::{open_dev_null, replace_null_streams};
 use super::rootfs::{ROOT, detached};
 use super::{Launch, SharedPids, Started};
 use crate::linux::paths;

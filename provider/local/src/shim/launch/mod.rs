@@ -6,7 +6,7 @@ mod embedded;
 mod executable;
 mod external;
 mod pid_slot;
-mod program;
+mod pre_exec;
 mod rootfs;
 mod shared_pids;
 mod user;
@@ -24,7 +24,7 @@ use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_sp
 
 pub(crate) use self::child::receive;
 use self::child::{Child, Plan};
-pub(crate) use self::program::drop_privileges;
+pub(crate) use self::pre_exec::drop_privileges;
 use self::rootfs::Stage;
 pub(crate) use self::shared_pids::SharedPids;
 use crate::linux::cgroup::Cgroup;
@@ -70,8 +70,8 @@ impl Launch<'_> {
 
         let kept = wire::pack(&container.program)?;
         let streams = Streams { stdin: container.stdin, stdout: true, stderr: true, tty: container.tty };
-        let mut ends = program::open_streams(streams)?;
-        program::set_oom_score(&container.program);
+        let mut ends = pre_exec::open_streams(streams)?;
+        pre_exec::set_oom_score(&container.program);
 
         let (pid, terminal) = match runtime {
             Some(runtime) => {
@@ -81,7 +81,7 @@ impl Launch<'_> {
             }
             None => embedded::start(self, &container, &config, || self.commit(&container, at))?,
         };
-        program::add_terminal(&mut ends, terminal, streams)?;
+        pre_exec::add_terminal(&mut ends, terminal, streams)?;
         Ok(Launched { pid, ends, stdin_once: container.stdin_once, kept: Some(kept) })
     }
 
@@ -107,8 +107,8 @@ pub(crate) fn exec(
     program: &Program,
     streams: Streams,
 ) -> io::Result<Launched> {
-    let mut ends = program::open_streams(streams)?;
-    program::set_oom_score(program);
+    let mut ends = pre_exec::open_streams(streams)?;
+    pre_exec::set_oom_score(program);
     let plan = Plan { program, tty: streams.tty, rootless: sandbox.rootless, joins: true, keep: &[container] };
     let child = Child::spawn(&plan, || {
         cgroup.map(Cgroup::join).transpose()?;
@@ -116,10 +116,10 @@ pub(crate) fn exec(
         namespaces.set(ThreadNameSpaceType::CONTROL_GROUP, cgroup.is_some_and(Cgroup::unified));
         move_into_thread_name_spaces(container, namespaces).context("cannot enter the container")?;
         // A container that has replaced its `/dev/null` still runs commands, with an empty file in its place.
-        let null = program::open_dev_null().or_else(|_| rustix::fs::memfd_create("null", MemfdFlags::CLOEXEC))?;
-        program::replace_null_streams(null.as_fd())
+        let null = pre_exec::open_dev_null().or_else(|_| rustix::fs::memfd_create("null", MemfdFlags::CLOEXEC))?;
+        pre_exec::replace_null_streams(null.as_fd())
     })?;
     let (pid, terminal) = child.run()?;
-    program::add_terminal(&mut ends, terminal, streams)?;
+    pre_exec::add_terminal(&mut ends, terminal, streams)?;
     Ok(Launched { ends, ..Launched::new(pid) })
 }

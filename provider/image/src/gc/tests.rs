@@ -84,7 +84,7 @@ async fn leftovers_go_but_not_what_a_running_pull_needs() {
     let running = fixture.disk.workspace(&[Digest::of("to come"), damaged.layers[0].clone()]).unwrap();
     let crashed = fixture.disk.work.join("crashed");
     fs::create_dir(&crashed).unwrap();
-    fs::write(crashed.join(CLAIM), damaged.layers[1].hex()).unwrap();
+    fs::write(crashed.join(WORKSPACE_LOCK), damaged.layers[1].hex()).unwrap();
 
     assert_eq!(fixture.collect(0, None, Duration::ZERO), [0, 0, 2]);
     assert_eq!(fixture.collect(0, None, HOUR * 2), [0, 0, 1]);

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use outrigger_fs::unless_missing;
 
 use crate::Settings;
-use crate::disk::{CLAIM, Record, StoreDir, key, list, read, sync};
+use crate::disk::{Record, StoreDir, WORKSPACE_LOCK, key, list, read, sync};
 
 /// As the kubelet's. It also covers the time between finding an image and checking it out.
 const MIN_UNUSED: Duration = Duration::from_secs(120);
@@ -33,8 +33,8 @@ fn excess(capacity: u64, available: u64, settings: &Settings) -> u64 {
 /// Frees `excess` bytes if it can, and removes what has been unused for `max_unused`. Blocks.
 pub(crate) fn collect(disk: &StoreDir, excess: u64, max_unused: Option<Duration>, now: SystemTime) -> Result<()> {
     let exclusive = disk.lock(File::lock)?;
-    let (mut users, mut trash) = survey_workspaces(disk)?;
-    let unused = survey_images(disk, &mut users, now)?;
+    let (mut users, mut trash) = list_workspaces(disk)?;
+    let unused = list_unused_images(disk, &mut users, now)?;
 
     let mut doomed = Vec::new();
     for (layer, path) in list(&disk.layers)? {
@@ -83,10 +83,10 @@ pub(crate) fn collect(disk: &StoreDir, excess: u64, max_unused: Option<Duration>
 type Users = HashMap<String, usize>;
 
 /// The layers that live workspaces claim, and the workspaces whose owners have died.
-fn survey_workspaces(disk: &StoreDir) -> Result<(Users, Vec<PathBuf>)> {
+fn list_workspaces(disk: &StoreDir) -> Result<(Users, Vec<PathBuf>)> {
     let (mut users, mut abandoned) = (Users::new(), Vec::new());
     for (_, folder) in list(&disk.work)? {
-        let claim = unless_missing(File::options().read(true).write(true).open(folder.join(CLAIM)))?;
+        let claim = unless_missing(File::options().read(true).write(true).open(folder.join(WORKSPACE_LOCK)))?;
         match claim.as_ref().map(|claim| (claim, claim.try_lock())) {
             Some((claim, Err(TryLockError::WouldBlock))) => {
                 users.extend(std::io::read_to_string(claim)?.lines().map(|layer| (layer.to_owned(), 1)));
@@ -105,7 +105,7 @@ struct Unused {
 }
 
 /// Counts every image among its layers' users, and returns those that may go, the longest unused first.
-fn survey_images(disk: &StoreDir, users: &mut Users, now: SystemTime) -> Result<Vec<Unused>> {
+fn list_unused_images(disk: &StoreDir, users: &mut Users, now: SystemTime) -> Result<Vec<Unused>> {
     let mut pinned = HashSet::new();
     for (_, pod) in list(&disk.pins)? {
         pinned.extend(list(&pod)?.into_iter().map(|(key, _)| key));
