@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::harness::*;
-use crate::release::{Placeholders, for_each_release, program, start_bound, to_record};
+use crate::release::{Placeholders, for_each_release, start_bound, to_record};
 
 const FIXTURE: &str = "root-folder";
 
@@ -32,7 +32,7 @@ async fn every_kept_root_folder_opens() -> Result<()> {
 }
 
 async fn own_node() -> Result<Node> {
-    shared().await?.node(Backend::Local).program(&program()).setting("network", json!("none")).start().await
+    shared().await?.node(Backend::Local).setting("network", json!("none")).start().await
 }
 
 /// Keeps a folder as a power cut would leave it, without images and containers' files.
