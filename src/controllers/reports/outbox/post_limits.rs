@@ -13,8 +13,8 @@ const SLOW_AFTER: Duration = Duration::from_millis(100);
 const FAILURE_PAUSE: Duration = Duration::from_millis(250);
 /// Posts in flight, each on a connection of its own.
 pub(super) const MAX_IN_FLIGHT: usize = 128;
-/// Those among them that repeat a slow failure.
-pub(super) const MAX_SLOW_RETRIES: usize = 32;
+/// Those among them that repeat a slow failure. With more, a receiver that is merely slow would never catch up.
+pub(super) const MAX_SLOW_RETRIES: usize = 4;
 
 /// How the last post of a report has failed.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -8,7 +8,11 @@ use super::*;
 const POST_TIMEOUT: Duration = Duration::from_secs(10);
 const MINUTE: Duration = Duration::from_secs(60);
 
+const QUEUED_POST: Duration = Duration::from_millis(500);
+
 /// Until it is mended, it hangs for the pods named `hang-…` and refuses those named `fail-…`.
+///
+/// It works through those named `queue-…` one at a time, whether or not their sender still waits.
 #[derive(Default)]
 struct Receiver(parking_lot::Mutex<Seen>);
 
@@ -19,19 +23,30 @@ struct Seen {
     posts: usize,
     in_flight: usize,
     most_in_flight: usize,
+    busy_until: Option<Instant>,
 }
 
 #[async_trait]
 impl Post for Receiver {
     async fn post(&self, report: &Report) -> bool {
         let is = |prefix| report.pod.name.starts_with(prefix) && !self.0.lock().is_mended;
-        let (hangs, fails) = (is("hang-"), is("fail-"));
+        let (fails, now) = (is("fail-"), Instant::now());
+        let time = if is("queue-") {
+            let mut seen = self.0.lock();
+            let done = seen.busy_until.map_or(now, |until| until.max(now)) + QUEUED_POST;
+            *seen.busy_until.insert(done) - now
+        } else if is("hang-") {
+            POST_TIMEOUT
+        } else {
+            Duration::from_millis(5)
+        };
+        let hangs = time >= POST_TIMEOUT;
         {
             let mut seen = self.0.lock();
             (seen.posts, seen.in_flight) = (seen.posts + 1, seen.in_flight + 1);
             seen.most_in_flight = seen.most_in_flight.max(seen.in_flight);
         }
-        sleep(if hangs { POST_TIMEOUT } else { Duration::from_millis(5) }).await;
+        sleep(time.min(POST_TIMEOUT)).await;
         let mut seen = self.0.lock();
         seen.in_flight -= 1;
         if !hangs && !fails {
@@ -107,6 +122,14 @@ async fn posts_that_hang_hold_no_other_pod_s() {
         assert!(delay < Duration::from_secs(1), "{delay:?} in round {round}");
         sleep(Duration::from_secs(7)).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_receiver_catches_up_after_a_burst() {
+    let fixture = Fixture::new().await;
+    fixture.add_many("queue", 200).await;
+    sleep(MINUTE * 10).await;
+    assert_eq!(fixture.receiver.0.lock().delivered.len(), 200);
 }
 
 #[tokio::test(start_paused = true)]
