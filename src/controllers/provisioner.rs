@@ -20,7 +20,6 @@ use tracing::{Instrument, info_span};
 
 use crate::client::retry::Backoff;
 use crate::events::Events;
-use crate::pods::with_permit;
 use crate::telemetry::error_chain;
 use crate::{client, telemetry};
 
@@ -150,10 +149,12 @@ impl Provisioner {
     ) -> bool {
         let mut backoff = Backoff::backend();
         loop {
-            let permit = self.permits.acquire().await.ok();
+            // Kept for the whole call, which may delete a large folder.
+            let permit = self.permits.acquire().await;
             let attempt = attempt();
             let span = attempt.span().clone();
-            let Err(error) = with_permit(permit, attempt).await else { return true };
+            let Err(error) = attempt.await else { return true };
+            drop(permit);
             telemetry::fail(&span, &error_chain(&error));
             self.record_event(object, Event::warning(failure_reason, error_chain(&error)));
             drop(span);

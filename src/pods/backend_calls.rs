@@ -18,7 +18,7 @@ pub(super) const PERMIT_TIMEOUT: Duration = Duration::from_secs(3);
 const SLOW_AFTER: Duration = Duration::from_secs(30);
 
 /// Keeps `permit` until `work` ends, or for [`PERMIT_TIMEOUT`].
-pub(crate) async fn with_permit<T>(permit: Option<SemaphorePermit<'_>>, work: impl Future<Output = T>) -> T {
+async fn with_permit<T>(permit: Option<SemaphorePermit<'_>>, work: impl Future<Output = T>) -> T {
     let mut work = pin!(work);
     let early = timeout(PERMIT_TIMEOUT, &mut work).await;
     drop(permit);

@@ -32,7 +32,6 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use self::admission::Allocated;
 pub(crate) use self::admission::requested;
-pub(crate) use self::backend_calls::with_permit;
 pub(crate) use self::clock::{Now, later, sleep_until};
 pub(crate) use self::extension::{Extension, PodHandle, PodView};
 pub(crate) use self::lister::PodLister;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outrigger_contract::{Cause, Error, Event, Reporter, Result};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout_at};
 use tracing::field::Empty;
 use tracing::{Instrument, info_span};
 
@@ -20,10 +20,10 @@ const PROVIDER_SLOW: &str = "ProviderSlow";
 pub(super) async fn run(pod: Arc<ManagedPod>) {
     let (mut backoff, mut was_slow) = (Backoff::backend(), false);
     loop {
-        let (action, stop_by) = pod.with_lock(|locked| {
+        let (action, stop_by, forced_removal_at) = pod.with_lock(|locked| {
             let action = locked.state.next_backend_action(Now::read());
             locked.pod_worker_runs = action != BackendAction::Idle;
-            (action, locked.state.stop_by())
+            (action, locked.state.stop_by(), locked.state.forced_removal_at())
         });
         match action {
             BackendAction::Idle => return,
@@ -39,7 +39,9 @@ pub(super) async fn run(pod: Arc<ManagedPod>) {
                         pod.wake_pod_worker.notified().await;
                     }
                 };
-                let _ = timeout(backoff.next(), deletion).await;
+                let limit = forced_removal_at.filter(|_| action == BackendAction::Apply);
+                let retry_at = Instant::now() + backoff.next();
+                let _ = timeout_at(limit.map_or(retry_at, |limit| limit.min(retry_at)), deletion).await;
             }
         }
     }

@@ -115,7 +115,7 @@ async fn its_guards_hold() -> Result<()> {
 
     c.create_global("nodes", down.with(json!({"metadata": {"name": "also-down"}}))).await?;
     let braked = controller(&cluster, &[]).await?;
-    logged(&braked, "deleting nothing").await?;
+    logged(&braked, "not Ready: deleting nothing").await?;
     leaves(braked, 3).await?;
     c.delete("/api/v1/nodes/also-down").await?;
 
@@ -129,6 +129,7 @@ async fn its_guards_hold() -> Result<()> {
     tokio::time::sleep(A_WHILE).await;
     // After a long stall, the second deletion is within the cap.
     assert!(left().await? == 2 || began.elapsed() >= Duration::from_secs(60), "{}", restarted.log());
+    assert!(!restarted.log().contains("cannot be listed"), "{}", restarted.log());
     restarted.kill().await;
 
     let uncapped = controller(&cluster, &["--selector=app=db"]).await?;

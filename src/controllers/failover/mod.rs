@@ -198,19 +198,22 @@ impl Controller {
         if !candidate.marked_not_ready && !self.has_node_not_ready_event(candidate).await? {
             return Ok(false);
         }
-        // The Node is read last and from the API server, since it may have come back after the last watch event.
-        let nodes = Api::<Node>::all(self.client.clone());
-        let Some(node) = with_deadline(nodes.get_opt(&candidate.node)).await? else { return Ok(false) };
-        let health = NodeReadiness::of(&node);
-        let Some(since) = health.and_then(|health| health.down_for(self.policy.after, Timestamp::now())) else {
-            return Ok(false);
-        };
+        let Some((node, _)) = self.node_if_down(&candidate.node).await? else { return Ok(false) };
         // Counted before it is sent: a deletion whose reply is lost has happened all the same.
         self.record_deletion(&candidate.pod, &node).await?;
         rate_limit.record(Instant::now());
+        // The Node is read last, since it may have come back meanwhile.
+        let Some((_, since)) = self.node_if_down(&candidate.node).await? else { return Ok(false) };
         let reason =
             format!("node {} has not been Ready since {since}, and the pod holds claim {claim}", candidate.node);
         self.delete(candidate, &reason).await.map(|()| true)
+    }
+
+    /// The Node as the API server has it, and since when it is not Ready, if that is long enough.
+    async fn node_if_down(&self, name: &str) -> kube::Result<Option<(Node, Timestamp)>> {
+        let node = with_deadline(Api::<Node>::all(self.client.clone()).get_opt(name)).await?;
+        let since = |node: &Node| NodeReadiness::of(node)?.down_for(self.policy.after, Timestamp::now());
+        Ok(node.and_then(|node| since(&node).map(|since| (node, since))))
     }
 
     async fn shared_claim<'a>(&self, candidate: &'a Candidate) -> kube::Result<Option<&'a str>> {

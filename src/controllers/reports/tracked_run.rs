@@ -32,7 +32,9 @@ pub(super) struct TrackedRun {
 
 impl TrackedRun {
     pub(super) fn spawn(tracker: Arc<RunTracker>, handle: &PodHandle, reports: Option<Arc<PodReports>>) {
-        let started = Now::read().instant_of(handle.start_time());
+        // A start in the future means that this machine's clock is behind.
+        let now = Now::read();
+        let started = now.instant_of(handle.start_time()).min(now.instant);
         let mut run = Self { tracker, handle: handle.clone(), changes: handle.changes(), started, reports };
         // The first report is made here, since a short pod may have ended before the task first runs.
         let (first, ..) = run.evaluate();

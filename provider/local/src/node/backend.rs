@@ -19,6 +19,7 @@ use outrigger_fs::Context;
 use outrigger_fs::{blocking, unless_missing};
 use outrigger_image::Store;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::linux::cgroup::Cgroup;
 use crate::node::cni::Cni;
@@ -36,6 +37,7 @@ use crate::node::volumes::Claims;
 use crate::protocol::records::{self, PodDir};
 use crate::protocol::{Reply, Request};
 
+const VOLUME_DELETIONS_AT_ONCE: usize = 4;
 const COLLECT_EVERY: Duration = Duration::from_secs(300);
 /// A pod whose shim is slower than this is left out of a usage report.
 const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -47,6 +49,7 @@ pub struct Local {
     /// So that all who work on a pod share its `shim_lock`.
     pods: Mutex<HashMap<PodUid, Weak<Pod>>>,
     collected: Mutex<Instant>,
+    volume_deletions: Arc<Semaphore>,
 }
 
 /// What all pods share.
@@ -133,7 +136,7 @@ impl Local {
         let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir.clone()] };
         let (spawner, claims) = Default::default();
         let node = Node { settings, host, images, spawner, claims, private, pods, image_dir, tag, cni };
-        Ok(Self { node: Arc::new(node), pods: Mutex::default(), collected: Mutex::new(Instant::now()) })
+        Ok(Self { node: Arc::new(node), pods: Mutex::default(), collected: Mutex::new(Instant::now()), volume_deletions: Arc::new(Semaphore::new(VOLUME_DELETIONS_AT_ONCE)) })
     }
 
     /// Adds the images of an OCI layout or a `docker save` file, and returns their names.
@@ -227,7 +230,9 @@ impl Backend for Local {
 
     async fn delete_volume(&self, name: &str) -> Result<()> {
         let path = self.node.volume(name)?;
-        blocking(move || Ok(outrigger_fs::remove_tree(&path)?)).await
+        // The thread outlives a call that is cancelled, so calls that are repeated must not each take another.
+        let permit = self.volume_deletions.clone().acquire_owned().await;
+        blocking(move || Ok(outrigger_fs::remove_tree(&path).map(|()| drop(permit))?)).await
     }
 }
 
