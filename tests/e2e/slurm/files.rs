@@ -49,7 +49,7 @@ async fn a_pod_whose_files_are_deleted_never_runs_again() -> Result<()> {
             start_queued(&site, c, "part"),
             start_queued(&site, c, "queued"),
         )?;
-        fs::remove_dir_all(pod_folder(&site, &queued)?)?;
+        fs::rename(pod_folder(&site, &queued)?, site.disk.path.join("purged-while-queued"))?;
         assert_eq!(c.ended("queued").await?["status"]["reason"], "SlurmJobLost");
         assert_eq!(jobs(&site, &queued, "%T").await?, "CANCELLED");
 
@@ -86,7 +86,7 @@ async fn an_unwritable_folder_keeps_no_job_and_loses_no_exit_code() -> Result<()
     on(&site, &node, async |c| {
         let (queued, running, _) = tokio::try_join!(
             start_queued(&site, c, "queued"),
-            c.start_ready("running", noting(&site, c, "running").grace(10)),
+            c.start_ready("running", noting(&site, c, "running").grace(3600)),
             c.start_ready("full", noting(&site, c, "full")),
         )?;
         noted(&site, "running", "run\n").await?;
@@ -95,6 +95,7 @@ async fn an_unwritable_folder_keeps_no_job_and_loses_no_exit_code() -> Result<()
             c.delete(&format!("pods/{}", pod.name())).await?;
         }
         noted(&site, "running", "run\nstop\n").await?;
+        c.delete("pods/running?gracePeriodSeconds=1").await?;
         tokio::try_join!(job_ended(&site, &queued), job_ended(&site, &running), c.gone("queued"), c.gone("running"))?;
         until("their folders to go", async || Ok(site.pod_folders().len()), |count| *count == 1).await?;
 

@@ -157,7 +157,7 @@ async fn a_restart(c: &Case) -> Result<()> {
 }
 
 async fn exec_joins_the_container(c: &Case) -> Result<()> {
-    let hook = json!({"postStart": {"exec": {"command": ["sh", "-c", "readlink /proc/self/ns/pid > /tmp/hook"]}}});
+    let hook = json!({"postStart": {"exec": {"command": ["sh", "-c", "readlink /proc/self/ns/pid > /tmp/hook; sleep 3000 &"]}}});
     let main = c.sh(&format!("readlink /proc/self/ns/pid; {IDLE}")).with(json!({"lifecycle": hook}));
     c.start_ready("joined", c.spec([main])).await?;
     let namespace = c.logged("joined", "main", "\n").await?;

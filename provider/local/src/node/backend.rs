@@ -136,7 +136,12 @@ impl Local {
         let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir.clone()] };
         let (spawner, claims) = Default::default();
         let node = Node { settings, host, images, spawner, claims, private, pods, image_dir, tag, cni };
-        Ok(Self { node: Arc::new(node), pods: Mutex::default(), collected: Mutex::new(Instant::now()), volume_deletions: Arc::new(Semaphore::new(VOLUME_DELETIONS_AT_ONCE)) })
+        Ok(Self {
+            node: Arc::new(node),
+            pods: Mutex::default(),
+            collected: Mutex::new(Instant::now()),
+            volume_deletions: Arc::new(Semaphore::new(VOLUME_DELETIONS_AT_ONCE)),
+        })
     }
 
     /// Adds the images of an OCI layout or a `docker save` file, and returns their names.

@@ -18,7 +18,7 @@ pub(super) async fn output(program: &str, arguments: &[&str], limit: Duration) -
     Some(String::from_utf8_lossy(&output.ok()?.ok()?.stdout).into())
 }
 
-/// How long after its SIGTERM Slurm kills this job. `None` if Slurm is not ending it, so someone else sent the signal.
+/// How long after its SIGTERM Slurm kills this job. `None` unless Slurm says that it is ending the job.
 pub(super) async fn kill_wait() -> Option<Duration> {
     let id = std::env::var("SLURM_JOB_ID").unwrap_or_default();
     let scontrol = async |arguments: &[&str]| output("scontrol", arguments, SCONTROL_TIMEOUT).await.unwrap_or_default();
@@ -26,8 +26,8 @@ pub(super) async fn kill_wait() -> Option<Duration> {
     let (job, config) = tokio::join!(scontrol(&show_job), scontrol(&show_config));
     let value = config.lines().find_map(|line| line.strip_prefix("KillWait"));
     let seconds = value.and_then(|value| value.split_whitespace().nth(1)?.parse().ok());
-    let runs_on = job.split_whitespace().any(|field| field == "JobState=RUNNING");
-    (!runs_on).then(|| seconds.map_or(DEFAULT_KILL_WAIT, Duration::from_secs))
+    let state = job.split_whitespace().find_map(|field| field.strip_prefix("JobState="))?;
+    (state != "RUNNING").then(|| seconds.map_or(DEFAULT_KILL_WAIT, Duration::from_secs))
 }
 
 #[cfg(test)]

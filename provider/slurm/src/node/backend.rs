@@ -245,6 +245,8 @@ impl Backend for Slurm {
             ("cpu", scaled(capacity.cpus).to_string()),
             ("memory", format!("{}Mi", scaled(capacity.mebibytes))),
             ("pods", settings.max_pods.to_string()),
+            // Slurm does not allocate scratch space. The scheduler needs a figure, and the agent enforces limits.
+            ("ephemeral-storage", "1Pi".into()),
         ];
         let mut profile = NodeProfile::default();
         profile.capacity = gres.chain(usual).map(|(name, amount)| (name.into(), Quantity(amount))).collect();

@@ -34,9 +34,7 @@ pub(super) fn lost(what: String) -> Cause {
 }
 
 pub(super) fn files_lost() -> Cause {
-    lost(
-        "files of the pod's folder in workDir have been deleted, and a pod that may have run is never run again".into(),
-    )
+    lost("the pod's folder in workDir no longer tells whether it has run, so it is not run again".into())
 }
 
 pub(super) fn unwritable() -> Cause {

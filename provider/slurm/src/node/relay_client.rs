@@ -14,6 +14,10 @@ use crate::protocol::requests::Request;
 /// Longer than the relay waits for one of Slurm's commands.
 const CALL_TIMEOUT: Duration = Duration::from_secs(150);
 
+pub(super) fn no_answer() -> Error {
+    Error::retry("the login host, or its workDir, does not answer")
+}
+
 /// The way to a relay. A test can implement it with in-memory streams.
 #[async_trait]
 pub(super) trait Transport: Send + Sync {
@@ -40,7 +44,7 @@ impl RelayClient {
             let mut channel = self.open(&request).await?;
             Ok((frames::receive_result(&mut channel).await?, channel))
         };
-        timeout(CALL_TIMEOUT, exchange).await.map_err(|_| Error::retry("the login host does not answer"))?
+        timeout(CALL_TIMEOUT, exchange).await.map_err(|_| no_answer())?
     }
 
     pub(super) async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T> {

@@ -29,7 +29,7 @@ impl SqueuePoller {
     pub(super) async fn run(self: Arc<Self>, relay: RelayClient, period: Duration) {
         loop {
             let asked = Instant::now();
-            let wanted = self.latest.receiver_count() > 0;
+            let wanted = self.watchers() > 0;
             let answer = if wanted { Some(relay.call::<Vec<Job>>(Request::Squeue).await) } else { None };
             *self.failure.lock() = answer.as_ref().and_then(|answer| answer.as_ref().err().cloned());
             if let Some(Ok(jobs)) = answer {
@@ -39,6 +39,11 @@ impl SqueuePoller {
             }
             tokio::time::sleep(period).await;
         }
+    }
+
+    /// How many pods are being followed.
+    pub(super) fn watchers(&self) -> usize {
+        self.latest.receiver_count()
     }
 
     pub(super) fn watch_pod(&self, uid: &PodUid) -> JobWatch {

@@ -16,8 +16,9 @@ use super::records::DesiredState;
 
 /// What the relay prints first, followed by its [`VERSION`].
 pub(crate) const GREETING: &str = "outrigger-relay";
-/// Node and relay are the same program, so the protocol between them has the program's version.
-pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Node and relay are the same program, so the protocol between them has the program's version. The suffix counts
+/// the protocol's changes within one version.
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-2");
 /// What a stream may hold unread. The connection's own window is the largest there is, so none can stall the others.
 pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = u32::MAX >> 1;

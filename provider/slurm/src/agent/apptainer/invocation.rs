@@ -9,7 +9,9 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::{FutureExt, StreamExt};
 use outrigger_contract::{ContainerSpec, Error, Process, Reader, Result, Streams, TerminalSize, Writer};
 use outrigger_fs::{TreeSize, tree_size};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -17,11 +19,14 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::net::unix::pipe;
 use tokio::process::Child;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::namespaces::{Joined, Namespaces};
 use super::root;
 use crate::paths::AtPath;
 
+/// How long after a command's exit its output is still waited for.
+const LINGER: Duration = Duration::from_secs(1);
 /// What `image: host` shows of the compute node.
 const HOST_PATHS: &str = "/usr /bin /sbin /lib /lib64 /etc/alternatives /etc/ld.so.cache /etc/ssl /etc/pki";
 
@@ -185,8 +190,29 @@ impl Invocation {
             std::mem::forget(group);
             Ok(code?)
         });
-        with_streams(process, pipes, terminal, streams)
+        with_streams(process, pipes, terminal, streams).map(end_output_after_exit)
     }
+}
+
+/// A process that the command has left in the background may hold its pipes open for ever.
+fn end_output_after_exit(mut process: Process) -> Process {
+    let exit = std::mem::replace(&mut process.exit, std::future::pending().boxed()).shared();
+    for output in [&mut process.stdout, &mut process.stderr] {
+        let Some(reader) = output.take() else { continue };
+        let lingered = exit.clone().then(|_| tokio::time::sleep(LINGER)).boxed();
+        let chunks =
+            futures::stream::unfold((ReaderStream::new(reader), lingered), async |(mut chunks, mut lingered)| {
+                let chunk = tokio::select! {
+                    biased;
+                    chunk = chunks.next() => chunk?,
+                    () = &mut lingered => return None,
+                };
+                Some((chunk, (chunks, lingered)))
+            });
+        *output = Some(Box::new(StreamReader::new(chunks.fuse().boxed())));
+    }
+    process.exit = exit.boxed();
+    process
 }
 
 /// Runs between fork and exec.

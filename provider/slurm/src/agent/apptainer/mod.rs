@@ -221,7 +221,7 @@ impl ApptainerSandbox {
             ),
             (
                 folders.any(|folder| folder.medium.as_deref() == Some("Memory")),
-                "emptyDir.medium is not enforced: the folder is on the compute node's scratch disk",
+                "emptyDir.medium is not enforced, nor its sizeLimit: the folder is on the compute node's scratch disk",
             ),
         ];
         for (_, note) in unenforced.into_iter().filter(|(asked, _)| *asked) {
@@ -250,7 +250,7 @@ impl Sandbox for ApptainerSandbox {
             _ => Err(Error::unsupported("this kind of volume")),
         })
         .await?;
-        if matches!(volume.source, VolumeSource::Scratch { .. }) {
+        if matches!(volume.source, VolumeSource::Scratch { memory: false, .. }) {
             self.runtime.empty_dirs.lock().insert(volume.name.clone(), path.clone());
         }
         self.volumes.lock().insert(volume.name.clone(), path);

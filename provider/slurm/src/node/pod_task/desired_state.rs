@@ -3,15 +3,18 @@
 use std::time::Duration;
 
 use outrigger_contract::{Cause, DesiredPod, Event, Result};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::PodTask;
+use crate::node::relay_client::no_answer;
 use crate::protocol::inputs::InputSnapshot;
 use crate::protocol::records::DesiredState;
 use crate::protocol::requests::{JobFilter, Request};
 
 /// How soon an input that could not be fetched is asked for again, and a write that failed is repeated.
 const RETRY: Duration = Duration::from_secs(5);
+/// A stop that the folder takes longer for goes through Slurm.
+const STOP_WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl PodTask {
     /// Writes the desired state unless it is the one `sent`, and returns when to try again, if that is needed.
@@ -37,7 +40,12 @@ impl PodTask {
             let mut timed = state.clone();
             timed.stop_within = self.stop_at.map(|at| at.saturating_duration_since(Instant::now()));
             let request = Request::WriteDesiredState(self.folder.clone(), timed);
-            if let Err(error) = self.cluster.relay.call::<Result<()>>(request).await? {
+            let write = self.cluster.relay.call::<Result<()>>(request);
+            let written = match self.stop_at {
+                Some(_) => timeout(STOP_WRITE_TIMEOUT, write).await.unwrap_or_else(|_| Ok(Err(no_answer())))?,
+                None => write.await?,
+            };
+            if let Err(error) = written {
                 // The pod is still followed: it may end, or the disk may be freed.
                 if self.write_failure.replace(error.clone()).is_none() {
                     self.reporter.event(Event::warning(Cause::PROVIDER_FAILED, error.to_string()));

@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 pub(super) use self::update::Update;
 use super::pod_state::{self, Action, History, PodState};
-use super::relay_client::RelayClient;
+use super::relay_client::{RelayClient, no_answer};
 use super::squeue::{JobWatch, SqueuePoller};
 use super::submit_limit::{NextSubmit, Permit, SubmitLimiter};
 use super::submitted::SubmittedPods;
@@ -39,6 +39,7 @@ use crate::protocol::requests::{JobFilter, Request, SbatchOutcome, SbatchRequest
 
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
+const INPUT_DELAY_PER_POD: Duration = Duration::from_millis(10);
 const PANICKED: &str = "the node's task for this pod has panicked and starts again; the node's log says where";
 
 /// For how many polls a pod waits while `sacct` fails.
@@ -61,6 +62,11 @@ pub(super) struct Cluster {
 impl Cluster {
     fn now(&self) -> Timestamp {
         (self.clock)()
+    }
+
+    /// One Service can change the inputs of every pod, so their writes are spread out, and those of one pod merged.
+    fn input_delay(&self) -> Duration {
+        INPUT_DELAY_PER_POD.mul_f64(self.squeue.watchers() as f64 * fastrand::f64())
     }
 
     async fn sleep_until(&self, at: Option<Timestamp>) {
@@ -169,7 +175,8 @@ impl PodTask {
             };
             backoff = if began.elapsed() > MAX_BACKOFF { MIN_BACKOFF } else { MAX_BACKOFF.min(backoff * 2) };
             // A connection that is made again at once is not worth an event.
-            if last_error.replace(error.clone()).as_ref() == Some(&error) && backoff > MIN_BACKOFF {
+            let is_repeated = last_error.replace(error.clone()).as_ref() == Some(&error) && backoff > MIN_BACKOFF;
+            if is_repeated || error == no_answer() {
                 self.reporter.event(Event::warning(Cause::PROVIDER_FAILED, error.to_string()));
                 self.report_waiting(error.to_string());
                 if self.known.history != History::Unsubmitted {
@@ -237,7 +244,10 @@ impl PodTask {
                     Ok(()) => resend_at = Some(Instant::now()),
                     Err(_) => return Ok(None),
                 },
-                Ok(()) = changes.changed() => resend_at = Some(Instant::now()),
+                Ok(()) = changes.changed() => {
+                    let at = Instant::now() + cluster.input_delay();
+                    resend_at = Some(resend_at.map_or(at, |earlier| earlier.min(at)));
+                }
                 record = frames::receive_result(&mut records) => self.handle_records(record?),
                 jobs = self.queue.next(), if !submits => self.handle_jobs(jobs).await?,
                 Some(()) = OptionFuture::from(resend_at.map(sleep_until)) => {}

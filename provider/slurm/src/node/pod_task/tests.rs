@@ -29,6 +29,8 @@ struct Site {
     sacct_fails: bool,
     is_unwritable: bool,
     is_down: bool,
+    /// Every write to the folder waits for ever.
+    hangs: bool,
     /// The next `sbatch` gives no answer, and makes a job or not.
     unanswered: Option<bool>,
     panics: bool,
@@ -139,6 +141,9 @@ struct Shared(Arc<Mutex<Site>>);
 #[async_trait]
 impl Transport for Shared {
     async fn open(&self, request: &Request) -> Result<Channel> {
+        if self.0.lock().hangs && matches!(request, Request::CreatePodFolder(..) | Request::WriteDesiredState(..)) {
+            return pending().await;
+        }
         let (ours, theirs) = tokio::io::duplex(1 << 16);
         let (mut channel, mut answer) = (frames::channel(theirs), self.0.lock().answer(request));
         let (site, mut sent) = (self.clone(), None);
@@ -386,6 +391,19 @@ async fn with_an_unwritable_folder_the_job_is_cancelled_at_the_deadline_whatever
     world.expect("unfinished", &["RUNNING"]);
     sleep(LONG).await;
     world.expect("SlurmCancelled", &["CANCELLED"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_folder_that_hangs_is_named_and_holds_no_stop() {
+    let waiting = World::new(|site| site.hangs = true).await;
+    waiting.then(|_| {}).await;
+    assert!(waiting.site.0.lock().events.iter().any(|event| event.message.contains("workDir")));
+
+    let running = World::new(|_| {}).await;
+    running.then(Site::start_job).await;
+    running.then(|site| site.hangs = true).await;
+    running.delete().await;
+    assert_eq!(running.site.0.lock().signals, 1);
 }
 
 #[tokio::test(start_paused = true)]
