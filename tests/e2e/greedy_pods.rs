@@ -14,6 +14,7 @@ pub(crate) fn tests() -> Vec<Test> {
     vec![
         test!(a_tracer_finds_nothing_of_the_machines_while_others_join),
         test!(volumes_of_files_are_bounded_by_the_memory_limit),
+        test!(the_objects_behind_variables_are_bounded_too),
         with_cgroups(test!(a_flood_of_output_costs_the_shim_less_than_the_cpu_limit)),
         with_cgroups(test!(folders_in_memory_count_after_their_writer_has_ended)),
         with_cgroups(test!(a_pod_has_at_most_half_of_the_machines_processes)),
@@ -112,6 +113,21 @@ async fn volumes_of_files_are_bounded_by_the_memory_limit() -> Result<()> {
         Ok(())
     })
     .await
+}
+
+async fn the_objects_behind_variables_are_bounded_too() -> Result<()> {
+    let test = async |c: &Case| {
+        let mut env = Vec::new();
+        for name in (0..30).map(|number| format!("m{number}")) {
+            c.create("configmaps", &name, json!({"data": {"small": "x", "large": "x".repeat(1_000_000)}})).await?;
+            env.push(json!({"name": name, "valueFrom": {"configMapKeyRef": {"name": name, "key": "small"}}}));
+        }
+        c.start("p", c.spec([limited(c.sh("true"), json!({"memory": "16Mi"})).with(json!({"env": env}))])).await?;
+        let is_refused = |pod: &Pod| pod.container("main")["state"].to_string().contains("need more than 16 MiB");
+        assert!(is_refused(&c.wait("p", |pod| is_refused(pod) || pod.has_ended()).await?));
+        Ok(())
+    };
+    local().await?.case(test).await
 }
 
 async fn folders_in_memory_count_after_their_writer_has_ended() -> Result<()> {

@@ -9,7 +9,7 @@ use outrigger_contract::k8s::{Container, EnvFromSource, EnvVar, EnvVarSource, Po
 use outrigger_contract::{Error, Inputs, NodeFacts, Result, Sensitive, ServiceAddress};
 
 use super::expand::{SizeBudget, expand};
-use super::objects::{Kind, Objects, Reference};
+use super::objects::{FetchBudget, Kind, Objects, Reference};
 use super::{downward_api, namespace, resources, spec, text};
 
 pub(super) type Variables = BTreeMap<String, String>;
@@ -26,7 +26,8 @@ pub(super) async fn variables(
     let keyed = entries.iter().filter_map(source_of).filter_map(key_reference).map(|(reference, _)| reference);
     let references = sources.iter().filter_map(whole_reference).chain(keyed).collect();
     let links = spec(pod).enable_service_links != Some(false);
-    let (services, objects) = join(inputs.services(links), Objects::fetch(references, inputs)).await;
+    let fetch_budget = FetchBudget::of(pod);
+    let (services, objects) = join(inputs.services(links), Objects::fetch(references, inputs, &fetch_budget)).await;
 
     let mut variables: Variables = services?.iter().flat_map(service_links).collect();
     for source in sources {

@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::future::join_all;
+use outrigger_contract::k8s::Pod;
 use outrigger_contract::{Data, Error, Inputs, Result};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
-use super::volume_budget::Cost;
+use super::volume_budget::{Cost, max_volume_files_bytes};
 
 const OBJECTS_AT_ONCE: usize = 8;
 
@@ -30,39 +33,51 @@ impl Kind {
     }
 }
 
+/// Bounds what is fetched for a pod's volumes or a container's variables, since the node keeps each whole object.
+pub(super) struct FetchBudget<'a> {
+    max_bytes: u64,
+    cost: Mutex<Cost<'a>>,
+    permits: Semaphore,
+}
+
+impl FetchBudget<'_> {
+    pub(super) fn of(pod: &Pod) -> Self {
+        Self {
+            max_bytes: max_volume_files_bytes(pod),
+            cost: Mutex::default(),
+            permits: Semaphore::new(OBJECTS_AT_ONCE),
+        }
+    }
+}
+
+fn size(data: &Data) -> u64 {
+    data.entries.iter().chain(&data.binary).map(|(key, value)| (key.len() + value.0.len()) as u64).sum()
+}
+
 /// Each object is read once, so that two values from it belong to the same version.
 pub(super) struct Objects<'a>(BTreeMap<(Kind, &'a str), Result<Option<Arc<Data>>>>);
 
 impl<'a> Objects<'a> {
-    pub(super) async fn fetch(references: Vec<Reference<'a>>, inputs: &dyn Inputs) -> Self {
+    /// Fetches nothing more once `budget` is spent.
+    pub(super) async fn fetch(references: Vec<Reference<'a>>, inputs: &dyn Inputs, budget: &FetchBudget<'a>) -> Self {
         let wanted: BTreeSet<_> = references.iter().map(|reference| (reference.kind, reference.name)).collect();
         let mut fetches = Vec::new();
-        for (kind, name) in &wanted {
-            fetches.push(if *kind == Kind::Secret { inputs.secret(name) } else { inputs.config_map(name) });
+        for &(kind, name) in &wanted {
+            fetches.push(async move {
+                let _permit = budget.permits.acquire().await;
+                budget.cost.lock().check(budget.max_bytes)?;
+                let found = if kind == Kind::Secret { inputs.secret(name) } else { inputs.config_map(name) }.await?;
+                budget.cost.lock().add_object((kind, name), found.as_deref().map_or(0, size));
+                Ok(found)
+            });
         }
         Self(wanted.iter().copied().zip(join_all(fetches).await).collect())
     }
 
-    /// Fetches a few at a time, and gives up once `cost` is over `max_bytes`.
-    pub(super) async fn fetch_within(
-        references: Vec<Reference<'a>>,
-        inputs: &dyn Inputs,
-        cost: &mut Cost<'a>,
-        max_bytes: u64,
-    ) -> Result<Self> {
-        let mut all = BTreeMap::new();
-        for some in references.chunks(OBJECTS_AT_ONCE) {
-            let new = some.iter().filter(|it| !all.contains_key(&(it.kind, it.name))).copied().collect();
-            for (object, found) in Self::fetch(new, inputs).await.0 {
-                if let Ok(Some(data)) = &found {
-                    let entries = data.entries.iter().chain(&data.binary);
-                    cost.add_object(object, entries.map(|(key, value)| (key.len() + value.0.len()) as u64).sum());
-                }
-                all.insert(object, found);
-            }
-            cost.check(max_bytes)?;
+    pub(super) fn add_to(&self, cost: &mut Cost<'a>) {
+        for (object, found) in &self.0 {
+            cost.add_object(*object, found.iter().flatten().map(|data| size(data)).sum());
         }
-        Ok(Self(all))
     }
 
     /// The object, or `None` if it is both absent and optional.

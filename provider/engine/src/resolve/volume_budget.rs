@@ -61,8 +61,8 @@ impl<'a> Cost<'a> {
 pub(super) fn exceeded(max_bytes: u64) -> Error {
     let remedy = if max_bytes < MAX_BYTES { ", or raise its memory limit" } else { "" };
     Error::retry(format!(
-        "the pod's configMap, secret, downwardAPI and projected volumes need more than {} MiB of memory: \
-         mount fewer or smaller files{remedy}",
+        "the pod's ConfigMaps, Secrets and volumes of files need more than {} MiB of memory: \
+         use fewer or smaller ones{remedy}",
         max_bytes >> 20
     ))
 }

@@ -8,7 +8,7 @@ use futures::future::{join, join_all};
 use outrigger_contract::k8s::{self, DownwardAPIVolumeFile, KeyToPath, Pod, ServiceAccountTokenProjection};
 use outrigger_contract::{Error, Inputs, Result, TokenRequest, Volume, VolumeFile, VolumeSource, quantity};
 
-use super::objects::{Kind, Objects, Reference};
+use super::objects::{FetchBudget, Kind, Objects, Reference};
 use super::volume_budget::{Cost, exceeded, max_volume_files_bytes};
 use super::{downward_api, init_and_regular_containers, name, resources, spec, text};
 use crate::volume_files::check_path;
@@ -29,6 +29,7 @@ pub(crate) async fn volumes(pod: &Pod, inputs: &dyn Inputs) -> Vec<(String, Resu
     // Tokens count first, so that a ConfigMap that grows too large does not keep them from being renewed.
     wanted.sort_by_key(|(_, volume)| !has_token(volume));
     let (max_bytes, mut total, mut resolved) = (max_volume_files_bytes(pod), Cost::default(), Vec::new());
+    let budget = &FetchBudget::of(pod);
     for some in wanted.chunks(VOLUMES_AT_ONCE) {
         let (mut fetches, is_spent) = (Vec::new(), total.check(max_bytes).is_err());
         for (_, volume) in some {
@@ -38,7 +39,7 @@ pub(crate) async fn volumes(pod: &Pod, inputs: &dyn Inputs) -> Vec<(String, Resu
                 if is_spent && is_files(volume) {
                     return (Err(exceeded(max_bytes)), cost);
                 }
-                (resolve(pod, volume, inputs, &mut cost, max_bytes).await, cost)
+                (resolve(pod, volume, inputs, &mut cost, budget).await, cost)
             });
         }
         for ((result, cost), (index, volume)) in join_all(fetches).await.into_iter().zip(some) {
@@ -75,10 +76,10 @@ async fn resolve<'a>(
     volume: &'a k8s::Volume,
     inputs: &dyn Inputs,
     cost: &mut Cost<'a>,
-    max_bytes: u64,
+    budget: &FetchBudget<'a>,
 ) -> Result<Volume> {
     let source = if let Some((parts, mode)) = projection(volume) {
-        let files = files(pod, &parts, mode.unwrap_or(DEFAULT_MODE), inputs, cost, max_bytes).await?;
+        let files = files(pod, &parts, mode.unwrap_or(DEFAULT_MODE), inputs, cost, budget).await?;
         files.iter().for_each(|file| cost.add_file(&file.path, file.content.0.len()));
         VolumeSource::Files(files)
     } else if let Some(folder) = &volume.empty_dir {
@@ -148,7 +149,7 @@ async fn files<'a>(
     default_mode: i32,
     inputs: &dyn Inputs,
     cost: &mut Cost<'a>,
-    max_bytes: u64,
+    budget: &FetchBudget<'a>,
 ) -> Result<Vec<VolumeFile>> {
     let (mut references, mut tokens) = (Vec::new(), Vec::new());
     for part in parts {
@@ -163,8 +164,9 @@ async fn files<'a>(
             Part::Downward(_) => {}
         }
     }
-    let (objects, tokens) = join(Objects::fetch_within(references, inputs, cost, max_bytes), join_all(tokens)).await;
-    let (objects, mut tokens) = (objects?, tokens.into_iter());
+    let (objects, tokens) = join(Objects::fetch(references, inputs, budget), join_all(tokens)).await;
+    objects.add_to(cost);
+    let mut tokens = tokens.into_iter();
     let mut files = Files { default_mode, by_path: BTreeMap::new(), bytes: 0 };
     for part in parts {
         match part {
