@@ -80,6 +80,10 @@ impl Backend for GuardedProvider {
         guard("profile", QUERY_TIMEOUT, || self.0.profile()).await
     }
 
+    async fn reclaim_disk(&self) -> Result<()> {
+        guard("reclaim_disk", WORK_TIMEOUT, || self.0.reclaim_disk()).await
+    }
+
     async fn create_volume(&self, name: &str) -> Result<PathBuf> {
         guard("create_volume", WORK_TIMEOUT, || self.0.create_volume(name)).await
     }

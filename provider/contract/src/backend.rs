@@ -73,6 +73,11 @@ pub trait Backend: Send + Sync + 'static {
         Ok(NodeProfile::default())
     }
 
+    /// Deletes what no pod needs, such as unused images. Called when disk space is short, before any pod is evicted.
+    async fn reclaim_disk(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Creates the folder of the persistent volume `name`, writable by any user, and returns the path that
     /// [`Inputs::claim`](crate::Inputs::claim) will give for it. Idempotent: the data stays, and outlives every pod.
     async fn create_volume(&self, name: &str) -> Result<PathBuf> {

@@ -42,12 +42,15 @@ pub struct PodUsage {
     pub uid: PodUid,
     /// Its running containers.
     pub containers: Vec<ContainerUsage>,
+    /// How many processes and threads it has, if the backend can tell.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub processes: Option<u64>,
 }
 
 impl PodUsage {
     /// The usage of the pod `uid`.
     pub fn new(uid: PodUid, containers: Vec<ContainerUsage>) -> Self {
-        Self { uid, containers }
+        Self { uid, containers, processes: None }
     }
 }
 

@@ -100,6 +100,10 @@ impl<R: Runtime> Backend for Engine<R> {
         catch_panic("profile", || self.runtime.profile()).await
     }
 
+    async fn reclaim_disk(&self) -> Result<()> {
+        catch_panic("reclaim_disk", || self.runtime.reclaim_disk()).await
+    }
+
     async fn create_volume(&self, name: &str) -> Result<std::path::PathBuf> {
         catch_panic("create_volume", || self.runtime.create_volume(name)).await
     }

@@ -87,6 +87,13 @@ impl Store {
         collected.await.map_err(failed("collect unused images".into()))
     }
 
+    /// Removes every image that no pod has used for two minutes.
+    pub async fn remove_unused(&self) -> Result<()> {
+        let disk = self.disk.clone();
+        let removed = blocking(move || gc::collect(&disk, u64::MAX, None, SystemTime::now()));
+        removed.await.map_err(failed("remove unused images".into()))
+    }
+
     /// Imports an OCI layout or a `docker save` file, and returns the names that pods can now use.
     pub async fn import(&self, path: impl AsRef<Path>) -> Result<Vec<String>> {
         let (disk, path, cancel) = (self.disk.clone(), path.as_ref().to_owned(), CancellationToken::new());

@@ -73,6 +73,9 @@ impl Monitor {
                     &node,
                     Event::warning("EvictionThresholdMet", format!("Attempting to reclaim {name}")),
                 );
+                if shortage.resource.pressure() == Pressure::Disk && self.reclaim_disk(shortage.resource).await {
+                    continue;
+                }
                 match Box::pin(self.evict_one(shortage, &pods, &events)).await {
                     Ok(evicted) => has_evicted = evicted,
                     Err(error) => tracing::warn!("no pod is evicted for {name}, since their use is unknown: {error}"),
@@ -105,7 +108,7 @@ impl Monitor {
         for threshold in &self.thresholds {
             if let Some(&machine) = left.get(&threshold.signal)
                 && threshold.may_have_allocatable_shortage(machine, self.reserved_memory)
-                && let Ok(used) = self.memory_use().await
+                && let Ok(used) = self.running_use(Resource::Memory).await
             {
                 let used = used.values().fold(0, |sum, used| used.total.saturating_add(sum));
                 shortages.extend(threshold.allocatable_shortage(machine, self.reserved_memory, used));
@@ -123,9 +126,18 @@ impl Monitor {
         shortages
     }
 
-    async fn memory_use(&self) -> Result<HashMap<PodUid, Use>> {
+    /// Has the backend delete what no pod needs, and returns whether that has ended the shortage.
+    async fn reclaim_disk(&mut self, resource: Resource) -> bool {
+        if let Err(error) = self.provider.reclaim_disk().await {
+            tracing::warn!("the backend cannot free disk space: {error}");
+        }
+        self.observe().await.iter().all(|shortage| shortage.resource != resource)
+    }
+
+    /// The use of memory or processes, by the pods that have a running container.
+    async fn running_use(&self, resource: Resource) -> Result<HashMap<PodUid, Use>> {
         let usage = self.provider.usage().await?;
-        Ok(usage.pods.iter().map(|pod| (pod.uid.clone(), Use::of_memory(pod))).collect())
+        Ok(usage.pods.iter().map(|pod| (pod.uid.clone(), Use::of_running(pod, resource))).collect())
     }
 
     /// Leaves out a pod that cannot be measured, and fails if the backend can measure none.
@@ -154,7 +166,7 @@ impl Monitor {
         let used = if is_disk {
             self.disk_use(candidates.iter().map(|handle| handle.id().uid.clone()).collect(), resource).await?
         } else {
-            match self.memory_use().await {
+            match self.running_use(resource).await {
                 Err(error) if error.kind() == ErrorKind::Unsupported => HashMap::new(),
                 outcome => outcome?,
             }
@@ -162,10 +174,13 @@ impl Monitor {
         // Some may have ended while they were measured.
         let with_spec =
             |handle: PodHandle| Some(handle.view()).filter(is_evictable)?.pod.spec.map(|spec| (handle, spec));
+        // A pod with no running container uses next to no memory or processes.
+        let nothing = Use::default();
+        let use_of = |handle: &PodHandle| used.get(&handle.id().uid).or((!is_disk).then_some(&nothing));
         let first = candidates
             .into_iter()
             .filter_map(with_spec)
-            .min_by_key(|(handle, spec)| rank(resource, spec, used.get(&handle.id().uid)));
+            .min_by_key(|(handle, spec)| rank(resource, spec, use_of(handle)));
         let Some((handle, spec)) = first else { return Ok(false) };
 
         let pod = handle.id();

@@ -29,7 +29,11 @@ fn sum<'a>(amounts: impl Iterator<Item = &'a u64>) -> u64 {
 }
 
 impl Use {
-    pub(super) fn of_memory(usage: &PodUsage) -> Self {
+    /// Memory stands in for the number of processes, where the backend does not count them.
+    pub(super) fn of_running(usage: &PodUsage, resource: Resource) -> Self {
+        if let Some(total) = usage.processes.filter(|_| resource == Resource::Pids) {
+            return Self { total, ..Self::default() };
+        }
         let containers =
             usage.containers.iter().map(|it| (it.attempt.container.to_string(), it.usage.working_set_bytes));
         let containers: BTreeMap<_, _> = containers.collect();
@@ -47,8 +51,7 @@ impl Use {
 /// The pod with the lowest rank goes first: one that uses more than it requests, then the lowest priority, then the
 /// largest excess. As on a kubelet, a pod whose use is unknown counts as the worst.
 ///
-/// Processes cannot be requested, so priority comes first for them. Backends do not count a pod's processes, and its
-/// memory stands in for that number.
+/// Processes cannot be requested, so priority comes first for them.
 pub(super) fn rank(resource: Resource, spec: &PodSpec, used: Option<&Use>) -> impl Ord + use<> {
     let excess = used.map(|used| i128::from(used.total) - i128::from(requested(spec, resource.name())));
     let class = match excess {

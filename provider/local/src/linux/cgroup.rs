@@ -214,6 +214,11 @@ impl Cgroup {
         events.is_ok_and(|events| field(&events, "oom_kill") > Some(0))
     }
 
+    /// How many processes and threads are in and beneath the cgroup.
+    pub(crate) fn processes(&self) -> Option<u64> {
+        self.read("pids", "pids.current").ok()?.trim().parse().ok()
+    }
+
     pub(crate) fn usage(&self) -> io::Result<Usage> {
         let number = |controller, file| self.read(controller, file)?.trim().parse::<u64>().map_err(io::Error::other);
         let memory = self.read("memory", "memory.stat")?;

@@ -5,6 +5,7 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -28,7 +29,7 @@ use crate::node::disk_usage;
 use crate::node::exec;
 use crate::node::host::{self, Host};
 use crate::node::logs;
-use crate::node::pod::Pod;
+use crate::node::pod::{Pod, continue_shim};
 use crate::node::policy;
 use crate::node::sandbox::{LocalSandbox, check_name};
 use crate::node::settings::{Network, Settings};
@@ -38,6 +39,8 @@ use crate::protocol::records::{self, PodDir};
 use crate::protocol::{Reply, Request};
 
 const VOLUME_DELETIONS_AT_ONCE: usize = 4;
+/// The node asks for a profile every 10 s.
+const PROFILES_PER_CONTINUE: u32 = 6;
 const COLLECT_EVERY: Duration = Duration::from_secs(300);
 /// A pod whose shim is slower than this is left out of a usage report.
 const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -50,6 +53,7 @@ pub struct Local {
     pods: Mutex<HashMap<PodUid, Weak<Pod>>>,
     collected: Mutex<Instant>,
     volume_deletions: Arc<Semaphore>,
+    profiles: AtomicU32,
 }
 
 /// What all pods share.
@@ -140,6 +144,7 @@ impl Local {
             node: Arc::new(node),
             pods: Mutex::default(),
             collected: Mutex::new(Instant::now()),
+            profiles: AtomicU32::new(0),
             volume_deletions: Arc::new(Semaphore::new(VOLUME_DELETIONS_AT_ONCE)),
         })
     }
@@ -225,7 +230,19 @@ impl Backend for Local {
     async fn profile(&self) -> Result<NodeProfile> {
         self.collect_images_when_due();
         let node = self.node.clone();
-        blocking(move || Ok(node.host.profile(&node.pods, &node.image_dir, node.settings.max_pods)?)).await
+        let is_due = self.profiles.fetch_add(1, Ordering::Relaxed).is_multiple_of(PROFILES_PER_CONTINUE);
+        blocking(move || {
+            // A stopped shim would never tell of a container's end.
+            for uid in is_due.then(|| node.uids()).into_iter().flatten().flatten() {
+                let _ = continue_shim(&node.dir(&uid));
+            }
+            Ok(node.host.profile(&node.pods, &node.image_dir, node.settings.max_pods)?)
+        })
+        .await
+    }
+
+    async fn reclaim_disk(&self) -> Result<()> {
+        self.node.images.remove_unused().await
     }
 
     async fn create_volume(&self, name: &str) -> Result<PathBuf> {
@@ -305,7 +322,11 @@ impl Access for Local {
         let of_pod = |uid: PodUid| async move {
             let answer = tokio::time::timeout(USAGE_TIMEOUT, self.pod(&uid).ask(Request::Usage, &[])).await;
             match answer.ok()?.ok()??.reply {
-                Reply::Usage(containers) if !containers.is_empty() => Some(PodUsage::new(uid, containers)),
+                Reply::Usage(containers) if !containers.is_empty() => {
+                    let mut usage = PodUsage::new(uid, containers);
+                    usage.processes = self.node.cgroup_of(&usage.uid).as_ref().and_then(Cgroup::processes);
+                    Some(usage)
+                }
                 _ => None,
             }
         };

@@ -45,7 +45,7 @@ pub(crate) struct Pod {
     pub(crate) shim_lock: tokio::sync::Mutex<()>,
     /// Interrupts those who hold `shim_lock` while they wait for a CNI plugin or for an old shim.
     pub(crate) destroying: Notify,
-    /// Whether a task is trying to release the address of this pod, which has been removed.
+    /// Whether a task is trying to release the address of this pod, which has ended.
     pub(crate) is_releasing: AtomicBool,
     /// Set with the sandbox, where the node's pods share the machine's network.
     pub(crate) shared_network: OnceLock<SharedNetwork>,
@@ -74,6 +74,11 @@ pub(crate) async fn round_trip(
         other => other?,
     }
     Ok(channel.receive().await?.map(|(reply, fds)| Answer { reply, fds, channel }))
+}
+
+/// Continues a pod's shim, in case it has been stopped. Blocks.
+pub(crate) fn continue_shim(dir: &PodDir) -> io::Result<()> {
+    dir.open_shims()?.iter().try_for_each(|pidfd| Ok(pidfd_send_signal(pidfd, Signal::CONT)?))
 }
 
 /// Runs `act` on the address of the socket in `folder`. That goes through a descriptor, since it may have only 107 bytes.
@@ -153,9 +158,7 @@ impl Pod {
         let deadline = Instant::now() + ANSWER_TIMEOUT;
         while Instant::now() < deadline {
             sleep(CONTINUE_AFTER).await;
-            for pidfd in self.with_dir(PodDir::open_shims).await.unwrap_or_default() {
-                let _ = pidfd_send_signal(&pidfd, Signal::CONT);
-            }
+            let _ = self.with_dir(continue_shim).await;
         }
         Error::retry(format!("the pod's shim gave no answer within {ANSWER_TIMEOUT:?}: delete the pod if this lasts"))
     }
