@@ -72,7 +72,12 @@ async fn a_deleted_folder_repeats_and_leaves_nothing() -> Result<()> {
         // The stopped spawner holds these back until the API server can no longer hear of their start.
         let spawner = node.child(SPAWNER)?;
         kill_process(spawner, Signal::STOP)?;
-        let start = |name| c.start(name, self_contained(control));
+        // A volume of files is provided again when the node restarts.
+        let mut spec = self_contained(control);
+        let files = json!({"name": "v", "downwardAPI": {"items": [{"path": "name", "fieldRef": {"fieldPath": "metadata.name"}}]}});
+        spec["volumes"].as_array_mut().unwrap().push(files);
+        spec["containers"][0]["volumeMounts"].as_array_mut().unwrap().push(json!({"name": "v", "mountPath": "/v"}));
+        let start = |name| c.start(name, spec.clone());
         let (runs, ended, lost) = tokio::try_join!(start("runs"), start("ended"), start("lost"))?;
         tokio::try_join!(has_folder(&node, &runs), has_folder(&node, &ended), has_folder(&node, &lost))?;
         proxy.cut();
@@ -149,6 +154,12 @@ async fn a_stopped_shim_holds_nothing_up() -> Result<()> {
         kill_process(node.shim(stopped.uid())?, Signal::STOP)?;
         assert_eq!(c.output("other", c.spec([c.sh("echo ran")])).await?, ["ran"]);
 
+        let job = control.start_controlled("job", "Never").await?;
+        kill_process(node.shim(job.uid())?, Signal::STOP)?;
+        control.exit("job", 7).await?;
+        assert_eq!(c.ended("job").await?.end("main")["exitCode"], 7);
+
+        kill_process(node.shim(stopped.uid())?, Signal::STOP)?;
         c.delete("pods/stopped").await?;
         assert_eq!(c.ended("stopped").await?.end("main")["exitCode"], 5, "it ends as it does on SIGTERM");
         c.patch("pods/stopped", json!({"metadata": {"finalizers": null}})).await?;
@@ -167,8 +178,8 @@ async fn node_with_hanging_plugin() -> Result<(Node, PathBuf)> {
     let (real, own) = (std::mem::replace(&mut settings["cniBinDir"], json!(folder)), folder.display());
     fs::write(file, settings.to_string())?;
     let script = format!(
-        "#!/bin/sh\nhang() {{ [ $CNI_COMMAND = $1 -a -e {own}/$1 ] && sleep 3600 & wait; }}\n\
-         export CNI_PATH={real}; hang DEL; $CNI_PATH/bridge || exit; hang ADD\n"
+        "#!/bin/sh\nhang() {{ while [ $CNI_COMMAND = $1 -a -e {own}/$1 ]; do sleep $2 & wait; done; }}\n\
+         export CNI_PATH={real}; hang DEL 2; $CNI_PATH/bridge || exit; hang ADD 3600\n"
     );
     fs::write(folder.join("bridge"), script)?;
     fs::set_permissions(folder.join("bridge"), Permissions::from_mode(0o755))?;

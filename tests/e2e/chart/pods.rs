@@ -27,7 +27,7 @@ async fn host_node() -> Result<&'static Node> {
         let archive = crate::packages::make("image", &[&format!("SSH={}", ssh.unwrap_or_default())]).await?;
         let cluster = shared().await?;
         let node =
-            cluster.node(Backend::Local).name("host_node").flag(format!("--pod-api-server={HOST}:{}", cluster.port));
+            cluster.node(Backend::Local).name("host-node").flag(format!("--pod-api-server={HOST}:{}", cluster.port));
         let node = node.setting("network", json!("host")).setting("allowPrivileged", json!(is_root())).start().await?;
         output(*BINARY, &["image", "import", &format!("--root-dir={}", node.root.display()), &archive]).await?;
         Ok(node)

@@ -151,15 +151,16 @@ pub(crate) mod pod_wide {
             request(container.resources.as_ref(), "cpu").unwrap_or_default().into()
         });
         let requested_millis = u64::try_from(peak).unwrap_or(u64::MAX).max(own.requested_millis);
-        Limits { requested_millis, memory_bytes: own.memory_bytes.or_else(|| memory_of_containers(pod)), ..own }
+        let overhead = amount(pod.overhead.as_ref(), "memory").unwrap_or_default();
+        let memory_bytes = own.memory_bytes.or_else(|| memory_of_containers(pod));
+        Limits { requested_millis, memory_bytes: memory_bytes.map(|bytes| bytes.saturating_add(overhead)), ..own }
     }
 
     /// `None` unless every container has a limit.
     fn memory_of_containers(pod: &PodSpec) -> Option<u64> {
         let memory = |container: &Container| limit(container.resources.as_ref(), "memory");
         let peak = outrigger_contract::resources::peak(pod, |it| memory(it).map_or(u128::MAX, Into::into));
-        let overhead = amount(pod.overhead.as_ref(), "memory").unwrap_or_default();
-        u64::try_from(peak).ok().filter(|bytes| *bytes > 0)?.checked_add(overhead)
+        u64::try_from(peak).ok().filter(|bytes| *bytes > 0)
     }
 
     /// The kubelet's ranking by quality of service, for when the machine runs out of memory.

@@ -245,7 +245,12 @@ impl Sandbox for LocalSandbox {
                 // Without the tmpfs the folder is on the disk, where no Secret may go.
                 let write = move || volumes::files(&paths::path_of(&folder), &files, group, sticky);
                 if self.pod.with_dir(|dir| dir.has_memory()?.then(write).transpose()).await?.is_none() {
-                    return Err(self.pod.abandon_sandbox().await);
+                    // A pod that runs to its end keeps the files that it has. Its next start gives the sandbox up.
+                    if spec_of(&self.manifest).restart_policy.is_none_or(|policy| policy == "Always") {
+                        return Err(self.pod.abandon_sandbox().await);
+                    }
+                    let message = format!("volume {name:?} is no longer updated: the pod's folder was deleted");
+                    self.reporter.event(Event::warning("FailedMount", message));
                 }
                 self.pod.dir.memory_volume(name)
             }

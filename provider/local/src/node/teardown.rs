@@ -137,16 +137,13 @@ impl Pod {
             if all { Ok(dir.remove_all_but_network()?) } else { Ok(()) }
         })
         .await?;
-        if all && released.is_err() {
-            if !self.is_releasing.swap(true, Ordering::Relaxed) {
-                tokio::spawn(self.clone().keep_releasing_address());
-            }
-            return Ok(());
+        if released.is_err() && !self.is_releasing.swap(true, Ordering::Relaxed) {
+            tokio::spawn(self.clone().keep_releasing_address());
         }
-        released
+        if all { Ok(()) } else { released }
     }
 
-    /// Goes on after the pod has been removed. If the node restarts first, it finds the record and removes the pod again.
+    /// Goes on after the pod has ended. If the node restarts first, the record is found when the pod is removed.
     async fn keep_releasing_address(self: Arc<Self>) {
         let mut delay = FIRST_RELEASE_RETRY;
         loop {
@@ -154,10 +151,12 @@ impl Pod {
             let destroying = self.destroying.notified();
             let _guard = self.shim_lock.lock().await;
             let release = async {
-                // A pod that has come back has released its old address, and the record is about its new one.
-                if self.with_dir(PodDir::read_record).await?.is_none() {
+                // A pod with a new sandbox has released its old address, and the record is about its new one.
+                if self.hello().await?.is_none() {
                     self.release_address(None).await?;
-                    self.with_dir(PodDir::remove_all_but_network).await?;
+                    if self.with_dir(PodDir::read_record).await?.is_none() {
+                        self.with_dir(PodDir::remove_all_but_network).await?;
+                    }
                 }
                 Ok::<_, Error>(())
             };
@@ -166,7 +165,7 @@ impl Pod {
                 () = destroying => continue,
             };
             let Err(error) = released else { return self.is_releasing.store(false, Ordering::Relaxed) };
-            tracing::warn!(k8s.pod.uid = %self.uid, %error, "a removed pod's address is not released yet");
+            tracing::warn!(k8s.pod.uid = %self.uid, %error, "an ended pod's address is not released yet");
             delay = LONGEST_RELEASE_RETRY.min(delay * 2);
         }
     }

@@ -334,13 +334,18 @@ impl AttemptDir {
         begin().inspect_err(|_| drop((fs::remove_file(self.intent_path()), self.backup().remove())))
     }
 
-    /// Makes the backup of an attempt that a shim of release 0.1 has begun.
+    /// Brings the backup up to date for an attempt of a shim of release 0.1, which makes none.
     pub(crate) fn back_up(&self) -> io::Result<()> {
-        if self.backup().exists()? || !self.begun()? {
+        if !self.begun()? {
             return Ok(());
         }
-        self.backup().create(&self.intent()?)?;
-        self.exit()?.map_or(Ok(()), |exit| self.backup().complete(&exit).map(drop))
+        if !self.backup().exists()? {
+            self.backup().create(&self.intent()?)?;
+        }
+        match read::<Exit>(&self.0.join("exit.json"))? {
+            Some(exit) if self.backup().second::<Exit>()?.is_none() => self.backup().complete(&exit).map(drop),
+            _ => Ok(()),
+        }
     }
 
     /// The intent, or a blank one if it is torn.

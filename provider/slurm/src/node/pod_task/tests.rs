@@ -397,7 +397,7 @@ async fn with_an_unwritable_folder_the_job_is_cancelled_at_the_deadline_whatever
 async fn a_folder_that_hangs_is_named_and_holds_no_stop() {
     let waiting = World::new(|site| site.hangs = true).await;
     waiting.then(|_| {}).await;
-    assert!(waiting.site.0.lock().events.iter().any(|event| event.message.contains("workDir")));
+    assert!(waiting.site.0.lock().events.iter().any(|event| event.cause.message.contains("workDir")));
 
     let running = World::new(|_| {}).await;
     running.then(Site::start_job).await;
