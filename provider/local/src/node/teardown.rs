@@ -65,6 +65,7 @@ impl Pod {
     /// Records the exits that only the shim knows, as a shim of release 0.1 does on a full disk.
     ///
     /// If that fails, the shim must live on, so the containers that still run are killed one by one.
+    #[expect(clippy::disallowed_methods, reason = "`with_dir` runs it on a blocking thread")]
     async fn save_exits(&self) -> Result<()> {
         let (mut running, mut saved) = (Vec::new(), Ok(()));
         for id in self.with_dir(PodDir::attempts_without_exit).await? {

@@ -174,8 +174,10 @@ struct World {
     site: Shared,
     root: tempfile::TempDir,
     began: Instant,
-    node: Option<(Arc<Cluster>, watch::Sender<Option<Update>>, AbortOnDropHandle<()>)>,
+    node: Option<RunningNode>,
 }
+
+type RunningNode = (Arc<Cluster>, watch::Sender<Option<Update>>, AbortOnDropHandle<()>);
 
 impl World {
     /// The node has had the pod for long.
