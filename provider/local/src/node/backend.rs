@@ -206,21 +206,21 @@ impl Backend for Local {
 
     async fn recover(&self, _: &NodeIdentity) -> Result<Vec<PodRef>> {
         let node = self.node.clone();
+        for uid in blocking(move || node.uids()).await? {
+            let pod = self.pod(&uid);
+            // A backup made while the pod is being removed would be left behind.
+            let Ok(_guard) = pod.shim_lock.try_lock() else { continue };
+            if let Err(error) = pod.with_dir(PodDir::back_up_if_present).await {
+                tracing::warn!(k8s.pod.uid = %uid, %error, "a pod's records have no backup");
+            }
+        }
+        let node = self.node.clone();
         // A pod whose record cannot be read is still there to be adopted or removed: names are only for people.
         let named = move |node: &Node, uid: PodUid| match node.dir(&uid).read_record() {
             Ok(Some(record)) => PodRef { uid, ..record.pod },
             _ => PodRef { namespace: "unknown".into(), name: uid.as_str().into(), uid },
         };
-        blocking(move || {
-            let uids = node.uids()?;
-            for uid in &uids {
-                if let Err(error) = node.dir(uid).back_up() {
-                    tracing::warn!(k8s.pod.uid = %uid, %error, "a pod's records have no backup");
-                }
-            }
-            Ok(uids.into_iter().map(|uid| named(&node, uid)).collect())
-        })
-        .await
+        blocking(move || Ok(node.uids()?.into_iter().map(|uid| named(&node, uid)).collect())).await
     }
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {

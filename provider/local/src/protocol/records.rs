@@ -187,6 +187,11 @@ impl PodDir {
         }
     }
 
+    /// Makes nothing for a pod that has been removed.
+    pub(crate) fn back_up_if_present(&self) -> io::Result<()> {
+        if self.0.try_exists().context(self.0.display())? { self.back_up() } else { Ok(()) }
+    }
+
     /// Deletes both folders, but for the record of an address that has not been released.
     pub(crate) fn remove_all_but_network(&self) -> io::Result<()> {
         let (backup, network) = (self.backup(), self.find_network()?);
@@ -442,6 +447,13 @@ mod tests {
         fs::remove_dir_all(&pod.0).unwrap();
         assert_eq!(pod.attempt(&id("a", 0)).exit().unwrap(), Some(exit));
         assert_eq!(pod.find_network().unwrap(), Some(pod.network()));
+    }
+
+    #[test]
+    fn a_removed_pod_gets_no_backup() {
+        let (_folder, pod) = pod_with(&[id("a", 0)]);
+        pod.remove_all_but_network().and_then(|()| pod.back_up_if_present()).unwrap();
+        assert!(!pod.backup().exists());
     }
 
     #[test]
