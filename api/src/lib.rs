@@ -29,5 +29,6 @@ pub mod fuzzing {
 pub use auth::{Permission, Reviewer, User};
 pub use node::Node;
 pub use server::Server;
-pub use tls::{Tls, TlsError};
+pub use spdy::client::forward_port;
+pub use tls::{Tls, TlsError, crypto};
 pub use unauthenticated::{Unauthenticated, UnauthenticatedConnection};

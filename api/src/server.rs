@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 use std::error::Error;
+use std::io;
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -9,10 +11,13 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use http::header::CONNECTION;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use outrigger_contract::Connection;
 use parking_lot::Mutex;
 use rustix::net::sockopt;
 use rustls::pki_types::CertificateDer;
@@ -57,6 +62,25 @@ impl Server {
 
     /// Answers the callers of `listener` until this future is dropped.
     pub async fn serve(self, listener: TcpListener) -> Infallible {
+        let accept = futures::stream::unfold(listener, async |listener| {
+            loop {
+                match listener.accept().await.and_then(|(socket, address)| Ok((set_options(socket)?, address))) {
+                    Ok((socket, address)) => return Some(((Box::new(socket) as _, address), listener)),
+                    Err(error) => {
+                        warn!(%error, "the kubelet API cannot accept a connection");
+                        sleep(ACCEPT_PAUSE).await;
+                    }
+                }
+            }
+        });
+        self.serve_connections(accept.boxed()).await
+    }
+
+    /// The same for connections from elsewhere, each with its caller's address.
+    pub async fn serve_connections(
+        self,
+        mut accepted: BoxStream<'static, (Box<dyn Connection>, SocketAddr)>,
+    ) -> Infallible {
         let filter = Arc::new(AuthFilter::new(self));
         let slots = Arc::new(Semaphore::new(limits::CONNECTIONS));
         let unauthenticated = Arc::new(Unauthenticated::default());
@@ -65,14 +89,8 @@ impl Server {
         loop {
             let (socket, address) = tokio::select! {
                 Some(_) = connections.join_next() => continue,
-                accepted = listener.accept() => match accepted {
-                    Ok(accepted) => accepted,
-                    Err(error) => {
-                        warn!(%error, "the kubelet API cannot accept a connection");
-                        sleep(ACCEPT_PAUSE).await;
-                        continue;
-                    }
-                },
+                Some(accepted) = accepted.next() => accepted,
+                else => return std::future::pending().await,
             };
             let Ok(slot) = Arc::clone(&slots).try_acquire_owned() else {
                 if !std::mem::replace(&mut full, true) {
@@ -90,6 +108,14 @@ impl Server {
             });
         }
     }
+}
+
+fn set_options(socket: TcpStream) -> io::Result<TcpStream> {
+    socket.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, TCP_KEEPALIVE)?;
+    sockopt::set_tcp_keepintvl(&socket, TCP_KEEPALIVE)?;
+    Ok(socket)
 }
 
 /// One connection. Each request holds it, so that an upgraded connection still counts against the limit.
@@ -114,14 +140,10 @@ impl AuthFilter {
 
     async fn serve_connection(
         &self,
-        socket: TcpStream,
+        socket: Box<dyn Connection>,
         slot: OwnedSemaphorePermit,
         share: UnauthenticatedConnection,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
-        socket.set_nodelay(true)?;
-        sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, TCP_KEEPALIVE)?;
-        sockopt::set_tcp_keepintvl(&socket, TCP_KEEPALIVE)?;
         let must_close = share.must_close();
         let peer = Arc::new(Peer { unauthenticated: Mutex::new(Some(share)), _slot: Some(slot), ..Peer::default() });
         let still_unauthorized = async {
@@ -136,7 +158,11 @@ impl AuthFilter {
         }
     }
 
-    async fn serve_requests(&self, socket: TcpStream, peer: &Arc<Peer>) -> Result<(), Box<dyn Error + Send + Sync>> {
+    async fn serve_requests(
+        &self,
+        socket: Box<dyn Connection>,
+        peer: &Arc<Peer>,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
         let sender = Arc::clone(peer);
         let socket = InspectReader::new(socket, move |received| {
             sender.unauthenticated.lock().iter().for_each(|share| share.count_received(received.len()));
@@ -188,7 +214,12 @@ mod tests {
         let start = Instant::now();
 
         let filter = AuthFilter::new(crate::testing::server());
-        assert!(filter.serve_connection(socket, Arc::clone(&slots).try_acquire_owned().unwrap(), share).await.is_err());
+        assert!(
+            filter
+                .serve_connection(Box::new(socket), Arc::clone(&slots).try_acquire_owned().unwrap(), share)
+                .await
+                .is_err()
+        );
         assert_eq!(start.elapsed(), limits::HANDSHAKE_TIME);
         assert_eq!(caller.read(&mut [0]).await.unwrap(), 0);
         assert_eq!(slots.available_permits(), 1);

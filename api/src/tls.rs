@@ -71,8 +71,9 @@ impl Tls {
     }
 }
 
+/// The algorithms of all TLS in the program.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is the one provider that the node links")]
-fn crypto() -> Arc<CryptoProvider> {
+pub fn crypto() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 

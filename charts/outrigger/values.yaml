@@ -10,6 +10,9 @@ imagePullSecrets: []
 
 # The virtual node.
 
+node:
+  # False installs only the gateway or the failover controller.
+  enabled: true
 # The release's name if empty. Never that of another node.
 nodeName: ""
 # More labels for the node.
@@ -60,6 +63,25 @@ failover:
   extraArgs: []
   resources:
     requests: {cpu: 10m, memory: 32Mi}
+
+# Lets nodes anywhere join the cluster's network; see docs/network.md. A namespace holds one gateway.
+gateway:
+  enabled: false
+  # Who may open a tunnel. Each must still prove which node it is.
+  nodes:
+    - {kind: Group, name: "system:nodes", apiGroup: rbac.authorization.k8s.io}
+  # The ranges of the cluster's pods. If empty, the /16 around the gateway's own address.
+  podCIDRs: []
+  # The ranges of its Services. If empty, its ServiceCIDR objects.
+  serviceCIDRs: []
+  # Stand-ins that wait for a pod, and the most in all.
+  spareStandIns: 4
+  maxStandIns: 1000
+  # NodePort or LoadBalancer makes a Service for nodes' --gateway-address.
+  serviceType: ""
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
 
 # The node's own pod.
 

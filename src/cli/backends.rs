@@ -4,6 +4,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use outrigger_contract::Provider;
+#[cfg(feature = "local")]
+use outrigger_local::Network;
 
 use crate::config::Setup;
 
@@ -31,6 +33,23 @@ pub(super) fn list(only: Option<&str>) -> anyhow::Result<ExitCode> {
         Some(name) => anyhow::bail!("no such provider {name}: this build has {}", names.join(", ")),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+#[cfg(feature = "local")]
+fn default_network(setup: &Setup) -> Option<Network> {
+    setup.network.is_default.then_some(Network::Cluster)
+}
+
+#[cfg(feature = "local")]
+fn take_cluster(setup: &Setup, network: Option<Network>) -> Option<Arc<dyn outrigger_tunnel::Cluster>> {
+    network.filter(|network| *network == Network::Cluster).and_then(|_| setup.network.take())
+}
+
+#[cfg(feature = "local")]
+pub(super) fn local_settings(setup: &Setup) -> anyhow::Result<outrigger_local::Settings> {
+    let mut settings: outrigger_local::Settings = setup.settings()?;
+    settings.network = settings.network.or(default_network(setup));
+    Ok(settings)
 }
 
 impl BackendName {
@@ -66,7 +85,10 @@ impl BackendName {
         match self {
             #[cfg(feature = "local")]
             Self::Local => {
-                let local = outrigger_local::Local::open(&setup.root_dir.join("local"), setup.settings()?)?;
+                let settings = local_settings(setup)?;
+                let cluster = take_cluster(setup, settings.network);
+                let local = outrigger_local::Local::open(&setup.root_dir.join("local"), settings)?;
+                cluster.into_iter().for_each(|cluster| local.set_cluster(cluster));
                 Ok(Arc::new(crate::Engine::new(local)))
             }
             #[cfg(feature = "mock")]
@@ -76,7 +98,10 @@ impl BackendName {
             }
             #[cfg(feature = "slurm")]
             Self::Slurm => {
-                Ok(Arc::new(outrigger_slurm::Slurm::open(&setup.root_dir.join("slurm"), setup.settings()?)?))
+                let mut settings: outrigger_slurm::Settings = setup.settings()?;
+                settings.network = settings.network.or(default_network(setup));
+                let cluster = take_cluster(setup, settings.network);
+                Ok(Arc::new(outrigger_slurm::Slurm::open(&setup.root_dir.join("slurm"), settings, cluster)?))
             }
             #[cfg(not(all(feature = "local", feature = "mock", feature = "slurm")))]
             _ => {

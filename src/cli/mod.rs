@@ -58,6 +58,8 @@ enum Command {
     Doctor(Box<commands::doctor::DoctorOptions>),
     /// Force-deletes pods that hold a shared volume on a dead node, so that they are replaced.
     Failover(commands::failover::FailoverOptions),
+    /// Runs the gateway through which nodes join the cluster's network. The chart installs it.
+    Gateway(commands::gateway::GatewayOptions),
     /// Manages the images of a `local` node.
     #[cfg(feature = "local")]
     #[command(subcommand)]
@@ -72,6 +74,9 @@ enum Command {
     },
     /// Runs a pod's manifest with no cluster, prints its output and exits with its code.
     Run(commands::run::RunOptions),
+    /// Lends its pod's address to a pod of a virtual node.
+    #[command(hide = true)]
+    StandIn,
     /// Prints the version.
     Version,
 }
@@ -98,7 +103,10 @@ pub fn main() -> ExitCode {
     }
     let Arguments { command, provider, node, log } = parse();
     // A simulated backend does no work, so one thread keeps up with any API server, and a second only adds hand-overs.
-    let threads = if command.is_none() && provider.is_simulated() { 1 } else { MAX_THREADS };
+    // The same holds for the gateway and its stand-ins, which only pass bytes on.
+    let is_small = matches!(command, Some(Command::Gateway(_) | Command::StandIn))
+        || (command.is_none() && provider.is_simulated());
+    let threads = if is_small { 1 } else { MAX_THREADS };
     let traces = if command.is_none() { node.traces(Some(provider.name())) } else { TraceOptions::default() };
     // The doctor's lines say all that the backends would log.
     let log = if matches!(command, Some(Command::Doctor(_))) { log.quieter() } else { log };
@@ -109,11 +117,13 @@ pub fn main() -> ExitCode {
             Some(Command::Dev(options)) => commands::dev::run(options).await,
             Some(Command::Doctor(options)) => commands::doctor::run(*options).await,
             Some(Command::Failover(options)) => commands::failover::run(options).await,
+            Some(Command::Gateway(options)) => commands::gateway::run(options).await,
             #[cfg(feature = "local")]
             Some(Command::Image(command)) => commands::image::run(command).await,
             Some(Command::Manual { folder }) => commands::man_pages::write(parsing::command::<Arguments>(), &folder),
             Some(Command::Providers { name }) => backends::list(name.as_deref()),
             Some(Command::Run(options)) => commands::run::run(options).await,
+            Some(Command::StandIn) => commands::gateway::run_stand_in().await,
             Some(Command::Version) => {
                 println!("outrigger {}", env!("CARGO_PKG_VERSION"));
                 Ok(ExitCode::SUCCESS)

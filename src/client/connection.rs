@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use futures::TryFutureExt;
-use kube::client::{Body, ClientBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use kube::client::{Body, ClientBuilder, ConfigExt};
 use kube::{Client, Config};
 use tokio::time::Instant;
 use tower::{BoxError, ServiceBuilder};
@@ -33,6 +35,24 @@ pub(crate) fn connect(mut config: Config, metrics: Arc<Metrics>, throttle: Optio
     });
     let builder = ClientBuilder::try_from(config).context("the kubeconfig's credentials cannot be used")?;
     Ok(builder.with_layer(&layers).build())
+}
+
+/// A client for a connection that carries many small messages. kube's own leaves Nagle's algorithm on.
+pub(crate) fn without_nagle(config: Config) -> anyhow::Result<Client> {
+    if config.proxy_url.is_some() {
+        return Ok(Client::try_from(config)?);
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let https = config.rustls_https_connector_with_connector(tcp)?;
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(https));
+    Ok(Client::new(service, config.default_namespace))
 }
 
 struct InstrumentedService<S> {

@@ -30,17 +30,17 @@ pub(crate) struct BackendHealth {
 }
 
 impl BackendHealth {
-    /// Checks the backend now, and then periodically. A failure to list its pods counts as an outage too.
+    /// Checks the backend now, and then periodically. Each of `failures` counts as an outage too.
     pub(crate) async fn monitor(
         provider: Arc<dyn Provider>,
-        inventory_failure: watch::Receiver<Option<String>>,
+        failures: Vec<watch::Receiver<Option<String>>>,
         mut thresholds: watch::Receiver<ThresholdPressure>,
         tasks: &mut Tasks,
     ) -> watch::Receiver<Self> {
         let mut health = Self { thresholds: thresholds.borrow_and_update().clone(), ..Self::default() };
         health.check(&*provider).await;
         let (publisher, health) = watch::channel(health);
-        tasks.spawn(infallible(check_periodically(provider, publisher, inventory_failure, thresholds)));
+        tasks.spawn(infallible(check_periodically(provider, publisher, failures, thresholds)));
         health
     }
 
@@ -62,7 +62,7 @@ impl BackendHealth {
 async fn check_periodically(
     provider: Arc<dyn Provider>,
     publisher: watch::Sender<BackendHealth>,
-    inventory_failure: watch::Receiver<Option<String>>,
+    failures: Vec<watch::Receiver<Option<String>>>,
     mut thresholds: watch::Receiver<ThresholdPressure>,
 ) {
     loop {
@@ -74,7 +74,7 @@ async fn check_periodically(
         health.thresholds = thresholds.borrow_and_update().clone();
         let was_unavailable = health.outage.is_some();
         health.check(&*provider).await;
-        health.outage = health.outage.or_else(|| inventory_failure.borrow().clone());
+        health.outage = health.outage.or_else(|| failures.iter().find_map(|failure| failure.borrow().clone()));
         match &health.outage {
             Some(message) if !was_unavailable => {
                 tracing::warn!("the backend is out, so the node takes no new pods: {message}")

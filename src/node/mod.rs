@@ -20,7 +20,7 @@ pub(crate) use self::backend_health::{BackendHealth, ThresholdPressure};
 pub(crate) use self::guarded_provider::GuardedProvider;
 pub(crate) use self::handle::{NodeHandle, NodeSnapshot};
 pub(crate) use self::lease::LeaseGate;
-pub(crate) use self::object::NodeTemplate;
+pub(crate) use self::object::{Endpoint, NodeTemplate};
 pub(crate) use self::registration::{Registration, dry_run_create};
 pub(crate) use self::resolver_files::ResolverFiles;
 pub(crate) use self::root_dir::RootDir;

@@ -7,8 +7,10 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
 use outrigger_contract::{Pressure, Resources, quantity};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
 use super::{BackendHealth, Reservation};
 
@@ -18,7 +20,22 @@ pub(super) const REPORT_PERIOD: SignedDuration = SignedDuration::from_mins(5);
 const OUTAGE: &str = "BackendUnavailable";
 const NO_OUTAGE: &str = "BackendAvailable";
 
-/// The parts of a Node that never change while the process runs.
+/// Where the API server reaches the kubelet API.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Endpoint {
+    pub(crate) ips: Vec<IpAddr>,
+    pub(crate) port: u16,
+}
+
+impl Endpoint {
+    fn of(node: &Node) -> Option<Self> {
+        let status = node.status.as_ref()?;
+        let port = status.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref()?.port.try_into().ok()?;
+        Some(Self { ips: status.addresses.iter().flatten().filter_map(|it| it.address.parse().ok()).collect(), port })
+    }
+}
+
+/// The parts of a Node that do not come from the backend.
 pub(crate) struct NodeTemplate {
     pub(crate) name: String,
     /// Its number in a fleet.
@@ -26,8 +43,9 @@ pub(crate) struct NodeTemplate {
     pub(crate) backend: String,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) taint: Option<Taint>,
-    pub(crate) ips: Vec<IpAddr>,
-    pub(crate) port: u16,
+    /// `None` until the gateway has named it. The Node meanwhile keeps the one that it has.
+    pub(crate) endpoint: watch::Receiver<Option<Endpoint>>,
+    pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) reservation: Reservation,
 }
 
@@ -107,21 +125,27 @@ impl NodeTemplate {
     pub(super) fn node(&self, health: &BackendHealth, now: Timestamp) -> Value {
         let provider_id = self.provider_id(health);
         json!({
-            "metadata": {"name": self.name, "labels": self.labels(health)},
+            "metadata": {"name": self.name, "labels": self.labels(health), "annotations": self.annotations},
             "spec": {"taints": self.taint.as_slice(), "providerID": provider_id},
             "status": self.status(health, &Node::default(), now),
         })
     }
 
-    /// Sets the labels and the provider id that `current` lacks, and removes none.
+    /// Sets the labels, annotations and provider id that `current` lacks, and removes none.
     pub(super) fn label_patch(&self, health: &BackendHealth, current: &Node) -> Option<Value> {
         let mut labels = self.labels(health);
         labels.retain(|key, value| current.metadata.labels.as_ref().and_then(|labels| labels.get(key)) != Some(value));
-        let mut patch = json!({"metadata": {"labels": labels}});
+        let mut annotations = self.annotations.clone();
+        annotations.retain(|key, value| current.annotations().get(key) != Some(value));
+        let mut patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
         let has_id = current.spec.as_ref().is_some_and(|spec| spec.provider_id.is_some());
         let id = self.provider_id(health).filter(|_| !has_id);
         id.as_ref().inspect(|id| patch["spec"] = json!({"providerID": id}));
-        (!labels.is_empty() || id.is_some()).then_some(patch)
+        (!labels.is_empty() || !annotations.is_empty() || id.is_some()).then_some(patch)
+    }
+
+    pub(super) fn lacks_annotation(&self, current: &Node) -> bool {
+        self.annotations.keys().any(|key| !current.annotations().contains_key(key))
     }
 
     /// A strategic merge patch of the status fields that the node owns, if one differs or a report is due.
@@ -136,7 +160,7 @@ impl NodeTemplate {
         let mut compared = wanted.clone();
         [&mut compared, &mut has].into_iter().for_each(normalize);
         if is_superset(&has, &compared)
-            && has["addresses"] == compared["addresses"]
+            && (has["addresses"].is_null() || has["addresses"] == compared["addresses"])
             && now.duration_since(reported) < REPORT_PERIOD
         {
             return None;
@@ -159,11 +183,13 @@ impl NodeTemplate {
                 "lastHeartbeatTime": Time(now), "lastTransitionTime": since.unwrap_or(Time(now)),
             })
         };
+        let Endpoint { ips, port } =
+            self.endpoint.borrow().clone().or_else(|| Endpoint::of(current)).unwrap_or_default();
         let mut status = json!({
             "conditions": health.conditions(matches!(reason, Some(OUTAGE | NO_OUTAGE))).into_iter().map(condition).collect::<Value>(),
             // No Hostname address: the API server would prefer it, and could not resolve it.
-            "addresses": self.ips.iter().map(|ip| json!({"type": "InternalIP", "address": ip})).collect::<Value>(),
-            "daemonEndpoints": {"kubeletEndpoint": {"Port": self.port}},
+            "addresses": ips.iter().map(|ip| json!({"type": "InternalIP", "address": ip})).collect::<Value>(),
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
             "nodeInfo": {
                 "architecture": health.architecture(),
                 "operatingSystem": self.labels.get("kubernetes.io/os").map_or("linux", String::as_str),
@@ -204,6 +230,8 @@ fn normalize(status: &mut Value) {
 fn is_superset(whole: &Value, part: &Value) -> bool {
     match (whole, part) {
         (_, Value::Object(fields)) => fields.iter().all(|(key, value)| is_superset(&whole[key], value)),
+        // The API server drops an empty list.
+        (Value::Null, Value::Array(items)) => items.is_empty(),
         (Value::Array(all), Value::Array(items)) => {
             items.iter().all(|item| all.iter().any(|one| is_superset(one, item)))
         }
@@ -223,8 +251,9 @@ mod tests {
 
     fn template() -> NodeTemplate {
         let (name, backend, ips) = ("n".into(), "mock".into(), vec!["10.0.0.1".parse().unwrap()]);
-        let (labels, reservation) = Default::default();
-        NodeTemplate { name, number: None, backend, labels, taint: None, ips, port: 10250, reservation }
+        let ((labels, annotations, reservation), endpoint) =
+            (Default::default(), watch::channel(Some(Endpoint { ips, port: 10250 })).1);
+        NodeTemplate { name, number: None, backend, labels, taint: None, endpoint, annotations, reservation }
     }
 
     fn healthy() -> BackendHealth {

@@ -122,7 +122,7 @@ impl NodeReconciler {
     async fn reconcile(&mut self, health: &BackendHealth, known: Option<Arc<Node>>) -> kube::Result<Arc<Node>> {
         let permits = self.permits.clone();
         let _permit = permits.acquire().await;
-        match known {
+        match known.filter(|node| !self.template.lacks_annotation(node)) {
             Some(node) => client::with_deadline(self.update_status(health, node)).await,
             None => client::with_deadline(self.register(health)).await,
         }
@@ -141,12 +141,14 @@ impl NodeReconciler {
         mut health: watch::Receiver<BackendHealth>,
         publish: impl Fn(&Node),
     ) {
+        let mut endpoint = self.template.endpoint.clone();
         let mut has_profile = health.borrow().profile.is_some();
         let (mut current, mut backoff, mut retry_at) = (versions.borrow_and_update().node(), Backoff::api(), None);
         loop {
             tokio::select! {
                 Ok(()) = versions.changed() => current = versions.borrow_and_update().node(),
                 Ok(()) = health.changed() => {}
+                Ok(()) = endpoint.changed() => {}
                 () = sleep_until(retry_at.unwrap_or_else(|| self.next_report())) => {}
             }
             self.is_cordoned = versions.borrow().is_cordoned();

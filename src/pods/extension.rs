@@ -85,6 +85,10 @@ impl PodHandle {
         self.0.with_lock(|locked| locked.state.start_time())
     }
 
+    pub(crate) fn is_terminated(&self) -> bool {
+        self.0.with_lock(|locked| locked.state.is_terminated())
+    }
+
     pub(crate) fn view(&self) -> PodView {
         self.0.with_lock(|locked| {
             let state = &mut locked.state;

@@ -29,7 +29,7 @@ impl Listeners {
             ClientCa::look_up(client, &self.tls, &Readiness::default()).await;
         }
         let server = Server::new(Arc::new(EmptyNode(node.into())), Arc::new(Reviews::new(client.clone())), self.tls);
-        Ok(server.serve(self.api).await)
+        Ok(self.api.serve(server).await)
     }
 }
 

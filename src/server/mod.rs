@@ -12,6 +12,7 @@ mod served_node;
 mod socket;
 mod tls_files;
 
+use std::convert::Infallible;
 use std::future::pending;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,16 +22,20 @@ use anyhow::Context as _;
 use outrigger_api::{Server, Tls};
 use serde_json::Value;
 use tokio::net::TcpListener;
+use tokio::sync::{Notify, watch};
 
 use self::certificate::SubjectNames;
 use self::certificate_rotation::Rotation;
 use self::client_ca::ClientCa;
+pub(crate) use self::monitoring::serve as serve_monitoring;
 use self::options::CertificateSource;
 pub(crate) use self::options::ServingOptions;
 use self::reviews::Reviews;
 pub(crate) use self::served_node::ServedNode;
-use self::socket::{listen, listen_at};
+pub(crate) use self::socket::{listen, listen_at};
 use self::tls_files::TlsFiles;
+use crate::network::KubeletConnections;
+use crate::node::Endpoint;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::readiness::Readiness;
 
@@ -40,12 +45,28 @@ const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Bound ports and loaded TLS files. Nothing is served yet.
 pub(crate) struct Listeners {
     options: ServingOptions,
-    api: TcpListener,
+    api: Callers,
     port: u16,
     monitoring: Option<TcpListener>,
     tls: Arc<Tls>,
     certificate: Certificate,
     client_ca_file: Option<TlsFiles<1>>,
+}
+
+/// Where the kubelet API's connections come from.
+pub(crate) enum Callers {
+    Port(TcpListener),
+    /// With the address at which the gateway takes them.
+    Gateway(KubeletConnections, watch::Receiver<Option<Endpoint>>),
+}
+
+impl Callers {
+    async fn serve(self, server: Server) -> Infallible {
+        match self {
+            Self::Port(listener) => server.serve(listener).await,
+            Self::Gateway(connections, _) => server.serve_connections(connections).await,
+        }
+    }
 }
 
 enum Certificate {
@@ -56,6 +77,11 @@ enum Certificate {
 
 /// Does all that can fail by a wrong flag, so that it fails before the node registers.
 pub(crate) async fn bind(options: &ServingOptions) -> anyhow::Result<Listeners> {
+    bind_for(options, None).await
+}
+
+/// The same, but opens no port for the kubelet API if its `callers` come from elsewhere.
+pub(crate) async fn bind_for(options: &ServingOptions, callers: Option<Callers>) -> anyhow::Result<Listeners> {
     let tls = Arc::new(certificate::placeholder()?);
     let certificate = match options.certificate_source()? {
         CertificateSource::SelfSigned => Certificate::SelfSigned,
@@ -70,18 +96,18 @@ pub(crate) async fn bind(options: &ServingOptions) -> anyhow::Result<Listeners> 
         None => None,
     };
     let address = SocketAddr::new(options.address, options.port);
-    let api =
-        listen(address).with_context(|| format!("cannot listen on {address}, choose another --address or --port"))?;
+    let remedy = || format!("cannot listen on {address}, choose another --address or --port");
+    let api = callers.map_or_else(|| listen(address).map(Callers::Port).with_context(remedy), Ok)?;
     let monitoring = match options.metrics_addr() {
         Some(text) => Some(listen_at(text).await.with_context(|| format!("cannot listen on --metrics-addr {text}"))?),
         None => None,
     };
-    let port = api.local_addr()?.port();
+    let port = if let Callers::Port(listener) = &api { listener.local_addr()?.port() } else { 0 };
     Ok(Listeners { options: options.clone(), api, port, monitoring, tls, certificate, client_ca_file })
 }
 
 impl Listeners {
-    /// The port of the kubelet API.
+    /// The port of the kubelet API, or 0 if it has none on this machine.
     pub(crate) fn port(&self) -> u16 {
         self.port
     }
@@ -107,24 +133,28 @@ impl Listeners {
             all.extend(own);
         }
         let context = Arc::new(context);
-        let names = SubjectNames { node: context.node_name.clone(), ips: context.node_ips.clone() };
-        if !matches!(certificate, Certificate::Files(_)) {
-            names.self_sign(&tls)?;
-        }
-        let rotation = Rotation::new(&context.client, &tls, names, &context.root_dir);
-        // Before anything is served, so that no caller sees the self-signed certificate after a restart.
-        let restored = if matches!(certificate, Certificate::Cluster) { rotation.restore().await } else { None };
-
+        let endpoints = match &api {
+            Callers::Port(_) => watch::channel(Some(Endpoint { ips: context.node_ips.clone(), port })).1,
+            Callers::Gateway(_, endpoints) => endpoints.clone(),
+        };
+        // Nothing is served before that, so that no caller sees the self-signed certificate after a restart.
+        let has_certificate = Notify::new();
         let renew_certificate = async {
             match certificate {
-                Certificate::SelfSigned => pending().await,
-                Certificate::Files(files) => files.watch().await,
-                Certificate::Cluster => rotation.run(restored).await,
+                Certificate::Files(files) => {
+                    has_certificate.notify_one();
+                    match files.watch().await {}
+                }
+                own => {
+                    follow_address(matches!(own, Certificate::Cluster), endpoints, &context, &tls, &has_certificate)
+                        .await
+                }
             }
         };
         let server = Server::new(context.clone(), Arc::new(Reviews::new(context.client.clone())), tls.clone())
             .stream_timeouts(options.stream_idle_timeout, options.stream_creation_timeout);
         let serve_api = async {
+            has_certificate.notified().await;
             let client_ca = match client_ca_file {
                 Some(file) => ClientCa::File(file),
                 // Callers wait in the backlog meanwhile, which is better than being refused.
@@ -133,12 +163,36 @@ impl Listeners {
             let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, context.pods.wait_for_sync()).await;
             tokio::select! {
                 never = client_ca.watch() => never,
-                never = server.serve(api) => never,
+                never = api.serve(server) => never,
             }
         };
         tokio::select! {
-            never = renew_certificate => match never {},
+            failure = renew_certificate => match failure? {},
             never = serve_api => match never {},
+        }
+    }
+}
+
+/// Keeps a certificate for the node's address, which behind a gateway can change. It is self-signed until the cluster
+/// has signed one, if `rotates`.
+async fn follow_address(
+    rotates: bool,
+    mut endpoints: watch::Receiver<Option<Endpoint>>,
+    context: &ServedNode,
+    tls: &Tls,
+    has_certificate: &Notify,
+) -> anyhow::Result<Infallible> {
+    loop {
+        let ips = endpoints.wait_for(Option::is_some).await?.iter().flat_map(|endpoint| endpoint.ips.clone()).collect();
+        let names = SubjectNames { node: context.node_name.clone(), ips };
+        names.self_sign(tls)?;
+        let rotation = Rotation::new(&context.client, tls, names, &context.root_dir);
+        let restored = if rotates { rotation.restore().await } else { None };
+        has_certificate.notify_one();
+        tokio::select! {
+            never = rotation.run(restored), if rotates => match never {},
+            Ok(()) = endpoints.changed() => {}
+            else => pending().await,
         }
     }
 }

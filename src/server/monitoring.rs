@@ -23,7 +23,7 @@ use crate::telemetry::readiness::Readiness;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_HEAD_BYTES: usize = 16 << 10;
 
-pub(super) async fn serve(listener: TcpListener, metrics: &Metrics, readiness: &Readiness) -> Infallible {
+pub(crate) async fn serve(listener: TcpListener, metrics: &Metrics, readiness: &Readiness) -> Infallible {
     // No caller of this port proves anything, so silent connections make room for new ones.
     let unauthenticated = Arc::new(Unauthenticated::default());
     let accept = async |()| loop {

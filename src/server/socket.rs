@@ -8,13 +8,13 @@ use tokio::net::{TcpListener, TcpSocket};
 const BACKLOG: u32 = 1024;
 
 /// Takes an address as Go programs do, where `:PORT` is every interface.
-pub(super) async fn listen_at(text: &str) -> io::Result<TcpListener> {
+pub(crate) async fn listen_at(text: &str) -> io::Result<TcpListener> {
     let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
     listen(tokio::net::lookup_host(format!("{host}{text}")).await?.next().ok_or(io::ErrorKind::AddrNotAvailable)?)
 }
 
 /// `0.0.0.0` also listens on IPv6, if the machine has it.
-pub(super) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let open = |address: SocketAddr| {
         let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
         if address.is_ipv6() {

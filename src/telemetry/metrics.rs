@@ -1,9 +1,13 @@
 //! The node's own metrics.
 
+use outrigger_contract::Connection;
+use outrigger_tunnel::{DialError, Dialed};
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
 };
+use tokio_util::io::{InspectReader, InspectWriter};
 
 const BUCKET_SECONDS: [f64; 13] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0];
 
@@ -18,12 +22,13 @@ pub(crate) struct Metrics {
     pub(crate) open_streams: IntGauge,
 }
 
+fn add<C: Collector + Clone + 'static>(registry: &Registry, metric: C) -> prometheus::Result<C> {
+    registry.register(Box::new(metric.clone()))?;
+    Ok(metric)
+}
+
 impl Metrics {
     pub(crate) fn new() -> prometheus::Result<Self> {
-        fn add<C: Collector + Clone + 'static>(registry: &Registry, metric: C) -> prometheus::Result<C> {
-            registry.register(Box::new(metric.clone()))?;
-            Ok(metric)
-        }
         let registry = Registry::new_custom(Some("outrigger".into()), None)?;
         let timing = |name: &str, help: &str| HistogramOpts::new(name, help).buckets(BUCKET_SECONDS.into());
         let queues = Opts::new("queue_depth", "Pods that wait for a worker (backend) or for a write (api).");
@@ -46,6 +51,29 @@ impl Metrics {
         })
     }
 
+    /// For a process that has tunnels: a node with a gateway, or the gateway.
+    pub(crate) fn add_tunnel(&self) -> prometheus::Result<TunnelMetrics> {
+        let counters =
+            |name, help, labels: &[&str]| add(&self.registry, IntCounterVec::new(Opts::new(name, help), labels)?);
+        Ok(TunnelMetrics {
+            open: add(&self.registry, IntGauge::new("tunnels", "Tunnels that are open.")?)?,
+            opened: add(&self.registry, IntCounter::new("tunnels_opened_total", "Tunnels that have been opened.")?)?,
+            refusals: self.errors.with_label_values(&["tunnel_refused"]),
+            bytes: counters("tunnel_bytes_total", "Bytes through tunnels.", &["direction"])?,
+            flows: counters(
+                "tunnel_flows_total",
+                "TCP connections and UDP flows, into pods and out.",
+                &["direction", "result"],
+            )?,
+        })
+    }
+
+    pub(crate) fn add_stand_ins(&self) -> prometheus::Result<IntGaugeVec> {
+        let options =
+            Opts::new("stand_ins", "Stand-ins that are starting, ready or lent, and those that pods wait for.");
+        add(&self.registry, IntGaugeVec::new(options, &["state"])?)
+    }
+
     pub(crate) fn count_error(&self, operation: &str) {
         self.errors.with_label_values(&[operation]).inc();
     }
@@ -53,5 +81,46 @@ impl Metrics {
     /// Everything, in Prometheus's text format.
     pub(crate) fn encode(&self) -> String {
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+}
+
+pub(crate) struct TunnelMetrics {
+    open: IntGauge,
+    opened: IntCounter,
+    pub(crate) refusals: IntCounter,
+    bytes: IntCounterVec,
+    flows: IntCounterVec,
+}
+
+/// Counts a tunnel as open until it is dropped.
+pub(crate) struct OpenTunnel(IntGauge);
+
+impl Drop for OpenTunnel {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+impl TunnelMetrics {
+    pub(crate) fn measure(&self, connection: Box<dyn Connection>) -> (impl Connection + use<>, OpenTunnel) {
+        let counter = |direction: &str| {
+            let counter = self.bytes.with_label_values(&[direction]);
+            move |bytes: &[u8]| counter.inc_by(bytes.len() as u64)
+        };
+        self.opened.inc();
+        self.open.inc();
+        (
+            InspectWriter::new(InspectReader::new(connection, counter("received")), counter("sent")),
+            OpenTunnel(self.open.clone()),
+        )
+    }
+
+    pub(crate) fn count_flow(&self, direction: &str, outcome: &Dialed) {
+        let result = match outcome {
+            Ok(_) => "opened",
+            Err(DialError::Refused) => "refused",
+            Err(_) => "failed",
+        };
+        self.flows.with_label_values(&[direction, result]).inc();
     }
 }

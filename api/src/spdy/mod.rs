@@ -1,7 +1,8 @@
-//! The server's side of SPDY/3.1 as Kubernetes speaks it, without I/O.
+//! SPDY/3.1 as Kubernetes speaks it, without I/O.
 //!
 //! The Go peer has no flow control, so windows and settings are neither obeyed nor sent.
 
+pub(crate) mod client;
 mod dictionary;
 mod headers;
 #[cfg(test)]
@@ -132,7 +133,7 @@ impl Decoder {
     }
 }
 
-/// Appends the server's frames to a buffer.
+/// Appends frames to a buffer.
 #[derive(Default)]
 pub(crate) struct Encoder {
     zlib_begun: bool,
@@ -141,18 +142,38 @@ pub(crate) struct Encoder {
 impl Encoder {
     /// Accepts a stream, with no headers. The client drops data that comes before this.
     pub(crate) fn accept(&mut self, stream: u32, output: &mut BytesMut) {
-        // The block is always a count of zero, so stored deflate blocks spare each connection a compressor's memory.
-        const ZLIB_HEADER_WITH_DICTIONARY: [u8; 2] = [0x78, 0x20];
-        const STORED_ZERO_COUNT: [u8; 9] = [0, 4, 0, !4, !0, 0, 0, 0, 0];
-        const SYNC_FLUSH: [u8; 5] = [0, 0, 0, !0, !0];
-
         let mut payload = stream.to_be_bytes().to_vec();
+        self.put_headers(&[], &mut payload);
+        put_control(SYN_REPLY, &payload, output);
+    }
+
+    fn open(&mut self, stream: u32, headers: &[(&str, &str)], output: &mut BytesMut) {
+        // No associated stream, priority or slot.
+        let mut payload = [&stream.to_be_bytes()[..], &[0; 6]].concat();
+        self.put_headers(headers, &mut payload);
+        put_control(SYN_STREAM, &payload, output);
+    }
+
+    /// The headers are few and short, so stored deflate blocks spare each connection a compressor's memory.
+    fn put_headers(&mut self, headers: &[(&str, &str)], payload: &mut Vec<u8>) {
+        const ZLIB_HEADER_WITH_DICTIONARY: [u8; 2] = [0x78, 0x20];
+
         if !std::mem::replace(&mut self.zlib_begun, true) {
             payload.extend(ZLIB_HEADER_WITH_DICTIONARY);
             payload.put_u32(dictionary::CHECKSUM);
         }
-        payload.extend(STORED_ZERO_COUNT.into_iter().chain(SYNC_FLUSH));
-        put_control(SYN_REPLY, &payload, output);
+        let mut block = (headers.len() as u32).to_be_bytes().to_vec();
+        for text in headers.iter().flat_map(|(name, value)| [name, value]) {
+            block.put_u32(text.len() as u32);
+            block.put_slice(text.as_bytes());
+        }
+        // An empty block is zlib's sync flush.
+        for stored in [&block[..], &[]] {
+            payload.put_u8(0);
+            payload.put_u16_le(stored.len() as u16);
+            payload.put_u16_le(!(stored.len() as u16));
+            payload.put_slice(stored);
+        }
     }
 
     pub(crate) fn refuse(&self, stream: u32, output: &mut BytesMut) {

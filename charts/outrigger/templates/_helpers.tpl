@@ -2,6 +2,14 @@
 {{ .Values.nodeName | default .Release.Name }}
 {{- end }}
 
+{{/* Each is empty for false. With --reuse-values, a release of 0.1 has neither value. */}}
+{{- define "outrigger.hasNode" -}}
+{{ if dig "enabled" true (.Values.node | default dict) }}true{{ end }}
+{{- end }}
+{{- define "outrigger.hasGateway" -}}
+{{ if (.Values.gateway | default dict).enabled }}true{{ end }}
+{{- end }}
+
 {{/* The names of all its Nodes, as a JSON list. */}}
 {{- define "outrigger.nodeNames" -}}
 {{- $name := include "outrigger.nodeName" . }}
@@ -53,7 +61,7 @@ subjects:
     namespace: {{ .root.Release.Namespace | quote }}
 {{- end }}
 
-{{/* What the specs of the node's and the failover controller's pods share. */}}
+{{/* What the specs of the chart's pods share. */}}
 {{- define "outrigger.podSpec" -}}
 enableServiceLinks: false
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}

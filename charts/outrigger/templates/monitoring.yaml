@@ -8,7 +8,9 @@ kind: Service
 spec:
   clusterIP: None
   selector: {{- include "outrigger.labels" . | nindent 4 }}
+    {{- if not (include "outrigger.hasGateway" .) }}
     app.kubernetes.io/component: node
+    {{- end }}
   ports:
     - {name: metrics, port: {{ .Values.ports.metrics }}, targetPort: metrics}
 ---

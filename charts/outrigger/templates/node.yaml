@@ -1,3 +1,4 @@
+{{- if include "outrigger.hasNode" . }}
 {{- $metadata := include "outrigger.metadata" (dict "root" . "name" .Release.Name "namespace" .Release.Namespace) }}
 {{- $node := include "outrigger.nodeName" . }}
 {{- $isLocal := eq .Values.provider "local" }}
@@ -137,3 +138,4 @@ spec:
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}
         {{- end }}
+{{- end }}

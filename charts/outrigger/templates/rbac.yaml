@@ -58,6 +58,7 @@
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [patch], resourceNames: {{ include "outrigger.nodeNames" . }}}
 {{- end }}
 
+{{- if include "outrigger.hasNode" . }}
 {{- $name := include "outrigger.globalName" . }}
 {{- $grant := dict "root" . "name" $name "account" .Release.Name -}}
 apiVersion: v1
@@ -70,4 +71,5 @@ kind: ServiceAccount
 {{- with .Values.podNamespace }}
 ---
 {{ include "outrigger.grant" (merge (dict "rules" (include "outrigger.podRules" $) "namespace" . "name" (print $name ":pods")) $grant) }}
+{{- end }}
 {{- end }}

@@ -121,6 +121,11 @@ pub trait Sandbox: Send + Sync {
         Vec::new()
     }
 
+    /// The name server that answers for the cluster in this sandbox. It is used if the node has no `--cluster-dns`.
+    fn name_server(&self) -> Option<IpAddr> {
+        None
+    }
+
     /// Makes a volume ready for mounting, or replaces its files atomically. Idempotent: an `emptyDir` keeps its data.
     async fn provide(&self, volume: &Volume) -> Result<()> {
         let _ = volume;

@@ -20,6 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::cli::backends::BackendName;
 use crate::cli::signals::{INTERRUPTED, interrupted};
 use crate::config::Setup;
+use crate::network::NetworkOptions;
 use crate::node::facts::cluster_id;
 
 const NODE_NAME: &str = "outrigger";
@@ -34,6 +35,9 @@ pub(crate) struct DevOptions {
     /// The backend's settings. Without them, `local` allows the image `host`.
     #[arg(long, value_name = "FILE")]
     provider_config: Option<PathBuf>,
+    /// Gives pods addresses of their own, and makes Services and their names work.
+    #[arg(long)]
+    services: bool,
     /// A command to run with KUBECONFIG set. The cluster ends with it, and its exit code is passed on.
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -51,7 +55,7 @@ pub(crate) async fn run(options: DevOptions) -> Result<ExitCode> {
     // Stopping a cluster is its usual end, but a command that was cut short has not succeeded.
     let stopped = if options.command.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(INTERRUPTED) };
     let outcome = tokio::select! {
-        outcome = cluster.serve(&options.command) => outcome,
+        outcome = cluster.serve(&options.command, options.services) => outcome,
         () = interrupted => Ok(stopped),
         _ = hangups.recv() => Ok(stopped),
     };
@@ -82,11 +86,11 @@ impl Cluster {
         } else if let Some(settings) = options.provider.dev_settings() {
             fs::write(settings_file.insert(folder.join("settings.yaml")), settings).await?;
         }
-        let setup = Setup { node_name: NODE_NAME.into(), root_dir: folder.join("node"), settings_file };
+        let setup = Setup::new(NODE_NAME.into(), folder.join("node"), settings_file);
         Ok(Self { folder: folder.into(), provider: options.provider, setup, plane: None, node: None, identity: None })
     }
 
-    async fn serve(&mut self, command: &[OsString]) -> Result<ExitCode> {
+    async fn serve(&mut self, command: &[OsString], with_services: bool) -> Result<ExitCode> {
         let logs = self.folder.join("logs");
         fs::create_dir(&logs).await?;
         let ([api_port, etcd_port, peer_port, node_port], _reserved) = ports::reserve()?;
@@ -111,6 +115,9 @@ impl Cluster {
             .args(["--node-ip=127.0.0.1", "--address=127.0.0.1"]);
         if let Some(file) = &self.setup.settings_file {
             launch = launch.flag("provider-config", file);
+        }
+        if with_services {
+            launch = launch.flag("pod-cidr", NetworkOptions::default_pod_cidr().to_string());
         }
         let node = self.node.insert(launch.start().await?);
         ControlPlane::node_ready(&plane.client, NODE_NAME, node).await?;

@@ -29,7 +29,7 @@ pub(crate) enum ImageCommand {
 pub(crate) async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
     let ImageCommand::Import { file, nodename, root_dir, provider_config } = command;
     let root_dir = root_dir.unwrap_or_else(|| RootDir::default_path(&nodename));
-    let setup = Setup { node_name: nodename, root_dir, settings_file: provider_config };
+    let setup = Setup::new(nodename, root_dir, provider_config);
     for name in Local::import_image(&setup.root_dir.join("local"), setup.settings()?, &file).await? {
         println!("{name}");
     }

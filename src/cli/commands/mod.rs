@@ -4,6 +4,7 @@ pub(super) mod completion;
 pub(super) mod dev;
 pub(super) mod doctor;
 pub(super) mod failover;
+pub(super) mod gateway;
 #[cfg(feature = "local")]
 pub(super) mod image;
 pub(super) mod man_pages;

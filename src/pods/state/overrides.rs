@@ -1,5 +1,6 @@
 //! What extensions may change about a pod's life.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -27,6 +28,8 @@ pub(crate) struct Overrides {
     pub(crate) fail: Option<(Cause, Timestamp)>,
     /// Makes `fail` an eviction: the pod gets no grace period, is marked as disrupted, and leaves the backend.
     pub(crate) evict: bool,
+    /// The pod's address, in place of the one that the backend reports.
+    pub(crate) pod_ip: Option<IpAddr>,
     /// Added to the pod's status. An adopted pod begins with those that its status has.
     pub(crate) conditions: Vec<ExtensionCondition>,
 }
@@ -38,6 +41,7 @@ static NO_OVERRIDES: Overrides = Overrides {
     not_ready: None,
     fail: None,
     evict: false,
+    pod_ip: None,
     conditions: Vec::new(),
 };
 
@@ -67,7 +71,9 @@ impl PodState {
         }
         let must_stop = new.fail.is_some() && old.fail.is_none();
         let must_evict = new.evict && !old.evict;
-        if (&new.hold_start, &new.not_ready, &new.conditions) != (&old.hold_start, &old.not_ready, &old.conditions) {
+        if (&new.hold_start, &new.not_ready, new.pod_ip, &new.conditions)
+            != (&old.hold_start, &old.not_ready, old.pod_ip, &old.conditions)
+        {
             self.writes.mark_changed();
         }
         self.overrides = new.boxed();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::api::core::v1::{Pod, PodIP, PodStatus};
 use tokio::time::Instant;
 
 use super::stage::{FinalStatus, Stage};
@@ -211,6 +211,9 @@ impl PodState {
         let hold = overrides.hold_start.as_ref().filter(|_| !self.is_terminated());
         if let Some(cause) = self.stage.apply_failure().or(hold) {
             (status.reason, status.message) = (Some(cause.reason.to_string()), Some(cause.message.to_string()));
+        }
+        if let Some(ip) = overrides.pod_ip.map(|ip| ip.to_string()) {
+            (status.pod_ips, status.pod_ip) = (Some(vec![PodIP { ip: ip.clone() }]), Some(ip));
         }
         if let Some((cause, at)) = self.eviction().filter(|_| self.is_terminated()) {
             let condition = status::disruption_target(cause, self.start_time.max(*at), status.observed_generation);

@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures::FutureExt;
 use outrigger_contract::k8s::Pod;
 use outrigger_contract::{
-    Attempt, AttemptId, Cause, ContainerSpec, ErrorKind, Event, Exit, Image, ImageRequest, Manifest, PodReport, Result,
-    Sandbox, SandboxSpec, Signal, Timestamp,
+    Attempt, AttemptId, Cause, ContainerSpec, ErrorKind, Event, Exit, Image, ImageRequest, Manifest, NodeFacts,
+    PodReport, Result, Sandbox, SandboxSpec, Signal, Timestamp,
 };
 use tracing::field::{Empty, display};
 use tracing::{Instrument, Span, info_span};
@@ -52,8 +52,13 @@ pub(super) async fn open_sandbox(
         let mut spec = SandboxSpec::new(manifest, hostname, handle.reporter.clone());
         (spec.prior, spec.max_pids) = (prior, node.pod_max_pids);
         let sandbox = handle.runtime.sandbox(&spec).await?;
-        let (resolv_conf, warnings) =
-            handle.needed_inputs().map(|inputs| resolve::resolv_conf(&pod, &inputs.node())).unzip();
+        let compose = |mut node: Arc<NodeFacts>| {
+            if let Some(own) = sandbox.name_server().filter(|_| node.cluster_dns.is_empty()) {
+                Arc::make_mut(&mut node).cluster_dns.push(own);
+            }
+            resolve::resolv_conf(&pod, &node)
+        };
+        let (resolv_conf, warnings) = handle.needed_inputs().map(|inputs| compose(inputs.node())).unzip();
         if !exists {
             warnings.into_iter().flatten().for_each(|event| handle.reporter.event(event));
         }

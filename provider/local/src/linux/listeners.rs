@@ -1,46 +1,76 @@
-//! Which TCP sockets listen on a port, and whether a tree of processes holds them.
+//! Which sockets listen, and whether a tree of processes holds them.
 
 use std::collections::{HashSet, VecDeque};
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::io::{self, BufRead, BufReader, Read};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use outrigger_fs::unless_missing;
 
 /// `TCP_LISTEN`, as `/proc/net/tcp` writes it.
 const LISTEN: &str = "0A";
+const ESTABLISHED: &str = "01";
+/// `TCP_CLOSE`, which for a UDP socket means that it is not connected.
+const UNCONNECTED: &str = "07";
+
+/// Files of `/proc/net`. A kernel without IPv6 lacks the last three.
+pub(crate) const SOCKET_TABLES: [&str; 6] = ["sockstat", "tcp", "udp", "sockstat6", "tcp6", "udp6"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Listener {
     pub(crate) address: IpAddr,
+    pub(crate) port: u16,
     pub(crate) inode: u64,
 }
 
-/// The listeners on `port` in the network namespace of the process `pid`.
-pub(crate) fn on_port(pid: i32, port: u16) -> io::Result<Vec<Listener>> {
+/// The TCP listeners in the network namespace of the process `pid`.
+pub(crate) fn all(pid: i32) -> io::Result<Vec<Listener>> {
     let mut found = Vec::new();
     for table in ["tcp", "tcp6"] {
         // A kernel without IPv6 has no second table.
         let Some(file) = unless_missing(File::open(format!("/proc/{pid}/net/{table}")))? else { continue };
-        // Listeners come first. The kernel takes milliseconds to go through the rest, so little is asked for at a time.
-        for line in BufReader::with_capacity(256, file).lines().skip(1) {
-            let Some((listener, its_port)) = parse(&line?) else { break };
-            found.extend((its_port == port).then_some(listener));
-        }
+        found.extend(in_tcp_table(file)?);
     }
     Ok(found)
 }
 
-/// A line of the table, if it is a listener's. Addresses are written as 32-bit words in the machine's byte order.
-fn parse(line: &str) -> Option<(Listener, u16)> {
+/// Those on `port`.
+pub(crate) fn on_port(pid: i32, port: u16) -> io::Result<Vec<Listener>> {
+    all(pid).map(|all| all.into_iter().filter(|listener| listener.port == port).collect())
+}
+
+pub(crate) fn in_tcp_table(table: impl Read) -> io::Result<Vec<Listener>> {
+    // Listeners come first. The kernel takes milliseconds to go through the rest, so little is asked for at a time.
+    let lines = BufReader::with_capacity(256, table).lines().skip(1);
+    lines.map_while(|line| line.map(|line| parse(&line, LISTEN)).transpose()).collect()
+}
+
+pub(crate) fn in_udp_table(table: impl Read) -> io::Result<Vec<Listener>> {
+    BufReader::new(table).lines().filter_map(|line| line.map(|line| parse(&line, UNCONNECTED)).transpose()).collect()
+}
+
+/// The connected TCP socket of this process's network namespace whose own end is `local`.
+pub(crate) fn connected_at(local: SocketAddr) -> io::Result<Option<Listener>> {
+    for table in ["tcp", "tcp6"] {
+        let text = unless_missing(fs::read_to_string(format!("/proc/self/net/{table}")))?.unwrap_or_default();
+        let mut all = text.lines().filter_map(|line| parse(line, ESTABLISHED));
+        if let Some(found) = all.find(|socket| SocketAddr::new(socket.address, socket.port) == local) {
+            return Ok(Some(found));
+        }
+    }
+    Ok(None)
+}
+
+/// A line of a table, if its socket is in `state`. Addresses are written as 32-bit words in the machine's byte order.
+fn parse(line: &str, state: &str) -> Option<Listener> {
     let fields: Vec<_> = line.split_whitespace().collect();
-    let (address, port) = fields.get(1).filter(|_| fields.get(3) == Some(&LISTEN))?.split_once(':')?;
+    let (address, port) = fields.get(1).filter(|_| fields.get(3) == Some(&state))?.split_once(':')?;
     let word = |at: usize| Some(u32::from_str_radix(address.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
     let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
     let address =
         <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from).or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from));
-    let listener = Listener { address: address.ok()?.to_canonical(), inode: fields.get(9)?.parse().ok()? };
-    Some((listener, u16::from_str_radix(port, 16).ok()?))
+    let (port, inode) = (u16::from_str_radix(port, 16).ok()?, fields.get(9)?.parse().ok()?);
+    Some(Listener { address: address.ok()?.to_canonical(), port, inode })
 }
 
 /// Those of `listeners` that the kernel would give a connection to `address` to: the most specific ones.
@@ -53,16 +83,29 @@ pub(crate) fn accepting(listeners: &[Listener], address: IpAddr) -> Vec<Listener
 
 /// The inodes of those `listeners` that neither the process `root` nor any of its descendants holds.
 pub(crate) fn not_held(listeners: &[Listener], root: i32) -> io::Result<HashSet<u64>> {
+    search(listeners, root, Err)
+}
+
+/// As [`not_held`], but passes over processes whose files are hidden, such as zombies and setuid programs.
+pub(crate) fn not_seen_held(listeners: &[Listener], root: i32) -> io::Result<HashSet<u64>> {
+    search(listeners, root, |_| Ok(()))
+}
+
+fn search(listeners: &[Listener], root: i32, on_error: fn(io::Error) -> io::Result<()>) -> io::Result<HashSet<u64>> {
     let mut inodes: HashSet<_> = listeners.iter().map(|listener| listener.inode).collect();
     // Fails on a kernel that lists no children, where every listener would pass for a stranger's.
     fs::metadata("/proc/thread-self/children")?;
     let mut processes = VecDeque::from([root.to_string()]);
     // Any process may end at any moment, and its files with it.
-    let entries =
-        |path: String| unless_missing(fs::read_dir(path)).map(|entries| entries.into_iter().flatten().flatten());
+    let entries = |path: String| {
+        let entries = unless_missing(fs::read_dir(path)).or_else(|error| on_error(error).map(|()| None));
+        entries.map(|entries| entries.into_iter().flatten().flatten())
+    };
     while let Some(pid) = processes.pop_front().filter(|_| !inodes.is_empty()) {
         for descriptor in entries(format!("/proc/{pid}/fd"))? {
-            let target = unless_missing(fs::read_link(descriptor.path()))?.unwrap_or_default();
+            let target =
+                unless_missing(fs::read_link(descriptor.path())).or_else(|error| on_error(error).map(|()| None));
+            let target = target?.unwrap_or_default();
             let inode = target.to_str().and_then(|text| text.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok());
             if inode.is_some_and(|inode| inodes.remove(&inode)) && inodes.is_empty() {
                 return Ok(inodes);
@@ -100,7 +143,7 @@ mod tests {
 
     #[test]
     fn the_most_specific_listener_takes_a_connection() {
-        let listener = |address: &str| Listener { address: address.parse().unwrap(), inode: 1 };
+        let listener = |address: &str| Listener { address: address.parse().unwrap(), port: 80, inode: 1 };
         let all = ["127.0.0.1", "0.0.0.0", "::", "10.0.0.1"].map(listener);
         let v4 = Ipv4Addr::LOCALHOST.into();
         assert_eq!([0, 1, 2].map(|from| accepting(&all[from..], v4)), [[all[0]], [all[1]], [all[2]]]);
@@ -111,8 +154,9 @@ mod tests {
     #[test]
     #[cfg(target_endian = "little")]
     fn both_tables_are_read() {
-        let line = |address: &str, state: &str| parse(&format!("0: {address}:0050 0:0 {state} 0:0 0:0 0 0 0 77 1"));
-        let listener = |address: &str| Some((Listener { address: address.parse().unwrap(), inode: 77 }, 80));
+        let line =
+            |address: &str, state: &str| parse(&format!("0: {address}:0050 0:0 {state} 0:0 0:0 0 0 0 77 1"), LISTEN);
+        let listener = |address: &str| Some(Listener { address: address.parse().unwrap(), port: 80, inode: 77 });
         assert_eq!(line("00000000000000000000000001000000", "0A"), listener("::1"));
         assert_eq!(line("0000000000000000FFFF00000100007F", "0A"), listener("127.0.0.1"));
         assert_eq!(line("0100007F", "01"), None);

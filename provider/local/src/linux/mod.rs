@@ -8,6 +8,8 @@
 pub(crate) mod cgroup;
 pub(crate) mod cpu_budget;
 pub(crate) mod listeners;
+pub(crate) mod netlink;
+pub(crate) mod packet_socket;
 pub(crate) mod paths;
 pub(crate) mod pids;
 pub(crate) mod process_group;

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -19,6 +19,7 @@ use outrigger_contract::{
 use outrigger_fs::Context;
 use outrigger_fs::{blocking, unless_missing};
 use outrigger_image::Store;
+use outrigger_tunnel::Cluster;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -70,11 +71,17 @@ pub(crate) struct Node {
     /// Tells this folder's cgroups from those of another node of the machine.
     tag: String,
     cni: Option<Cni>,
+    cluster: OnceLock<Arc<dyn Cluster>>,
 }
 
 impl Node {
     pub(crate) fn cgroup_of(&self, uid: &PodUid) -> Option<Cgroup> {
         self.host.cgroup.as_ref().map(|own| own.child(&format!("outrigger-{}/pod-{uid}", self.tag)))
+    }
+
+    pub(crate) fn cluster(&self) -> Result<Arc<dyn Cluster>> {
+        let no_node = || Error::rejected("network: cluster needs a node in a cluster: use host or none");
+        self.cluster.get().cloned().ok_or_else(no_node)
     }
 
     /// Loaded on demand where the setting has changed since a pod got its address.
@@ -124,7 +131,7 @@ impl Local {
         let fatal = |error: io::Error| Error::rejected(error.to_string()).with_source(error);
         settings.rotation()?;
         let host = Host::probe()?;
-        let cni = match settings.network {
+        let cni = match settings.network() {
             Network::Cni if host.rootless => {
                 return Err(Error::rejected("network: cni needs root: use host or none"));
             }
@@ -139,7 +146,19 @@ impl Local {
         let whole = root.parent().filter(|_| root.ends_with("local")).unwrap_or(&root).to_owned();
         let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir.clone()] };
         let (spawner, claims) = Default::default();
-        let node = Node { settings, host, images, spawner, claims, private, pods, image_dir, tag, cni };
+        let node = Node {
+            settings,
+            host,
+            images,
+            spawner,
+            claims,
+            private,
+            pods,
+            image_dir,
+            tag,
+            cni,
+            cluster: OnceLock::new(),
+        };
         Ok(Self {
             node: Arc::new(node),
             pods: Mutex::default(),
@@ -147,6 +166,11 @@ impl Local {
             profiles: AtomicU32::new(0),
             volume_deletions: Arc::new(Semaphore::new(VOLUME_DELETIONS_AT_ONCE)),
         })
+    }
+
+    /// Names the network that pods join under `network: cluster`.
+    pub fn set_cluster(&self, cluster: Arc<dyn Cluster>) {
+        let _ = self.node.cluster.set(cluster);
     }
 
     /// Adds the images of an OCI layout or a `docker save` file, and returns their names.
@@ -303,7 +327,8 @@ impl Access for Local {
     }
 
     async fn exec(&self, uid: &PodUid, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
-        exec::exec(&self.pod(uid), attempt, command, streams).await
+        let pod = self.pod(uid);
+        exec::exec(&pod, attempt, command, streams).await.inspect(|_| pod.expect_listeners())
     }
 
     async fn attach(&self, uid: &PodUid, attempt: &AttemptId, streams: Streams) -> Result<Process> {
@@ -311,7 +336,13 @@ impl Access for Local {
     }
 
     async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
-        Ok(Box::new(dial::dial(&self.pod(uid), host, port).await?))
+        let pod = self.pod(uid);
+        let stream = dial::dial(&pod, host, port).await?;
+        let network = pod.cluster_network.lock().clone();
+        if let Some(network) = network.filter(|_| stream.peer_addr().is_ok_and(|peer| !peer.ip().is_loopback())) {
+            network.publish(port).await;
+        }
+        Ok(Box::new(stream))
     }
 
     async fn usage(&self) -> Result<UsageReport> {

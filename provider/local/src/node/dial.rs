@@ -40,7 +40,7 @@ pub(crate) async fn dial(pod: &Pod, host: Option<&str>, port: u16) -> Result<Tcp
 }
 
 async fn loopback_addresses(pod: &Pod, port: u16) -> Result<Vec<IpAddr>> {
-    if pod.node.settings.network != Network::Host {
+    if pod.node.settings.network() != Network::Host {
         return Ok(LOOPBACK.into());
     }
     let found = pod.hello().await.and_then(|shim| shim.zip(pod.shared_network.get()).ok_or_else(sandbox_not_running));

@@ -1,6 +1,7 @@
 //! What runs in the node's own process, which has async threads and runs no code after a fork.
 
 pub(crate) mod backend;
+mod cluster_network;
 pub(crate) mod cni;
 pub(crate) mod container_config;
 pub(crate) mod dial;

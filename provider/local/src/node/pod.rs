@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::linux::paths;
 use crate::node::backend::Node;
+use crate::node::cluster_network::ClusterNetwork;
 use crate::node::shared_network::SharedNetwork;
 use crate::protocol::records::PodDir;
 use crate::protocol::wire::{self, Channel};
@@ -49,6 +50,8 @@ pub(crate) struct Pod {
     pub(crate) is_releasing: AtomicBool,
     /// Set with the sandbox, where the node's pods share the machine's network.
     pub(crate) shared_network: OnceLock<SharedNetwork>,
+    /// Set while it has a sandbox under `network: cluster`.
+    pub(super) cluster_network: parking_lot::Mutex<Option<Arc<ClusterNetwork>>>,
 }
 
 pub(crate) fn unexpected(reply: &Reply) -> Error {
@@ -93,8 +96,12 @@ fn at_socket(
 
 impl Pod {
     pub(crate) fn new(node: Arc<Node>, uid: PodUid, dir: PodDir) -> Self {
-        let (shim_lock, destroying, is_releasing, shared_network) = Default::default();
-        Self { node, uid, dir, shim_lock, destroying, is_releasing, shared_network }
+        let (shim_lock, destroying, is_releasing, shared_network, cluster_network) = Default::default();
+        Self { node, uid, dir, shim_lock, destroying, is_releasing, shared_network, cluster_network }
+    }
+
+    pub(crate) fn expect_listeners(&self) {
+        self.cluster_network.lock().iter().for_each(|network| network.expect_listeners());
     }
 
     /// Works on the pod's folder off the async threads.

@@ -14,7 +14,7 @@ const SAFE_SYSCTLS: &str = "kernel.shm_rmid_forced net.ipv4.ip_local_port_range 
     net.ipv4.tcp_keepalive_probes net.ipv4.tcp_keepalive_time net.ipv4.tcp_rmem net.ipv4.tcp_syncookies net.ipv4.tcp_wmem";
 
 pub(crate) fn support(settings: &Settings, host: &Host, maps_ports: bool) -> Support {
-    let shared = settings.network == Network::Host;
+    let shared = settings.network() == Network::Host;
     let cannot_reach_machine = !shared || host.rootless;
     let by_setting = [
         (Feature::HostPath, settings.allow_host_path, "allowHostPath", false),

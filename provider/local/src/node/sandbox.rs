@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::pin::{Pin, pin};
@@ -23,6 +23,7 @@ use tokio::sync::futures::Notified;
 
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{paths, pids};
+use crate::node::cluster_network::ClusterNetwork;
 use crate::node::container_config::{self, pod_wide};
 use crate::node::pod::{Pod, sandbox_not_running, unexpected};
 use crate::node::policy;
@@ -34,7 +35,7 @@ use crate::node::volumes;
 use crate::node::volumes::ChangePolicy;
 use crate::protocol::records::{PodDir, PodRecord};
 use crate::protocol::wire;
-use crate::protocol::{Bind, ContainerConfig, PidNamespace, Reply, Request, SandboxConfig};
+use crate::protocol::{Bind, ContainerConfig, Hello, PidNamespace, Reply, Request, SandboxConfig};
 
 pub(crate) struct LocalSandbox {
     pod: Arc<Pod>,
@@ -81,15 +82,22 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 impl LocalSandbox {
     pub(crate) async fn open(pod: Arc<Pod>, spec: &SandboxSpec) -> Result<Self> {
-        if pod.node.settings.network == Network::Host {
+        if pod.node.settings.network() == Network::Host {
             pod.shared_network.get_or_init(|| SharedNetwork::new(spec));
         }
         let ips = {
             let mut destroying = pin!(pod.destroying.notified());
             let _guard = pod.shim_lock.lock().await;
-            match unless_destroyed(&mut destroying, pod.hello()).await?.and_then(|hello| hello.ips) {
-                Some(ips) => ips,
-                None => create(&pod, spec, &mut destroying).await?,
+            match unless_destroyed(&mut destroying, pod.hello()).await? {
+                Some(Hello { ips: Some(ips), has_router, .. }) => {
+                    // After a change of the setting, the pod keeps running without its network.
+                    if let ([IpAddr::V4(address)], true, Ok(cluster)) = (&ips[..], has_router, pod.node.cluster()) {
+                        unless_destroyed(&mut destroying, cluster.address(&pod.uid, Some(*address))).await?;
+                        unless_destroyed(&mut destroying, join_cluster(&pod, *address)).await?;
+                    }
+                    ips
+                }
+                _ => create(&pod, spec, &mut destroying).await?,
             }
         };
         let (manifest, reporter) = (spec.manifest.clone(), spec.reporter.clone());
@@ -156,13 +164,26 @@ impl LocalSandbox {
     }
 }
 
+async fn join_cluster(pod: &Arc<Pod>, address: Ipv4Addr) -> Result<()> {
+    if pod.cluster_network.lock().is_none() {
+        let network = ClusterNetwork::start(pod, address, pod.node.cluster()?).await?;
+        *pod.cluster_network.lock() = Some(Arc::new(network));
+    }
+    Ok(())
+}
+
 /// Makes a sandbox, in place of whatever is left of an earlier one, and returns its addresses.
 async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut Notified<'_>>) -> Result<Vec<IpAddr>> {
     let (node, spec) = (&pod.node, spec_of(&sandbox.manifest));
-    let network = if spec.host_network == Some(true) { Network::Host } else { node.settings.network };
+    let network = if spec.host_network == Some(true) { Network::Host } else { node.settings.network() };
     if network == Network::Host {
         policy::check_shared_ports(&spec)?;
     }
+    // First, so that a pod that waits for an address holds nothing.
+    let address = match network {
+        Network::Cluster => Some(unless_destroyed(destroying, node.cluster()?.address(&pod.uid, None)).await?),
+        _ => None,
+    };
     let sandbox_config = SandboxConfig {
         id: RandomState::new().hash_one(jiff::Timestamp::now()),
         dir: pod.dir.0.clone(),
@@ -217,6 +238,14 @@ async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut
         let (cni, record) = (node.cni()?, pod.dir.network());
         ips = unless_destroyed(destroying, cni.add(sandbox.manifest.id(), &path, &ports, &record)).await?;
     }
+    if let Some(address) = address {
+        let added = unless_destroyed(destroying, pod.ask(Request::AddRouter { address }, &[])).await?;
+        match added.ok_or_else(sandbox_not_running)?.reply {
+            Reply::Done => unless_destroyed(destroying, join_cluster(pod, address)).await?,
+            other => return Err(unexpected(&other)),
+        }
+        ips.push(address.into());
+    }
     let ready = unless_destroyed(destroying, pod.ask(Request::Ready { ips: ips.clone() }, &[]));
     let link = async {
         if network == Network::Cni {
@@ -231,6 +260,10 @@ async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut
 impl Sandbox for LocalSandbox {
     fn ips(&self) -> Vec<IpAddr> {
         self.ips.clone()
+    }
+
+    fn name_server(&self) -> Option<IpAddr> {
+        self.pod.cluster_network.lock().is_some().then_some(outrigger_tunnel::ROUTER.into())
     }
 
     async fn provide(&self, volume: &Volume) -> Result<()> {
@@ -285,6 +318,7 @@ impl Sandbox for LocalSandbox {
                 self.pod.ask(request, &[wire::pack(&config)?.as_fd()]).await?
             }
         };
+        self.pod.expect_listeners();
         let exit = match reply.map(|answer| answer.reply) {
             Some(Reply::Running) => None,
             Some(Reply::Ended(exit)) => Some(exit),

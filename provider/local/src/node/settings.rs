@@ -19,6 +19,8 @@ pub enum Network {
     None,
     /// One of their own, set up by CNI plugins. Needs root.
     Cni,
+    /// One of their own, with an address in the cluster. It reaches Services, and needs no root.
+    Cluster,
 }
 
 /// The provider's settings file.
@@ -26,8 +28,8 @@ pub enum Network {
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The network that pods get.
-    pub network: Network,
+    /// The network that pods get, if not the node's default.
+    pub network: Option<Network>,
     /// The folder whose first CNI configuration is used.
     pub cni_conf_dir: PathBuf,
     /// The folder of the CNI plugins.
@@ -64,7 +66,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            network: Network::default(),
+            network: None,
             cni_conf_dir: "/etc/cni/net.d".into(),
             cni_bin_dir: "/opt/cni/bin".into(),
             allow_host_path: false,
@@ -84,6 +86,11 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The network that pods get.
+    pub fn network(&self) -> Network {
+        self.network.unwrap_or_default()
+    }
+
     pub(crate) fn rotation(&self) -> Result<Rotation> {
         let max_bytes = quantity::units(&self.container_log_max_size)
             .map_err(|error| Error::rejected(format!("containerLogMaxSize: {error}")))?;
@@ -105,7 +112,7 @@ mod tests {
     #[test]
     fn keys_are_spelled_as_in_a_pod() {
         let settings = read(r#"{"allowHostPID": true, "allowHostIPC": true, "network": "none"}"#).unwrap();
-        assert!(settings.allow_host_pid && settings.allow_host_ipc && settings.network == Network::None);
+        assert!(settings.allow_host_pid && settings.allow_host_ipc && settings.network() == Network::None);
         assert!(read(r#"{"allowHostPid": true}"#).unwrap_err().to_string().contains("allowHostPid"));
     }
 

@@ -1,12 +1,14 @@
 //! Keeps the probes and port-forwards of a pod on the machine's network from reaching another pod's server.
 
+use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use outrigger_contract::{Cause, Error, Event, Reporter, Result, SandboxSpec};
 use outrigger_fs::blocking;
+use parking_lot::Mutex;
 
 use crate::linux::listeners::{self, Listener};
 
@@ -54,6 +56,34 @@ impl SharedNetwork {
                 Ok(LOOPBACK.into())
             }
         }
+    }
+}
+
+impl SharedNetwork {
+    /// Where the process `root` and those beneath it listen for TCP, apart from the loopback.
+    ///
+    /// `owners` remembers whether each socket is theirs, since finding that out reads all their open files.
+    pub async fn own_listeners(root: i32, owners: Arc<Mutex<HashMap<u64, bool>>>) -> io::Result<Vec<SocketAddr>> {
+        blocking(move || {
+            let (mut all, mut owners) = (listeners::all(root)?, owners.lock());
+            all.retain(|listener| !listener.address.is_loopback());
+            let new: Vec<_> = all.iter().copied().filter(|it| !owners.contains_key(&it.inode)).collect();
+            let foreign = listeners::not_seen_held(&new, root)?;
+            let is_own = |inode: u64| owners.get(&inode).copied().unwrap_or(!foreign.contains(&inode));
+            *owners = all.iter().map(|it| (it.inode, is_own(it.inode))).collect();
+            all.retain(|it| owners.get(&it.inode) == Some(&true));
+            Ok(all.iter().map(|it| (it.address, it.port).into()).collect())
+        })
+        .await
+    }
+
+    /// Whether one of those processes holds the socket whose own end is `caller`.
+    pub async fn is_own_caller(root: i32, caller: SocketAddr) -> io::Result<bool> {
+        blocking(move || match listeners::connected_at(caller)? {
+            Some(socket) => Ok(listeners::not_seen_held(&[socket], root)?.is_empty()),
+            None => Ok(false),
+        })
+        .await
     }
 }
 

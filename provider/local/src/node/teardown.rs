@@ -99,7 +99,9 @@ impl Pod {
         if hello.is_some() && how != Shutdown::Lost {
             let _ = timeout(SHUTDOWN_TIMEOUT, self.ask(Request::Shutdown, &[])).await;
         }
-        self.kill_processes().await.map(|()| network)
+        self.kill_processes().await?;
+        self.cluster_network.lock().take();
+        Ok(network)
     }
 
     /// Frees the address of a sandbox that has been shut down, if it has one. The caller holds `shim_lock`.

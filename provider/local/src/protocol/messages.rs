@@ -2,7 +2,7 @@
 //!
 //! A shim outlives upgrades of the node. Add only fields with defaults, or raise [`VERSION`] and keep speaking the old.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
@@ -70,6 +70,14 @@ pub(crate) enum Request {
     Socket {
         v6: bool,
     },
+    /// Gives the pod its link and this address, under `network: cluster`.
+    AddRouter {
+        address: Ipv4Addr,
+    },
+    /// Answered with the router's packet socket and the pod's tables of sockets.
+    Router,
+    /// Answered with a TCP socket of the router.
+    RouterSocket,
     Usage,
     /// Kills the containers, records their ends and ends the shim, which closes the connection.
     Shutdown,
@@ -122,6 +130,9 @@ pub(crate) struct Hello {
     pub(crate) pid: i32,
     /// Missing until the sandbox is complete.
     pub(crate) ips: Option<Vec<IpAddr>>,
+    /// Whether it serves [`Request::Router`].
+    #[serde(default)]
+    pub(crate) has_router: bool,
 }
 
 /// The descriptors through which others write a process's input and read its output.
@@ -249,7 +260,10 @@ mod tests {
         let text = r#"{"version":1,"request":{"signal":{"attempt":{"container":"main","number":2},"kill":true}}}"#;
         assert_eq!(serde_json::to_string(&envelope).unwrap(), text);
         let hello: Reply = serde_json::from_str(r#"{"hello":{"id":3,"pid":7,"ips":["10.0.0.2"],"later":1}}"#).unwrap();
-        assert_eq!(hello, Reply::Hello(Hello { id: 3, pid: 7, ips: Some(vec![[10, 0, 0, 2].into()]) }));
+        assert_eq!(
+            hello,
+            Reply::Hello(Hello { id: 3, pid: 7, ips: Some(vec![[10, 0, 0, 2].into()]), has_router: false })
+        );
     }
 
     #[test]

@@ -11,6 +11,7 @@ pub(crate) mod log_writer;
 pub(crate) mod namespaces;
 mod output;
 mod requests;
+mod router;
 pub(crate) mod spawner;
 
 use std::io;
@@ -28,6 +29,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use self::container::{Attempt, Container, PendingLaunch};
 use self::helper::Helper;
 use self::namespaces::Pause;
+use self::router::Router;
 use crate::linux::sys;
 use crate::protocol::records::PodDir;
 use crate::protocol::wire;
@@ -62,6 +64,7 @@ struct Shim {
     pid: i32,
     ips: Option<Vec<IpAddr>>,
     pause: Option<Pause>,
+    router: Option<Router>,
     callers: Vec<Caller>,
     launching: Vec<PendingLaunch>,
     containers: Vec<Container>,
@@ -111,6 +114,7 @@ impl Shim {
             pid,
             ips: None,
             pause,
+            router: None,
             callers,
             launching,
             containers,

@@ -11,6 +11,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use super::container::{Attempt, Container, PendingLaunch};
 use super::helper::Helper;
+use super::router::Router;
 use super::{Caller, Shim, WaitingFor, namespaces, reply};
 use crate::linux::paths;
 use crate::protocol::records::attempt_name;
@@ -68,6 +69,7 @@ impl Shim {
                 id: self.sandbox.id,
                 pid: self.pid,
                 ips: self.ips.clone().filter(|_| !self.closing),
+                has_router: self.router.is_some(),
             }),
             Request::Ready { ips } => {
                 self.ips = Some(ips);
@@ -110,6 +112,16 @@ impl Shim {
                 let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
                 return hand_over(socket_with(family, SocketType::STREAM, flags, None)?);
             }
+            Request::AddRouter { address } => {
+                self.router = Some(Router::new(address)?);
+                Reply::Done
+            }
+            Request::Router => {
+                let all = self.router()?.descriptors()?;
+                return wire::send(socket, &Reply::Done, &all.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+                    .map(|()| None);
+            }
+            Request::RouterSocket => return hand_over(self.router()?.tcp_socket()?),
             Request::Usage => {
                 let usage = |it: &mut Container| Some(ContainerUsage::new(it.attempt.id.clone(), it.usage()?));
                 Reply::Usage(self.containers.iter_mut().filter_map(usage).collect())
@@ -121,6 +133,10 @@ impl Shim {
         };
         reply(socket, &answer);
         Ok(None)
+    }
+
+    fn router(&self) -> io::Result<&Router> {
+        self.router.as_ref().ok_or_else(|| io::Error::other("the pod is not in the cluster's network"))
     }
 
     fn running(&self, id: &AttemptId) -> Option<&Container> {

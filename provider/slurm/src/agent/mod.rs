@@ -6,8 +6,11 @@ mod commands;
 mod container_edits;
 mod full_disk;
 mod gpus;
+mod node_tunnel;
 mod processes;
 mod runtime;
+mod server;
+mod shared_network;
 mod status;
 mod supervisor;
 
@@ -23,6 +26,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::bridge::bridge;
+use self::node_tunnel::NodeTunnel;
 use self::runtime::JobRuntime;
 use self::status::StatusWriter;
 pub(crate) use self::supervisor::supervise;
@@ -30,17 +34,17 @@ use crate::protocol::inputs::SnapshotInputs;
 use crate::protocol::job_settings::JobSettings;
 use crate::protocol::pod_folder::{self, FileVersion, PodFolder};
 use crate::protocol::records::DesiredState;
-use crate::protocol::{frames, session};
+use crate::protocol::tunnel::TunnelUse;
 
 /// In the job's scratch folder. The name is the version of the protocol.
 const SOCKET: &str = "agent-v1.sock";
+const SYSTEMD_RESOLV_CONF: &str = "/run/systemd/resolve/resolv.conf";
 const POLL_PERIOD: Duration = Duration::from_millis(250);
 /// A file that is being replaced can seem absent from another host for a moment.
 const MAX_MISSING_POLLS: u32 = 20;
 const USAGE_PERIOD: Duration = Duration::from_secs(10);
 /// How long the pod's end waits for those who are still reading from it.
 const SESSION_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
-const SRUN_DELIVERY: Duration = Duration::from_secs(1);
 /// The part of Slurm's `KillWait` that is kept back for clearing up.
 const CLEANUP_TIME: Duration = Duration::from_secs(3);
 /// How long a stop waits for the latest desired state, if the file system stalls.
@@ -53,6 +57,9 @@ struct Agent {
     engine: Engine<JobRuntime>,
     inputs: Arc<SnapshotInputs>,
     status: Arc<StatusWriter>,
+    tunnel: Arc<NodeTunnel>,
+    /// False for a pod that cannot reach the cluster's name server, though the node's other pods can.
+    has_cluster_dns: bool,
 }
 
 fn read_required<T: serde::de::DeserializeOwned>(pod: &PodFolder, name: &str) -> Result<T> {
@@ -81,13 +88,20 @@ pub(crate) async fn run(pod: PodFolder) -> Result<()> {
         ))
     };
     let (settings, version, state) = blocking(read).await?;
-    let open = async || JobRuntime::open(pod.clone(), &scratch, settings.clone(), state.manifest.clone()).await;
+    let is_host_network = state.manifest.parse().spec.as_ref().is_some_and(|spec| spec.host_network == Some(true));
+    let (joins_cluster, tunnel) = (settings.joins_cluster() && !is_host_network, Arc::<NodeTunnel>::default());
+    status.set_tunnel_use(if joins_cluster { TunnelUse::Always } else { TunnelUse::OnDemand });
+    let cluster = joins_cluster.then(|| tunnel.clone() as _);
+    let open = async || {
+        JobRuntime::open(pod.clone(), &scratch, settings.clone(), state.manifest.clone(), cluster.clone()).await
+    };
     let runtime = tokio::select! {
         runtime = full_disk::retry(open) => runtime?,
         _ = terminate.recv() => return Err(Error::rejected("the job was ended before its pod started")),
     };
     let (uid, listener) = (state.manifest.id().uid.clone(), UnixListener::bind(SOCKET)?);
-    let agent = Arc::new(Agent { pod, uid, settings, engine: Engine::new(runtime), inputs: Arc::default(), status });
+    let (has_cluster_dns, engine) = (!runtime.shares_network_in_cluster(), Engine::new(runtime));
+    let agent = Arc::new(Agent { pod, uid, settings, engine, inputs: Arc::default(), status, tunnel, has_cluster_dns });
     agent.apply(state.clone()).await?;
 
     let sessions = TaskTracker::new();
@@ -110,7 +124,9 @@ pub(crate) async fn run(pod: PodFolder) -> Result<()> {
     if !sessions.is_empty() {
         let _ = timeout(SESSION_DRAIN_TIMEOUT, sessions.wait()).await;
     }
-    agent.engine.remove(&agent.uid).await
+    let removed = agent.engine.remove(&agent.uid).await;
+    agent.drain_connections().await;
+    removed
 }
 
 impl Agent {
@@ -120,7 +136,15 @@ impl Agent {
         facts.hostname = rustix::system::uname().nodename().to_string_lossy().into();
         facts.hosts = tokio::fs::read_to_string("/etc/hosts").await.unwrap_or_default();
         if self.settings.node_is_remote {
-            facts.resolv_conf = tokio::fs::read_to_string("/etc/resolv.conf").await.unwrap_or_default();
+            // `/etc/resolv.conf` then names a loopback address, which a pod with its own network cannot reach.
+            let resolved = tokio::fs::read_to_string(SYSTEMD_RESOLV_CONF).await.ok();
+            facts.resolv_conf = match resolved.filter(|_| self.settings.joins_cluster()) {
+                Some(text) => text,
+                None => tokio::fs::read_to_string("/etc/resolv.conf").await.unwrap_or_default(),
+            };
+        }
+        if !self.has_cluster_dns {
+            facts.cluster_dns.clear();
         }
         self.inputs.replace(inputs);
         self.engine.apply(self.desired(&state, state.stop_within.map(from_now).or(state.stop_by))).await
@@ -185,22 +209,6 @@ impl Agent {
             let pod = self.pod.clone();
             // The status is written to the same folder, and tells of failures.
             let _ = blocking(move || pod.write(pod_folder::USAGE, &containers)).await;
-        }
-    }
-
-    async fn serve(self: &Arc<Self>, listener: UnixListener, sessions: &TaskTracker) {
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                sleep(POLL_PERIOD).await;
-                continue;
-            };
-            let agent = self.clone();
-            sessions.spawn(async move {
-                // The caller has been told, or has gone.
-                let _ = session::serve(frames::channel(stream), &agent.engine, &agent.uid).await;
-                // The job's end would cut off what srun has not delivered yet.
-                sleep(SRUN_DELIVERY).await;
-            });
         }
     }
 }

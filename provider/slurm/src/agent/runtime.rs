@@ -17,11 +17,14 @@ use outrigger_contract::{
     SandboxSpec, Signal, Started, Streams, Support, UsageReport, Volume, VolumeSource,
 };
 use outrigger_fs::{blocking, remove_tree};
-use outrigger_local::Local;
+use outrigger_local::{Local, Network};
+use outrigger_tunnel::Cluster;
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::apptainer::Apptainer;
 use super::container_edits::ContainerEdits;
+use super::shared_network::{self, SharedMember};
 use crate::protocol::job_settings::{ContainerRuntime, JobSettings};
 use crate::protocol::logs;
 use crate::protocol::pod_folder::PodFolder;
@@ -34,16 +37,30 @@ pub(super) struct JobRuntime {
     edits: Arc<ContainerEdits>,
     /// The compute node's, for a pod that shares its network.
     address: Option<IpAddr>,
+    /// For a pod that joins the cluster's network with no network namespace.
+    shared: Option<Arc<Joining>>,
     /// By container, its latest attempt and the end of that attempt's log.
     log_copies: Arc<Mutex<LogCopies>>,
 }
 
 type LogCopies = HashMap<Arc<str>, (u32, Shared<BoxFuture<'static, ()>>)>;
 
-fn local(root: &Path, settings: &JobSettings, devices: Vec<PathBuf>) -> Result<Local> {
+struct Joining {
+    cluster: Arc<dyn Cluster>,
+    member: OnceCell<Arc<SharedMember>>,
+}
+
+/// Apptainer's guide for administrators advises turning network namespaces off this way. Blocks.
+#[expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
+fn has_network_namespaces(settings: &JobSettings) -> bool {
+    let limit = fs::read_to_string("/proc/sys/user/max_net_namespaces");
+    settings.runtime == ContainerRuntime::Local && !limit.is_ok_and(|limit| limit.trim() == "0")
+}
+
+fn local(root: &Path, settings: &JobSettings, network: Network, devices: Vec<PathBuf>) -> Result<Local> {
     let mut local = outrigger_local::Settings::default();
     (local.image_dir, local.images) = (Some(settings.image_dir.clone()), settings.images.clone());
-    (local.network, local.allow_host_image, local.devices) = (settings.network, settings.allow_host_image, devices);
+    (local.network, local.allow_host_image, local.devices) = (Some(network), settings.allow_host_image, devices);
     Local::open(root, local)
 }
 
@@ -79,18 +96,35 @@ impl JobRuntime {
         scratch: &Path,
         settings: Arc<JobSettings>,
         manifest: Manifest,
+        cluster: Option<Arc<dyn Cluster>>,
     ) -> Result<Self> {
-        let address = if settings.shares_network() { own_address().await } else { None };
+        let is_on_host = settings.shares_network() || (settings.joins_cluster() && cluster.is_none());
+        let address = if is_on_host { own_address().await } else { None };
         let scratch = scratch.to_owned();
         blocking(move || {
             let edits = Arc::new(ContainerEdits::discover(&settings, &manifest.parse()));
+            let shared = cluster.clone().filter(|_| !has_network_namespaces(&settings));
+            let shared = shared.map(|cluster| Arc::new(Joining { cluster, member: OnceCell::new() }));
             let runtime: Arc<dyn Runtime> = match settings.runtime {
-                ContainerRuntime::Local => Arc::new(local(&scratch.join("local"), &settings, edits.devices())?),
+                ContainerRuntime::Local => {
+                    let network = if shared.is_some() { Network::Host } else { settings.network };
+                    let local = local(&scratch.join("local"), &settings, network, edits.devices())?;
+                    cluster.into_iter().for_each(|cluster| local.set_cluster(cluster));
+                    Arc::new(local)
+                }
                 ContainerRuntime::Apptainer => Arc::new(Apptainer::open(scratch.join("apptainer"), &settings)?),
             };
-            Ok(Self { runtime, pod, settings, edits, address, log_copies: Arc::default() })
+            Ok(Self { runtime, pod, settings, edits, address, shared, log_copies: Arc::default() })
         })
         .await
+    }
+
+    pub(super) fn shares_network_in_cluster(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    fn shared_member(&self) -> Option<&Arc<SharedMember>> {
+        self.shared.as_ref()?.member.get()
     }
 
     async fn copy_log(self, uid: PodUid, attempt: AttemptId, reporter: Arc<dyn Reporter>) -> Result<()> {
@@ -135,6 +169,10 @@ impl Backend for JobRuntime {
 #[async_trait]
 impl Runtime for JobRuntime {
     async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
+        if let Some(Joining { cluster, member }) = self.shared.as_deref() {
+            member.get_or_try_init(|| SharedMember::join(spec.manifest.id().uid.clone(), cluster.clone())).await?;
+            spec.reporter.event(Event::warning("NetworkLimited", shared_network::LIMITS));
+        }
         Ok(Arc::new(JobSandbox {
             inner: self.runtime.sandbox(spec).await?,
             job: self.clone(),
@@ -173,7 +211,11 @@ impl Access for JobRuntime {
     }
 
     async fn dial(&self, uid: &PodUid, host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
-        self.runtime.dial(uid, host, port).await
+        let Some(member) = self.shared_member() else { return self.runtime.dial(uid, host, port).await };
+        // A probe names the pod's address, which the compute node does not have.
+        let connection = self.runtime.dial(uid, host.filter(|host| host.parse() != Ok(member.address)), port).await?;
+        member.clone().publish(port).await;
+        Ok(connection)
     }
 
     async fn usage(&self) -> Result<UsageReport> {
@@ -210,7 +252,15 @@ impl JobSandbox {
 #[async_trait]
 impl Sandbox for JobSandbox {
     fn ips(&self) -> Vec<IpAddr> {
-        self.job.address.into_iter().collect()
+        match (self.job.shared_member(), self.job.address) {
+            (Some(member), _) => vec![member.address.into()],
+            (None, Some(address)) => vec![address],
+            (None, None) => self.inner.ips(),
+        }
+    }
+
+    fn name_server(&self) -> Option<IpAddr> {
+        self.inner.name_server()
     }
 
     async fn provide(&self, volume: &Volume) -> Result<()> {
@@ -227,6 +277,7 @@ impl Sandbox for JobSandbox {
 
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {
         let mut spec = spec.clone();
+        self.job.shared_member().inspect(|member| member.edit(&mut spec));
         spec.mounts.iter_mut().for_each(|mount| mount.read_only |= self.read_only.lock().contains(&mount.volume));
         for bind in self.job.edits.apply(&mut spec) {
             if spec.mounts.iter().all(|own| own.path != bind.target) {

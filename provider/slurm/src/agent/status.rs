@@ -21,6 +21,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use super::full_disk;
 use crate::protocol::pod_folder::{self, PodFolder};
 use crate::protocol::records::{AgentStatus, EventOrSpan};
+use crate::protocol::tunnel::TunnelUse;
 
 const MAX_EVENTS_AND_SPANS: usize = 128;
 const WRITE_PAUSE: Duration = Duration::from_millis(50);
@@ -52,6 +53,10 @@ impl StatusWriter {
 
     pub(super) fn reports(&self) -> watch::Receiver<()> {
         self.reported.subscribe()
+    }
+
+    pub(super) fn set_tunnel_use(&self, tunnel: TunnelUse) {
+        self.status.send_modify(|status| status.tunnel = Some(tunnel));
     }
 
     pub(super) fn set_signalled(&self) {

@@ -11,8 +11,8 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use outrigger_contract::{
-    Access, AttemptId, Backend, Connection, DesiredPod, Error, LogBatches, LogRequest, NodeIdentity, NodeProfile,
-    PodRef, PodUid, Process, Provider, Result, Streams, Support, Timestamp, Usage, UsageReport,
+    Access, AttemptId, Backend, Connection, DesiredPod, Error, Event, LogBatches, LogRequest, NodeIdentity,
+    NodeProfile, PodRef, PodUid, Process, Provider, Result, Streams, Support, Timestamp, Usage, UsageReport,
 };
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
@@ -20,6 +20,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::RelayConnection;
+use super::job_tunnel::JobTunnel;
 use super::pod_task::{Cluster, PodTask, Update};
 use super::relay_client::RelayClient;
 use super::squeue::SqueuePoller;
@@ -47,6 +48,7 @@ pub struct Slurm {
     /// A finished pod stays until it is removed, so that it never runs again.
     pods: Mutex<HashMap<PodUid, TrackedPod>>,
     cached_capacity: Mutex<Option<(Instant, Capacity)>>,
+    pod_network: Option<Arc<dyn outrigger_tunnel::Cluster>>,
     _polling: AbortOnDropHandle<()>,
 }
 
@@ -61,13 +63,19 @@ struct TrackedPod {
     desired: watch::Sender<Option<Update>>,
     /// Whether the task ended with no job left to wait for.
     ended: Shared<BoxFuture<'static, bool>>,
+    tunnel: Arc<JobTunnel>,
 }
 
 impl Slurm {
     /// Checks the settings and begins to connect. Call it inside tokio.
     ///
-    /// `root` is a folder of the node's own machine, where it records which pods it has submitted.
-    pub fn open(root: &Path, settings: Settings) -> Result<Self> {
+    /// `root` is a folder of the node's own machine, where it records which pods it has submitted. `pod_network` is
+    /// what pods join under `network: cluster`.
+    pub fn open(
+        root: &Path,
+        settings: Settings,
+        pod_network: Option<Arc<dyn outrigger_tunnel::Cluster>>,
+    ) -> Result<Self> {
         let (for_jobs, period) = (settings.for_jobs()?, Duration::from_secs_f64(settings.poll_seconds));
         let settings = Arc::new(settings);
         let connection = Arc::new(RelayConnection::new(settings.clone()));
@@ -82,6 +90,7 @@ impl Slurm {
             listed: OnceCell::new(),
             pods: Mutex::default(),
             cached_capacity: Mutex::default(),
+            pod_network,
             _polling,
         })
     }
@@ -100,6 +109,9 @@ impl Slurm {
     }
 
     fn admit(&self, pod: &DesiredPod) -> Result<()> {
+        if self.cluster.for_jobs.joins_cluster() && self.pod_network.is_none() {
+            return Err(Error::rejected("network: cluster needs a node in a cluster: use host or none"));
+        }
         let pod = pod.manifest.parse();
         sbatch_options::for_pod(&pod, &self.cluster.settings).map_err(|error| error.with_reason("Unsupported"))?;
         let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
@@ -144,8 +156,12 @@ impl Slurm {
     }
 
     async fn open_session(&self, uid: &PodUid, call: Call) -> Result<Process> {
-        let ((), channel) = self.cluster.relay.begin(Request::ConnectToAgent(self.folder(uid)?)).await?;
-        session::open(channel, &call).await
+        let known = self.pods.lock().get(uid).map(|pod| pod.tunnel.clone());
+        known.map_or_else(|| self.new_tunnel(uid), Ok)?.call(&call).await
+    }
+
+    fn new_tunnel(&self, uid: &PodUid) -> Result<Arc<JobTunnel>> {
+        Ok(JobTunnel::new(uid.clone(), self.folder(uid)?, self.cluster.relay.clone(), self.pod_network.clone()))
     }
 }
 
@@ -165,12 +181,18 @@ impl Provider for Slurm {
                 if pod.prior.is_none() {
                     self.admit(&pod)?;
                 }
+                let (tunnel, reporter) = (self.new_tunnel(new.key())?, pod.reporter.clone());
                 let first = Update::new(pod, None, now);
                 let (desired, updates) = watch::channel(Some(first.clone()));
-                let task = AbortOnDropHandle::new(tokio::spawn(
-                    PodTask::new(self.cluster.clone(), submitted, folder, first, updates).run(),
-                ));
-                new.insert(TrackedPod { desired, ended: task.map(Result::unwrap_or_default).boxed().shared() });
+                let task = PodTask::new(self.cluster.clone(), submitted, folder, first, updates, tunnel.wanted.clone());
+                let kept = tunnel.clone();
+                let task = AbortOnDropHandle::new(tokio::spawn(async move {
+                    tokio::select! {
+                        has_ended = task.run() => has_ended,
+                        never = kept.keep_open(|message| reporter.event(Event::warning("NetworkNotReady", message))) => match never {},
+                    }
+                }));
+                new.insert(TrackedPod { desired, ended: task.map(Result::unwrap_or_default).boxed().shared(), tunnel });
             }
         }
         Ok(())

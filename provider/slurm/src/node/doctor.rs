@@ -63,7 +63,7 @@ pub async fn diagnose(settings: &Settings, mut report: impl FnMut(&'static str, 
 /// The outer error is that of the agent, and the inner one Slurm's.
 async fn start(settings: Settings) -> Result<Result<String>> {
     // No pod is listed or submitted, so the root folder is never used.
-    let slurm = Slurm::open(Path::new(""), settings)?;
+    let slurm = Slurm::open(Path::new(""), settings, None)?;
     slurm.connection.architecture().await?;
     Ok(match slurm.capacity().await {
         Ok(capacity) if capacity.cpus == 0 => {

@@ -5,6 +5,7 @@ mod connection;
 mod doctor;
 mod install;
 mod job_end;
+mod job_tunnel;
 mod pod_state;
 mod pod_task;
 mod relay_client;

@@ -74,6 +74,10 @@ impl JobSettings {
         self.network == outrigger_local::Network::Host
     }
 
+    pub(crate) fn joins_cluster(&self) -> bool {
+        self.network == outrigger_local::Network::Cluster
+    }
+
     pub(crate) fn support(&self) -> Support {
         let mounts = self.allow_host_path || !self.site_folders.is_empty();
         let set = |setting| format!("set {setting} in the node's provider settings");

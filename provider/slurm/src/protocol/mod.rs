@@ -12,6 +12,7 @@ pub(crate) mod pod_folder;
 pub(crate) mod records;
 pub(crate) mod requests;
 pub(crate) mod session;
+pub(crate) mod tunnel;
 
 /// The first argument that starts the program in each of its hidden modes.
 pub(crate) mod mode {

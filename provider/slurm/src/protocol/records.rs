@@ -50,6 +50,8 @@ pub(crate) struct AgentStatus {
     pub(crate) report: PodReport,
     /// The job was sent SIGTERM.
     pub(crate) signalled: bool,
+    #[serde(default)]
+    pub(crate) tunnel: Option<super::tunnel::TunnelUse>,
     /// The latest events and spans, numbered from 1.
     #[serde(rename = "notes")]
     pub(crate) events_and_spans: Vec<(u64, Timestamp, EventOrSpan)>,

@@ -8,10 +8,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::{Bytes, BytesMut};
-use futures::stream::{self, BoxStream, SplitSink};
-use futures::{SinkExt, Stream, StreamExt};
+use futures::stream::{self, BoxStream};
+use futures::{Sink, SinkExt, Stream, StreamExt};
 use outrigger_contract::{
-    Access, AttemptId, Connection, PodUid, Process, Reader, Result, Streams, TerminalSize, Writer,
+    Access, AttemptId, Connection, Error, PodUid, Process, Reader, Result, Streams, TerminalSize, Writer,
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
@@ -26,9 +26,21 @@ pub(crate) const BRIDGE_GREETING: &str = "outrigger-bridge";
 /// What a session is for.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Call {
-    Exec { attempt: AttemptId, command: Vec<String>, streams: Streams },
-    Attach { attempt: AttemptId, streams: Streams },
-    Dial { host: Option<String>, port: u16 },
+    Exec {
+        attempt: AttemptId,
+        command: Vec<String>,
+        streams: Streams,
+    },
+    Attach {
+        attempt: AttemptId,
+        streams: Streams,
+    },
+    Dial {
+        host: Option<String>,
+        port: u16,
+    },
+    /// A connection that carries the job's [`tunnel`](super::tunnel).
+    Tunnel,
 }
 
 /// What `reader` gives, and then the empty frame that closes the stream.
@@ -94,7 +106,7 @@ pub(crate) async fn open(mut channel: Channel, call: &Call) -> Result<Process> {
 }
 
 async fn send_all(
-    sink: &mut SplitSink<Channel, Frame>,
+    sink: &mut (impl Sink<Frame, Error = io::Error> + Unpin),
     mut frames: impl Stream<Item = Result<Frame>> + Unpin,
 ) -> Result<()> {
     while let Some(frame) = frames.next().await {
@@ -115,7 +127,7 @@ impl AsyncRead for SessionReader {
     }
 }
 
-/// The connection behind the session of a [`Call::Dial`].
+/// The connection behind the session of a [`Call::Dial`] or a [`Call::Tunnel`].
 pub(crate) fn connection(process: Process) -> Result<Box<dyn Connection>> {
     let (reader, writer) =
         process.stdout.zip(process.stdin).ok_or_else(|| frames::connection_error("the agent opened nothing"))?;
@@ -123,32 +135,34 @@ pub(crate) fn connection(process: Process) -> Result<Box<dyn Connection>> {
     Ok(Box::new(tokio::io::join(reader, writer)))
 }
 
-async fn start_call(access: &dyn Access, uid: &PodUid, call: Call) -> Result<Process> {
+/// The agent's side of such a session.
+pub(crate) fn as_process(connection: impl Connection + 'static) -> Process {
+    let (reader, writer) = tokio::io::split(connection);
+    // A half-closed connection lives on, so it is the node that ends this session.
+    let mut process = Process::new(std::future::pending());
+    process.stdout = Some(Box::new(reader));
+    process.stdin = Some(Box::new(writer));
+    process
+}
+
+pub(crate) async fn start_call(access: &dyn Access, uid: &PodUid, call: Call) -> Result<Process> {
     match call {
         Call::Exec { attempt, command, streams } => access.exec(uid, &attempt, &command, streams).await,
         Call::Attach { attempt, streams } => access.attach(uid, &attempt, streams).await,
-        Call::Dial { host, port } => {
-            let (reader, writer) = tokio::io::split(access.dial(uid, host.as_deref(), port).await?);
-            // A half-closed connection lives on, so it is the node that ends this session.
-            let mut process = Process::new(std::future::pending());
-            process.stdout = Some(Box::new(reader));
-            process.stdin = Some(Box::new(writer));
-            Ok(process)
-        }
+        Call::Dial { host, port } => access.dial(uid, host.as_deref(), port).await.map(as_process),
+        Call::Tunnel => Err(Error::unsupported("a tunnel within a tunnel")),
     }
 }
 
-/// The agent's side: serves one call until it ends.
-pub(crate) async fn serve(mut channel: Channel, access: &dyn Access, uid: &PodUid) -> Result<()> {
-    let call = frames::receive(&mut channel).await?;
-    let started = start_call(access, uid, call).await;
+/// The agent's side: answers a call with what it has `started`, and serves that until it ends.
+pub(crate) async fn serve(channel: &mut Channel, started: Result<Process>) -> Result<()> {
     let streams = started.as_ref().map(|process| Streams {
         stdin: process.stdin.is_some(),
         stdout: process.stdout.is_some(),
         stderr: process.stderr.is_some(),
         tty: process.resize.is_some(),
     });
-    frames::send(&mut channel, &streams).await?;
+    frames::send(channel, &streams).await?;
     let Process { mut stdin, stdout, stderr, resize, exit, .. } = started?;
     let (mut sink, mut incoming) = channel.split();
     let forward_input = async move {

@@ -1,15 +1,18 @@
 //! Whether `local` can make containers here: it is opened in a temporary folder, and runs one.
 
+use std::net::Ipv4Addr;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
 use outrigger_contract::{
-    Backend, ContainerState, DesiredPod, Event, Image, Manifest, NodeIdentity, PodReport, Provider, Reporter, Timestamp,
+    Backend, ContainerState, DesiredPod, Event, Image, Manifest, NodeIdentity, PodReport, PodUid, Provider, Reporter,
+    Timestamp,
 };
 use outrigger_engine::kit::MemoryInputs;
 use outrigger_local::{HostInfo, Local, Network, Settings};
+use outrigger_tunnel::{Cluster, Dial, DialError, Dialed, Flow, Ports};
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -20,6 +23,24 @@ use crate::telemetry::error_chain;
 
 const NAME: &str = "doctor";
 const POD_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Under `network: cluster`, it lets the test pod have its namespaces and its link, which leads nowhere.
+struct NoCluster;
+
+#[async_trait::async_trait]
+impl Cluster for NoCluster {
+    async fn address(&self, _: &PodUid, _: Option<Ipv4Addr>) -> outrigger_contract::Result<Ipv4Addr> {
+        Ok(Ipv4Addr::new(192, 0, 2, 1))
+    }
+
+    fn attach(&self, _: &PodUid, _: Weak<dyn Dial>) {}
+
+    async fn publish(&self, _: &PodUid, _: Ports) {}
+
+    async fn dial(&self, _: &PodUid, _: Flow) -> Dialed {
+        Err(DialError::Unreachable)
+    }
+}
 
 pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report: &Report) {
     let host = match outrigger_local::probe_host() {
@@ -37,14 +58,15 @@ pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report
     };
 
     // CNI plugins would create a bridge and take an address. So the test pod has no network, and they are only looked for.
-    let (root, network) = (scratch.join(NAME), settings.network);
+    let (root, network) = (scratch.join(NAME), settings.network());
     (settings.allow_host_image, settings.image_dir) = (true, None);
     let mut offline = settings.clone();
     if network == Network::Cni {
-        offline.network = Network::None;
+        offline.network = Some(Network::None);
     }
     match Local::open(&root, offline) {
         Ok(local) => {
+            local.set_cluster(Arc::new(NoCluster));
             report.ok("settings", "are valid");
             try_container(local, &host, report).await;
         }

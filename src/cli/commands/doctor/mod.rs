@@ -2,6 +2,7 @@
 
 #[cfg(feature = "local")]
 mod containers;
+mod gateway;
 mod permissions;
 mod port;
 mod report;
@@ -71,8 +72,10 @@ async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell
             cluster_id = with_deadline(facts::cluster_id(&connection.client)).await.ok();
             permissions::check(&connection, node, *provider, report).await;
             report.record("Node", check_registration(&connection, node, provider.name()).await);
-            if !is_stopping.get() {
-                port::check(&connection, node, report).await;
+            match &node.network.gateway {
+                _ if is_stopping.get() => {}
+                Some(namespace) => gateway::check(&connection, namespace, node, report).await,
+                None => port::check(&connection, node, report).await,
             }
         }
         Err(error) => {
@@ -84,11 +87,8 @@ async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell
         return Ok(());
     }
 
-    let setup = Setup {
-        node_name: node.nodename.clone(),
-        root_dir: node.root_dir()?,
-        settings_file: node.provider_config.clone(),
-    };
+    let mut setup = Setup::new(node.nodename.clone(), node.root_dir()?, node.provider_config.clone());
+    setup.network.is_default = node.network.is_cluster_by_default();
     let scratch = match node.needs_root(provider.keeps_state()) {
         true => check_root(&setup, cluster_id.as_deref(), report).await,
         false => None,
@@ -187,7 +187,7 @@ async fn check_backend(
 ) -> anyhow::Result<()> {
     match backend {
         #[cfg(feature = "local")]
-        BackendName::Local => containers::check(setup.settings()?, scratch, report).await,
+        BackendName::Local => containers::check(crate::cli::backends::local_settings(setup)?, scratch, report).await,
         #[cfg(feature = "slurm")]
         BackendName::Slurm => {
             let record =

@@ -1,6 +1,7 @@
 //! `outrigger` with no subcommand: runs a node.
 
 mod ignored_flags;
+mod network;
 mod options;
 mod startup;
 

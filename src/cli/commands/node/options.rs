@@ -13,6 +13,7 @@ use crate::config::duration;
 use crate::controllers::eviction::EvictionOptions;
 use crate::controllers::reports::ReportOptions;
 use crate::inputs::ApiAddress;
+use crate::network::NetworkOptions;
 use crate::node::{RootDir, facts, taint};
 use crate::server::ServingOptions;
 use crate::telemetry::TraceOptions;
@@ -66,7 +67,7 @@ pub(crate) struct NodeOptions {
     pub(super) pod_sync_workers: u16,
     /// The cluster's DNS servers, for pods' resolv.conf.
     #[arg(long, value_name = "IP", value_delimiter = ',')]
-    pub(super) cluster_dns: Vec<IpAddr>,
+    pub(crate) cluster_dns: Vec<IpAddr>,
     /// The cluster's DNS domain.
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
     pub(super) cluster_domain: String,
@@ -85,6 +86,8 @@ pub(crate) struct NodeOptions {
     /// Makes a volume for each claim on this node whose StorageClass has the provisioner outrigger/local.
     #[arg(long)]
     pub(crate) provision_volumes: bool,
+    #[command(flatten)]
+    pub(crate) network: NetworkOptions,
     #[command(flatten)]
     pub(super) eviction: EvictionOptions,
     #[command(flatten)]

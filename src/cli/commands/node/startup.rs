@@ -1,11 +1,13 @@
 //! Starts a node: opens the backend, registers, and starts the pod synchronizer, the controllers and the kubelet API.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use anyhow::Context as _;
 use outrigger_contract::{NodeIdentity, Provider};
 use tokio::sync::watch;
 
+use super::network::Network;
 use super::options::{EventLevel, NodeOptions};
 use crate::config::Setup;
 use crate::controllers::eviction::{Evictor, Monitor};
@@ -17,7 +19,7 @@ use crate::node::{
     BackendHealth, GuardedProvider, LeaseGate, NodeTemplate, Registration, ResolverFiles, RootDir, StartupRetry, Tasks,
     facts, infallible, labels,
 };
-use crate::pods::{Dependencies, Synchronizer};
+use crate::pods::{Dependencies, Extension, Synchronizer};
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::readiness::Readiness;
 use crate::{client, server};
@@ -41,14 +43,19 @@ pub(super) async fn start(
     let config = client::load_config(options.kubeconfig.as_deref()).await?;
     let server = config.cluster_url.clone();
     let metrics = Arc::new(Metrics::new()?);
-    let client = client::connect(config, metrics.clone(), options.throttle())?;
+    let client = client::connect(config.clone(), metrics.clone(), options.throttle())?;
     let root_dir = options.root_dir()?;
     let root = if options.needs_root(keeps_state) { Some(RootDir::lock(&root_dir, &name).await?) } else { None };
-    let setup = Setup { node_name: name.clone(), root_dir, settings_file: options.provider_config.clone() };
+    let first = members.first().map_or(&name, |(first, _)| first);
+    let (network, callers) = Network::new(&options.network, first, &client, config, &facts, &metrics)?;
+    let mut setup = Setup::new(name.clone(), root_dir, options.provider_config.clone());
+    setup.network.cluster = Some(AssertUnwindSafe(network.pods.clone()));
+    setup.network.is_default = options.network.is_cluster_by_default();
     let provider = GuardedProvider::wrap(open(&setup)?);
+    let pod_network = setup.network.is_taken.get_mut().then(|| network.pods.clone() as Arc<dyn Extension>);
     options.check_backend(provider.name(), provider.is_simulated(), provider.is_linux_only())?;
     let taint = options.taint(provider.name())?;
-    let mut listeners = server::bind(&options.serving).await?;
+    let mut listeners = server::bind_for(&options.serving, callers).await?;
     let port = listeners.port();
 
     let mut tasks = Tasks::new();
@@ -71,21 +78,23 @@ pub(super) async fn start(
     let (inventory_failure, lease) = (watch::Sender::new(None), LeaseGate::default());
     let evictor = Evictor::open(root.is_some().then_some(&setup.root_dir)).await?;
     let monitor = Monitor::new(&options.eviction, provider.clone(), evictor.clone()).await;
-    let health =
-        BackendHealth::monitor(provider.clone(), inventory_failure.subscribe(), monitor.pressure(), &mut tasks).await;
+    let failures =
+        [inventory_failure.subscribe()].into_iter().chain(network.outage().filter(|_| pod_network.is_some()));
+    let health = BackendHealth::monitor(provider.clone(), failures.collect(), monitor.pressure(), &mut tasks).await;
     let reservation = options.eviction.reservation();
     reservation.check(&health.borrow())?;
     let labels = async || labels::standard(&client, &name, options.os.name(), provider.is_simulated()).await;
     let mut labels = retry().run("reach the API server", labels).await?;
     labels.extend(options.node_labels.iter().cloned());
+    let endpoint = network.endpoint(&facts.ips, port);
     let template = |(name, number)| NodeTemplate {
         name,
         number,
         backend: provider.name().to_owned(),
         labels: labels.clone(),
         taint: taint.clone(),
-        ips: facts.ips.clone(),
-        port,
+        endpoint: endpoint.clone(),
+        annotations: network.annotations(),
         reservation: reservation.clone(),
     };
     let registration = Registration {
@@ -97,7 +106,12 @@ pub(super) async fn start(
     };
     let nodes = registration.register(members.into_iter().map(template), retry, &mut tasks).await?;
     let registered = options.nodes.map_or(format!("node {name}"), |count| format!("the fleet {name} of {count} nodes"));
-    tracing::info!("{registered} is registered with the backend {}, and listens on port {port}", provider.name());
+    let listens = if options.network.gateway.is_some() { "no port".into() } else { format!("port {port}") };
+    tracing::info!("{registered} is registered with the backend {}, and listens on {listens}", provider.name());
+    network.open_tunnel(&mut tasks);
+    let mut extensions: Vec<Arc<dyn Extension>> =
+        vec![Arc::new(Hold), Arc::new(Groups::default()), Arc::new(runs), evictor];
+    extensions.extend(pod_network);
 
     let node_ips = facts.ips.clone();
     let names = nodes.iter().map(|node| node.name.clone()).collect();
@@ -112,7 +126,7 @@ pub(super) async fn start(
         sources: Arc::new(SharedInputs::new(client.clone(), facts.subscribe(), options.pod_api_server.clone())),
         resolver_files: (!provider.is_simulated()).then(|| ResolverFiles::new(options.resolv_conf.as_deref(), facts)),
         events: events.clone(),
-        extensions: vec![Arc::new(Hold), Arc::new(Groups::default()), Arc::new(runs), evictor],
+        extensions,
         normal_events: options.events.map_or(!provider.is_simulated(), |level| level == EventLevel::All),
         metrics: metrics.clone(),
         namespace: options.namespace.clone(),

@@ -71,7 +71,7 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<ExitCode> {
     };
     let (root, identity) = (RootDir::lock(&root_dir, NODE).await?, NodeIdentity::new(NODE, NODE));
     root.set_owner(&identity).await?;
-    let setup = Setup { node_name: NODE.into(), root_dir, settings_file: options.provider_config };
+    let setup = Setup::new(NODE.into(), root_dir, options.provider_config);
     let provider = GuardedProvider::wrap(options.provider.open(&setup)?);
     let spec = objects.pod.spec.clone().unwrap_or_default();
     provider.support().check(&spec).with_context(in_file)?;

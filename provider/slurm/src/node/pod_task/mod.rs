@@ -36,6 +36,7 @@ use crate::protocol::job_settings::JobSettings;
 use crate::protocol::pod_folder::PodFolder;
 use crate::protocol::records::{EventOrSpan, Owner, PodRecords, Submission};
 use crate::protocol::requests::{JobFilter, Request, SbatchOutcome, SbatchRequest};
+use crate::protocol::tunnel::TunnelUse;
 
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
@@ -109,6 +110,8 @@ pub(super) struct PodTask {
     submit_group: Option<Arc<NextSubmit>>,
     /// The inputs that were sent last.
     inputs: Option<InputSnapshot>,
+    /// Gets what the running agent says of its tunnel.
+    tunnel_use: watch::Sender<Option<TunnelUse>>,
     /// How often accounting has failed to answer.
     sacct_failures: u32,
 }
@@ -120,6 +123,7 @@ impl PodTask {
         folder: PodFolder,
         Update { pod: desired, stop_at }: Update,
         updates: watch::Receiver<Option<Update>>,
+        tunnel_use: watch::Sender<Option<TunnelUse>>,
     ) -> Self {
         let (uid, prior) = (desired.manifest.id().uid.clone(), desired.prior.as_deref());
         let created = desired.manifest.parse().metadata.creation_timestamp.as_ref().map(|time| time.0);
@@ -149,6 +153,7 @@ impl PodTask {
             submit_group: None,
             inputs: None,
             sacct_failures: 0,
+            tunnel_use,
             cluster,
             uid,
             folder,
@@ -364,6 +369,9 @@ impl PodTask {
         // The watch may be behind this task's own submission, and a status that is deleted has still been true.
         record.submission = self.known.record.submission.take().or(record.submission);
         record.status = record.status.or(self.known.record.status.take());
+        self.tunnel_use.send_replace(
+            record.status.as_ref().filter(|status| !status.report.finished).and_then(|status| status.tunnel),
+        );
         self.known.record = record;
     }
 

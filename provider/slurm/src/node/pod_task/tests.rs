@@ -205,7 +205,14 @@ impl World {
         pod.prior = self.site.0.lock().report.clone().map(Arc::new);
         let first = Update::new(pod, None, opened);
         let (sender, updates) = watch::channel(Some(first.clone()));
-        let task = PodTask::new(cluster.clone(), submitted, PodFolder("/pod".into()), first, updates);
+        let task = PodTask::new(
+            cluster.clone(),
+            submitted,
+            PodFolder("/pod".into()),
+            first,
+            updates,
+            watch::Sender::default(),
+        );
         let polling = cluster.squeue.clone().run(cluster.relay.clone(), period);
         let running = tokio::spawn(futures::future::join(task.run(), polling).map(drop));
         self.node = Some((cluster, sender, AbortOnDropHandle::new(running)));

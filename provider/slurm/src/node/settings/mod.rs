@@ -40,8 +40,8 @@ pub struct Settings {
     pub(crate) allow_host_network: bool,
     /// Whether pods may run the site's own programs, as `image: host`.
     pub(crate) allow_host_image: bool,
-    /// The network that pods get: `host` or `none`.
-    pub(crate) network: outrigger_local::Network,
+    /// The network that pods get, if not the node's default: `host`, `cluster` or `none`.
+    pub network: Option<outrigger_local::Network>,
     /// The node's capacity as a multiple of the cluster's. What is above 1 can wait in Slurm's queue.
     pub(crate) queue_factor: f64,
     /// The most pods, queued and running together.

@@ -1,6 +1,7 @@
 //! Checks the settings, and picks out those that jobs need.
 
 use outrigger_contract::{Error, Result, quantity};
+use outrigger_local::Network;
 
 use super::{Settings, Ssh};
 use crate::node::sbatch_options;
@@ -43,9 +44,10 @@ impl Settings {
                 &format!("gres: {resource:?} needs a domain, as in example.com/{resource}"),
             )?;
         }
-        let shared = self.network == outrigger_local::Network::Host;
-        let own = self.network == outrigger_local::Network::None && self.runtime == ContainerRuntime::Local;
-        require(shared || own, "network must be host, or none with runtime: local")?;
+        let network = self.network.unwrap_or_default();
+        let is_isolated = network == Network::None && self.runtime == ContainerRuntime::Local;
+        let is_known = is_isolated || matches!(network, Network::Host | Network::Cluster);
+        require(is_known, "network must be host or cluster, or none with runtime: local")?;
         require((0.001..=1000.0).contains(&self.queue_factor), "queueFactor must be from 0.001 to 1000")?;
         require((0.1..=120.0).contains(&self.poll_seconds), "pollSeconds must be from 0.1 to 120")?;
         require(
@@ -67,7 +69,7 @@ impl Settings {
             allow_host_path: self.allow_host_path,
             allow_host_network: self.allow_host_network,
             allow_host_image: self.allow_host_image,
-            network: self.network,
+            network,
             log_file_bytes,
             log_files: self.container_log_max_files,
             node_is_remote: self.ssh.is_some(),
