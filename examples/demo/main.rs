@@ -1,6 +1,6 @@
-//! `make demo`: runs one pod in `outrigger dev`, and prints its output and its trace.
+//! `make demo`: runs one pod in `outrigger dev`, then calls a Service by name, and prints the first pod's trace.
 //!
-//! Arguments: the `outrigger` program, and the manifest of a pod named `hello`.
+//! Arguments: the `outrigger` program, the manifest of a pod named `hello`, and that of a Service with a pod `client`.
 
 mod collector;
 
@@ -16,6 +16,9 @@ show kubectl apply -f "$1"
 show kubectl wait pod/hello --for=jsonpath={.status.phase}=Succeeded --timeout=90s || { kubectl describe pod hello; exit 1; }
 show kubectl logs hello
 show kubectl delete pod hello
+show kubectl apply -f "$2"
+show kubectl wait pod/client --for=jsonpath={.status.phase}=Succeeded --timeout=90s || { kubectl describe pods; exit 1; }
+show kubectl logs client
 echo
 "#;
 
@@ -27,20 +30,27 @@ fn main() -> Result<()> {
 
 async fn demonstrate() -> Result<()> {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let [outrigger, manifest] = &arguments[..] else { bail!("usage: demo OUTRIGGER MANIFEST") };
+    let [outrigger, hello, service] = &arguments[..] else {
+        bail!("usage: demo OUTRIGGER POD_MANIFEST SERVICE_MANIFEST")
+    };
     let collector = Collector::start(Protocol::Http).await?;
     // Ctrl-C is for `outrigger dev`, which must be waited for while it clears up.
     let _interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
     let mut dev = Command::new(outrigger);
-    dev.args(["dev", "--", "sh", "-ec", STEPS, "demo"]).arg(manifest);
+    dev.args(["dev", "--services", "--", "sh", "-ec", STEPS, "demo"]).args([hello, service]);
     dev.envs(collector.environment()).env("OTEL_BSP_SCHEDULE_DELAY", "100").env("NO_PROXY", "127.0.0.1");
     ensure!(dev.status().await.context("cannot run outrigger")?.success(), "the demo did not finish");
 
     let mut spans = collector.spans();
-    let trace =
-        spans.iter().find(|span| span.name == "pod.create").context("no pod.create span arrived")?.trace.clone();
+    let trace = spans
+        .iter()
+        .filter(|span| span.name == "pod.create")
+        .min_by_key(|span| span.start)
+        .context("no pod.create span arrived")?
+        .trace
+        .clone();
     spans.retain(|span| span.trace == trace);
-    println!("\nThe pod's trace, {trace}, as received over OTLP:\n");
+    println!("\nThe trace of pod hello, {trace}, as received over OTLP:\n");
     println!("{:>9} {:>9}  {:width$}  span", "start ms", "took ms", "", width = BAR_WIDTH as usize);
     print_children(&spans, "", 0);
     Ok(())
