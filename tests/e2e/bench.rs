@@ -8,7 +8,11 @@ use tokio_util::sync::CancellationToken;
 use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
-    vec![test!(runs_every_suite), test!(compares_given_nodes_and_removes_its_namespace)]
+    vec![
+        test!(runs_every_suite),
+        test!(compares_given_nodes_and_removes_its_namespace),
+        test!(measures_the_way_to_a_pod).needs_root("a pod network"),
+    ]
 }
 
 async fn bench(flags: &[&str]) -> Result<String> {
@@ -44,6 +48,21 @@ async fn runs_every_suite() -> Result<()> {
     assert_eq!(row(&report, "mock", "Burst, all gone").len(), 3, "{report}");
     assert_eq!(row(&report, "mock", "Memory per pod after a relist").len(), 1, "{report}");
     assert_eq!(row(&report, "fleet", "Nodes that were ever not Ready"), [0.0, 0.0], "{report}");
+    Ok(())
+}
+
+async fn measures_the_way_to_a_pod() -> Result<()> {
+    // The test below looks for any namespace that the benchmark has left in the shared cluster.
+    let cluster = Cluster::private(&[]).await?;
+    let _node = cluster.node(Backend::Local).name("local").start().await?;
+    let (kubeconfig, image) =
+        (format!("--kubeconfig={}", cluster.kubeconfig.display()), format!("--image={REGISTRY}/busybox:1"));
+    let report = bench(&["--on=local", "--download-mb=2", "--connections=20", &image, &kubeconfig]).await?;
+    for label in
+        ["A download by kubectl port-forward", "The same from the pod's address", "Round trip to the pod's address"]
+    {
+        assert_eq!(row(&report, "local", label).len(), 1, "{report}");
+    }
     Ok(())
 }
 

@@ -10,6 +10,7 @@ mod figures;
 mod heartbeats;
 mod machine;
 mod measure;
+mod network;
 mod options;
 mod pods;
 mod processes;

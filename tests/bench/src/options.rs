@@ -42,6 +42,12 @@ pub struct Options {
     /// Lines of 200 bytes in the log, or 0. A kubelet would rotate a longer one.
     #[arg(long, env = "LOG_LINES", default_value_t = 40_000, value_parser = value_parser!(u32).range(..=40_000))]
     pub(crate) log_lines: u32,
+    /// Megabytes to download from a pod on each given node, or 0 to leave the network out.
+    #[arg(long, env = "DOWNLOAD_MB", default_value_t = 0)]
+    pub(crate) download_mb: u32,
+    /// Connections to that pod that are open at once.
+    #[arg(long, env = "CONNECTIONS", default_value_t = 2_000, value_parser = value_parser!(u32).range(1..=10_000))]
+    pub(crate) connections: u32,
     /// Pods in a burst on a mock node, and in the smaller burst on a fleet.
     #[arg(long, env = "MOCK_PODS", default_value_t = 2_000, value_parser = pod_count())]
     pub(crate) mock_pods: u32,

@@ -11,7 +11,7 @@ use crate::options::Suite;
 use crate::pods::Namespace;
 use crate::span_counter::SpanCounter;
 use crate::table::{Column, Table};
-use crate::{Options, after_cleanup, api_server_limit, heartbeats, unless_stopped};
+use crate::{Options, after_cleanup, api_server_limit, heartbeats, network, unless_stopped};
 
 /// Compares nodes of the user's cluster. They take turns, so that a busy spell does not fall on one alone.
 pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> Result<Table> {
@@ -24,7 +24,12 @@ pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> 
             for column in &mut columns {
                 let (nodes, processes) = (vec![column.name.clone()], options.processes_of(&column.name)?);
                 let target = Target { options, namespace: &namespace, nodes, image: &options.image, processes };
-                column.add(target.everything().await.with_context(|| format!("node {}", column.name))?);
+                let measure = async {
+                    let mut run = target.everything().await?;
+                    run.extend(network::measure(&target).await?);
+                    anyhow::Ok(run)
+                };
+                column.add(measure.await.with_context(|| format!("node {}", column.name))?);
             }
         }
         Ok(columns)
@@ -32,7 +37,12 @@ pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> 
     let columns = unless_stopped(stop, compare).await;
     eprintln!("Removing the benchmark's namespace...");
     let columns = after_cleanup(columns, namespace.remove().await)?;
-    Ok(Table { title: options.nodes().join(" and "), sizes: sizes_of_everything(options), versions, columns })
+    Ok(Table {
+        title: options.nodes().join(" and "),
+        sizes: network::sizes(options) + &sizes_of_everything(options),
+        versions,
+        columns,
+    })
 }
 
 /// Also checks that the nodes and their processes exist, before anything is created.
