@@ -14,7 +14,7 @@ PACKED := $(or $(BINARY),$(TARGET)/release/outrigger)
 .PHONY: demo dev test parity chaos lint image dist release build tools cluster-tools lint-tools
 
 demo: cluster-tools build
-	@$(BUILT)/examples/demo $(BUILT)/outrigger examples/hello.yaml
+	@$(BUILT)/examples/demo $(BUILT)/outrigger examples/hello.yaml examples/service.yaml
 
 dev: cluster-tools build
 	@$(BUILT)/outrigger dev
@@ -72,7 +72,7 @@ build:
 	$(CARGO) build --workspace --locked --bins --examples
 
 tools:
-	@tests/tools/install cluster test hpc vm
+	@tests/tools/install cluster test hpc network vm
 
 cluster-tools:
 	@tests/tools/install cluster

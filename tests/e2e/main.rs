@@ -20,6 +20,7 @@ mod harness;
 mod images;
 mod kit;
 mod metrics;
+mod network;
 mod node;
 mod outages;
 mod packages;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
     // Those that mostly wait go first.
     let groups = [
         vm::tests(),
+        network::tests(),
         chaos::tests(),
         outages::tests(),
         stalls::tests(),

@@ -45,6 +45,13 @@ async fn options_add_only_their_own_objects() -> Result<()> {
     assert_eq!(added(&monitored), "Service ServiceMonitor");
     assert_eq!(added(&failover), "ServiceAccount ClusterRole ClusterRoleBinding Deployment");
 
+    let gateway =
+        render(json!({"gateway": {"enabled": true, "serviceType": "NodePort"}, "node": {"enabled": false}})).await?;
+    assert_eq!(
+        kinds(gateway.iter().collect()),
+        "ServiceAccount ClusterRole ClusterRoleBinding Role Role RoleBinding RoleBinding Service StatefulSet"
+    );
+
     let [service, monitor] = ["Service", "ServiceMonitor"].map(|kind| named(&monitored, kind, "metrics-1-5"));
     assert_eq!(monitor["metadata"]["labels"]["release"], "metrics");
     assert_eq!(monitor["spec"]["selector"]["matchLabels"], service["metadata"]["labels"]);
