@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,7 +10,7 @@ use outrigger_contract::{Error, PodUid, Result};
 use outrigger_tunnel::{Cluster, Dial, DialError, Dialed, Flow, Ports, Session};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use crate::protocol::frames;
@@ -31,7 +31,7 @@ pub(super) struct NodeTunnel {
     session: watch::Sender<Option<Session>>,
     address: Mutex<Option<Ipv4Addr>>,
     /// Locked while they are sent, so that the last to arrive are the latest.
-    ports: tokio::sync::Mutex<Ports>,
+    ports: Arc<tokio::sync::Mutex<Ports>>,
     pod: Mutex<Option<Weak<dyn Dial>>>,
     /// When the node has called each destination not the cluster's. They stay in reach while the node is away.
     outside: Mutex<HashMap<SocketAddrV4, Instant>>,
@@ -41,6 +41,7 @@ pub(super) struct NodeTunnel {
 impl NodeTunnel {
     /// Tells a node that may have restarted what the pod has, and then uses `session`.
     pub(super) async fn replace_session(&self, session: Session) {
+        self.session.send_replace(None).inspect(Session::close);
         let (ports, address) = (self.ports.lock().await, *self.address.lock());
         if address.is_some() {
             let known = session.call::<Result<Ipv4Addr>>(&ToNode::Address(address)).await;
@@ -82,12 +83,17 @@ impl Cluster for NodeTunnel {
     }
 
     async fn publish(&self, _: &PodUid, ports: Ports) {
-        let mut last = self.ports.lock().await;
-        last.clone_from(&ports);
-        let session = self.session.borrow().clone();
-        if let Some(session) = session {
-            let _ = timeout(PUBLISH_TIMEOUT, session.call::<()>(&ToNode::Publish(ports))).await;
-        }
+        let (last, sessions) = (self.ports.clone(), self.session.subscribe());
+        // It outlasts the wait, since nothing else tells a busy node of these ports.
+        let publish = tokio::spawn(async move {
+            let mut last = last.lock().await;
+            last.clone_from(&ports);
+            let (Some(session), request) = (sessions.borrow().clone(), ToNode::Publish(ports)) else { return };
+            while session.call::<()>(&request).await.is_err() && !session.is_closed() {
+                sleep(PUBLISH_TIMEOUT).await;
+            }
+        });
+        let _ = timeout(PUBLISH_TIMEOUT, publish).await;
     }
 
     async fn dial(&self, _: &PodUid, flow: Flow) -> Dialed {

@@ -50,7 +50,7 @@ pub(crate) struct AgentStatus {
     pub(crate) report: PodReport,
     /// The job was sent SIGTERM.
     pub(crate) signalled: bool,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) tunnel: Option<super::tunnel::TunnelUse>,
     /// The latest events and spans, numbered from 1.
     #[serde(rename = "notes")]
