@@ -14,7 +14,8 @@ from repository import ROOT, Json, files, packages, report
 # Each crate's top-level modules, lowest first. A module may import only from lower layers, so two modules of one layer
 # never import each other. The crate's root is above them all.
 LAYERS = {
-    "src": "heap < config < telemetry < client < events < inputs < node < pods < network < server < controllers gateway < cli",
+    "src": "heap < config < telemetry < client < events < inputs < node < pods < network < server"
+    " < controllers gateway < cli",
     "provider/local/src": "linux < protocol < node shim < fuzzing log_tests",
     "provider/slurm/src": "paths < protocol < node relay agent",
 }
