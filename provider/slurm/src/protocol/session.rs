@@ -6,16 +6,18 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures::stream::{self, BoxStream};
-use futures::{Sink, SinkExt, Stream, StreamExt};
+use futures::{FutureExt, Sink, SinkExt, Stream, StreamExt};
 use outrigger_contract::{
     Access, AttemptId, Connection, Error, PodUid, Process, Reader, Result, Streams, TerminalSize, Writer,
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::frames::{self, Channel, Frame, PIPE_BYTES, kind};
@@ -42,6 +44,9 @@ pub(crate) enum Call {
     /// A connection that carries the job's [`tunnel`](super::tunnel).
     Tunnel,
 }
+
+/// How long the last input of an attach has to reach the agent.
+const INPUT_DELIVERY: Duration = Duration::from_secs(10);
 
 /// What `reader` gives, and then the empty frame that closes the stream.
 fn read_frames(kind: u8, reader: Option<Reader>) -> BoxStream<'static, Result<Frame>> {
@@ -85,6 +90,9 @@ pub(crate) async fn open(mut channel: Channel, call: &Call) -> Result<Process> {
         let _ = send_all(&mut sink, stream::select(read_frames(kind::STDIN, input), sizes.boxed())).await;
         std::future::pending().await
     };
+    // An attach is dropped as soon as its input has ended, and that input must still arrive.
+    let send_input =
+        if matches!(call, Call::Attach { .. }) { outlasting_drop(send_input).boxed() } else { send_input.boxed() };
     let forward_output = async move {
         loop {
             match frames::next(&mut incoming).await? {
@@ -103,6 +111,18 @@ pub(crate) async fn open(mut channel: Channel, call: &Call) -> Result<Process> {
     (process.stdin, process.stdout, process.stderr) = (stdin, stdout, stderr);
     process.resize = streams.tty.then(|| Box::new(move |size| _ = resize.send(Some(size))) as _);
     Ok(process)
+}
+
+/// Starts `work`, which goes on for [`INPUT_DELIVERY`] after the returned future is dropped.
+fn outlasting_drop(work: impl Future<Output = Result<i32>> + Send + 'static) -> impl Future<Output = Result<i32>> {
+    let (mut sender, outcome) = oneshot::channel();
+    tokio::spawn(async move {
+        tokio::select! {
+            outcome = work => drop(sender.send(outcome)),
+            () = sender.closed().then(|()| sleep(INPUT_DELIVERY)) => {}
+        }
+    });
+    outcome.map(|outcome| outcome.map_err(frames::connection_error)?)
 }
 
 async fn send_all(
