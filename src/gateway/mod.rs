@@ -34,6 +34,11 @@ pub(crate) struct Gateway {
     pool: Arc<Pool>,
 }
 
+/// Whether a caller's text may go into the path of a request as an object's name.
+fn is_name(text: &str) -> bool {
+    (1..=253).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
+}
+
 impl Gateway {
     /// Returns once it knows its stand-ins. `client` has the gateway's namespace as its default.
     pub(crate) async fn start(

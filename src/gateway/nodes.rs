@@ -17,6 +17,7 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::is_name;
 use super::listeners::accept;
 use crate::client::{self, with_deadline};
 use crate::network::protocol::{GatewayRequest, SECRET_ANNOTATION, digest};
@@ -107,9 +108,7 @@ impl Nodes {
     /// Checks a caller's secret against the Node that it names. A refusal does not tell whether that exists.
     pub(super) async fn admit(&self, name: &str, secret: &str) -> Result<Arc<KnownNode>, String> {
         let _check = self.checks.acquire().await;
-        let is_name = (1..=253).contains(&name.len())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
-        let found = if is_name { with_deadline(self.api.get_opt(name)).await } else { Ok(None) };
+        let found = if is_name(name) { with_deadline(self.api.get_opt(name)).await } else { Ok(None) };
         let found = found.map_err(|error| {
             tracing::warn!("cannot read node {name}: {}", client::explain(&error));
             "it cannot read the Node; see its log".to_owned()

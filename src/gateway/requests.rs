@@ -11,10 +11,10 @@ use outrigger_tunnel::{DialError, Dialed, Flow, Session, Stream, answer_dial, di
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
-use super::Gateway;
 use super::nodes::KnownNode;
 use super::pool::{Borrower, needs_address};
 use super::stand_in::StandInRequest;
+use super::{Gateway, is_name};
 use crate::client::retry::Backoff;
 use crate::client::{self, with_deadline};
 use crate::network::protocol::{AddressState, HELLO_TIMEOUT, NodeRequest, PING_PERIOD};
@@ -107,7 +107,6 @@ impl Gateway {
 
     async fn check_pod(&self, borrower: &Borrower) -> Result<(), String> {
         let PodRef { namespace, name, .. } = &borrower.pod;
-        let is_name = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
         let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
         let found = if is_name(namespace) && is_name(name) { with_deadline(api.get_opt(name)).await } else { Ok(None) };
         match found.map_err(|error| format!("the gateway cannot read the pod: {}", client::explain(&error)))? {
