@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 pub(crate) use self::kubectl::Finished;
 pub(crate) use self::pod::Pod;
 pub(crate) use self::spec::{Fields, IDLE};
-pub(crate) use self::wait::{until, within};
+pub(crate) use self::wait::{poll, until, within};
 
 /// Where a test's pods run.
 #[derive(Clone, Debug)]

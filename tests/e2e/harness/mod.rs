@@ -21,7 +21,7 @@ pub(crate) use outrigger_control_plane::{Launch, Program, connect};
 pub(crate) use rustix::process::Signal;
 
 pub(crate) use self::caller::Caller;
-pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, until, within};
+pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, poll, until, within};
 pub(crate) use self::cluster::{Cluster, Identity, cluster_permit, may_get, shared};
 pub(crate) use self::control::Control;
 pub(crate) use self::disk::Disk;

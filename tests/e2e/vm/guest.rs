@@ -10,9 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use crate::harness::{HOST, Launch, Program, log_file, scratch, tools};
+use crate::harness::{HOST, Launch, Program, log_file, poll, scratch, tools};
 
 pub(super) const HOST_LOOPBACK: &str = "10.0.2.2";
 
@@ -99,20 +99,11 @@ impl Guest {
     pub(super) async fn until<T: Debug>(
         &self,
         what: &str,
-        mut look: impl AsyncFnMut() -> Result<T>,
+        look: impl AsyncFnMut() -> Result<T>,
         accept: impl Fn(&T) -> bool,
     ) -> Result<T> {
         let mut last = String::from("nothing");
-        let looking = async {
-            loop {
-                match look().await {
-                    Ok(seen) if accept(&seen) => return Ok(seen),
-                    Ok(seen) => last = format!("{seen:?}"),
-                    Err(error) => last = format!("{error:#}"),
-                }
-                sleep(POLL_PERIOD).await;
-            }
-        };
+        let looking = async { Ok(poll(POLL_PERIOD, look, accept, &mut last).await) };
         let outcome = step(&self.qemu, what, looking).await;
         outcome.with_context(|| format!("last seen: {last:.2000}"))
     }

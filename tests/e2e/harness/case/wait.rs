@@ -24,23 +24,31 @@ const RETRY: Duration = Duration::from_millis(200);
 /// Looks again and again until `accept` likes what it sees, and returns that. An error means "not yet".
 pub(crate) async fn until<T: Debug>(
     what: &str,
-    mut look: impl AsyncFnMut() -> Result<T>,
+    look: impl AsyncFnMut() -> Result<T>,
     accept: impl Fn(&T) -> bool,
 ) -> Result<T> {
     let mut last = String::from("nothing");
-    let looking = async {
-        loop {
-            match look().await {
-                Ok(seen) if accept(&seen) => return seen,
-                Ok(seen) => last = format!("{seen:?}"),
-                Err(error) => last = format!("{error:#}"),
-            }
-            sleep(RETRY).await;
-        }
-    };
+    let looking = poll(RETRY, look, accept, &mut last);
     match timeout(*WAIT_TIMEOUT, looking).await {
         Ok(seen) => Ok(seen),
         Err(_) => bail!("gave up waiting for {what}; last seen: {last:.2000}"),
+    }
+}
+
+/// [`until`] without a deadline. `last` keeps what was seen last, for the caller's error.
+pub(crate) async fn poll<T: Debug>(
+    period: Duration,
+    mut look: impl AsyncFnMut() -> Result<T>,
+    accept: impl Fn(&T) -> bool,
+    last: &mut String,
+) -> T {
+    loop {
+        match look().await {
+            Ok(seen) if accept(&seen) => return seen,
+            Ok(seen) => *last = format!("{seen:?}"),
+            Err(error) => *last = format!("{error:#}"),
+        }
+        sleep(period).await;
     }
 }
 
