@@ -88,7 +88,6 @@ struct Received(Arc<Mutex<Vec<Span>>>);
 
 impl Received {
     fn add(&self, request: ExportTraceServiceRequest) {
-        let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         for batch in request.resource_spans {
             let shared = batch.resource.unwrap_or_default().attributes;
             for span in batch.scope_spans.into_iter().flat_map(|scope| scope.spans) {
@@ -103,9 +102,9 @@ impl Received {
                 });
                 self.0.lock().push(Span {
                     name: span.name,
-                    trace: hex(&span.trace_id),
-                    id: hex(&span.span_id),
-                    parent: hex(&span.parent_span_id),
+                    trace: hex::encode(&span.trace_id),
+                    id: hex::encode(&span.span_id),
+                    parent: hex::encode(&span.parent_span_id),
                     start: span.start_time_unix_nano,
                     end: span.end_time_unix_nano,
                     attributes: attributes.collect(),

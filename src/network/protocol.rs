@@ -26,17 +26,13 @@ pub(crate) const PING_PERIOD: Duration = Duration::from_secs(3);
 /// For a connection's TLS handshake, its [`Hello`] and the answer.
 pub(crate) const HELLO_TIMEOUT: Duration = Duration::from_secs(15);
 
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub(crate) fn new_secret() -> anyhow::Result<String> {
     let bytes = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
-    Ok(hex(&bytes.map_err(|_| anyhow::anyhow!("the kernel gives no random bytes"))?.expose()))
+    Ok(hex::encode(bytes.map_err(|_| anyhow::anyhow!("the kernel gives no random bytes"))?.expose()))
 }
 
 pub(crate) fn digest(secret: &str) -> String {
-    hex(&Sha256::digest(secret))
+    hex::encode(Sha256::digest(secret))
 }
 
 /// Each is answered with a `Result` whose error is a sentence.

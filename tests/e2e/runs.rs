@@ -116,8 +116,7 @@ async fn each_state_is_reported_in_order_and_signed() -> Result<()> {
 
     let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, b"k3y");
     for (headers, body) in receiver.kept.lock().iter() {
-        let tag: String =
-            ring::hmac::sign(&key, body.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let tag: String = hex::encode(ring::hmac::sign(&key, body.as_bytes()));
         assert_eq!(headers["x-outrigger-signature-256"], format!("sha256={tag}"));
         assert_eq!(headers["authorization"], "Bearer open-sesame");
     }

@@ -16,7 +16,7 @@ from pathlib import Path
 KERNELS = {"Debian": "linux-image-cloud-amd64", "Ubuntu": "linux-image-virtual"}
 PACKAGES = ["systemd", "systemd-sysv", "dbus", "udev", "kmod", "initramfs-tools", "busybox-static"]
 # What a node needs to run as an ordinary user, in a session of its own.
-PACKAGES += ["dbus-user-session", "libpam-systemd", "passwd", "runc", "uidmap"]
+PACKAGES += ["dbus-user-session", "libpam-systemd", "passwd", "uidmap"]
 
 # The pipe keeps the shell from taking the port for a person's terminal.
 SHELL_UNIT = """\

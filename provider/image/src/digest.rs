@@ -20,8 +20,7 @@ impl Digest {
     }
 
     pub(crate) fn finish(hasher: Sha256) -> Self {
-        let hex: String = hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-        Self(format!("{PREFIX}{hex}"))
+        Self(format!("{PREFIX}{}", hex::encode(hasher.finalize())))
     }
 
     pub(crate) fn hex(&self) -> &str {

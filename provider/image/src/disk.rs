@@ -5,6 +5,7 @@
 //! | `layers/CHAIN/fs`, `layers/CHAIN/bytes` | A layer as unpacked on top of those below it, and its size |
 //! | `images/KEY` | A [`Record`]. Its modification time is the image's last use |
 //! | `tags/KEY` | The id of the image that a tag names |
+//! | `names/KEY` | The tag itself, for lists |
 //! | `pins/POD/KEY` | Keeps `images/KEY` from collection |
 //! | `work/RANDOM` | A [`Workspace`] |
 //! | `lock` | Exclusive while collection chooses what goes, shared while anything is claimed |
@@ -28,9 +29,12 @@ use tempfile::TempDir;
 use crate::digest::Digest;
 use crate::manifest::{Process, architecture};
 use crate::name::{Name, Version};
+use crate::unpack::Owners;
 
 /// In a workspace: the layers that its owner needs, locked for as long as the owner lives.
 pub(crate) const WORKSPACE_LOCK: &str = "claim";
+/// Sets apart the names of records and layers that have [`Owners::Subordinate`].
+pub(crate) const SUBORDINATE: &str = "subordinate ids";
 
 /// An image whose layers are all unpacked.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,9 +46,15 @@ pub(crate) struct Record {
     pub(crate) size: u64,
     /// No registry is known to hold it, so it is kept while a tag names it.
     pub(crate) imported: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) subordinate_ids: bool,
 }
 
 impl Record {
+    pub(crate) fn key(&self) -> String {
+        record_key(&self.id, self.subordinate_ids)
+    }
+
     pub(crate) fn into_image(self) -> Image {
         self.process.into_image(&self.id, self.size)
     }
@@ -67,13 +77,15 @@ pub(crate) struct StoreDir {
     pub(crate) layers: PathBuf,
     pub(crate) images: PathBuf,
     pub(crate) tags: PathBuf,
+    pub(crate) names: PathBuf,
     pub(crate) pins: PathBuf,
     pub(crate) work: PathBuf,
     lock: PathBuf,
+    pub(crate) owners: Owners,
 }
 
 impl StoreDir {
-    pub(crate) fn open(dir: &Path) -> Result<Self> {
+    pub(crate) fn open(dir: &Path, owners: Owners) -> Result<Self> {
         let root = std::path::absolute(dir)?.join("v1");
         fs::create_dir_all(dir)?;
         // Layers hold set-user-ID programs, which no other user of the machine may reach.
@@ -83,7 +95,11 @@ impl StoreDir {
         let folders = ["layers", "images", "tags", "pins", "work"].map(|name| root.join(name));
         folders.iter().try_for_each(fs::create_dir_all)?;
         let [layers, images, tags, pins, work] = folders;
-        Ok(Self { layers, images, tags, pins, work, lock: root.join("lock") })
+        Ok(Self { layers, images, tags, names: root.join("names"), pins, work, lock: root.join("lock"), owners })
+    }
+
+    pub(crate) fn has_subordinate_ids(&self) -> bool {
+        self.owners == Owners::Subordinate
     }
 
     /// Opened anew each time, because a lock belongs to the open file and threads must exclude each other too.
@@ -118,12 +134,31 @@ impl StoreDir {
             Version::Tag(_) => read(&self.tags.join(key(&name.to_string())))?,
             Version::Digest(_) => Some(name.to_string().into()),
         };
-        id.map_or(Ok(None), |id| self.use_record(&String::from_utf8_lossy(&id)))
+        let Some(id) = id else { return Ok(None) };
+        self.record_name(name);
+        self.use_either(&String::from_utf8_lossy(&id), true)
+    }
+
+    /// Release 0.1 did not, so it is done at each use. A failure only leaves the tag out of lists.
+    fn record_name(&self, name: &Name) {
+        let path = self.names.join(key(&name.to_string()));
+        if matches!(name.version, Version::Tag(_)) && !path.exists() {
+            let _ = fs::create_dir_all(&self.names).and_then(|()| fs::write(path, name.to_string()));
+        }
+    }
+
+    /// With subordinate ids an image may be stored twice, with its owners and without.
+    fn use_either(&self, id: &str, prefers_owners: bool) -> Result<Option<Record>> {
+        let order: &[_] = if self.has_subordinate_ids() { &[prefers_owners, !prefers_owners] } else { &[false] };
+        order
+            .iter()
+            .find_map(|subordinate_ids| self.use_record(&record_key(id, *subordinate_ids)).transpose())
+            .transpose()
     }
 
     /// A damaged image counts as absent, so that it is pulled again.
-    fn use_record(&self, id: &str) -> Result<Option<Record>> {
-        let path = self.images.join(key(id));
+    fn use_record(&self, key: &str) -> Result<Option<Record>> {
+        let path = self.images.join(key);
         let record = read(&path)?.and_then(|text| serde_json::from_slice::<Record>(&text).ok());
         let record = record.filter(|record| record.layers.iter().all(|layer| self.layer(layer).is_dir()));
         if record.is_some() {
@@ -136,20 +171,21 @@ impl StoreDir {
     pub(crate) fn publish(&self, workspace: &Workspace, record: &Record, name: &Name) -> Result<()> {
         let _shared = self.lock(File::lock_shared)?;
         sync(&self.layers)?;
-        replace(workspace, &self.images, &key(&record.id), &serde_json::to_vec(record)?)?;
+        replace(workspace, &self.images, &record.key(), &serde_json::to_vec(record)?)?;
         if let Version::Tag(_) = name.version {
             replace(workspace, &self.tags, &key(&name.to_string()), record.id.as_bytes())?;
         }
+        self.record_name(name);
         Ok(())
     }
 
     /// Not synced: a pin matters only to running containers, and none outlives a loss of power.
-    pub(crate) fn pin(&self, id: &str, pod: &PodUid) -> Result<Option<Record>> {
+    pub(crate) fn pin(&self, id: &str, pod: &PodUid, prefers_owners: bool) -> Result<Option<Record>> {
         let _shared = self.lock(File::lock_shared)?;
-        let Some(record) = self.use_record(id)? else { return Ok(None) };
+        let Some(record) = self.use_either(id, prefers_owners)? else { return Ok(None) };
         let folder = self.pins.join(pod.as_str());
         fs::create_dir_all(&folder)?;
-        File::create(folder.join(key(id)))?;
+        File::create(folder.join(record.key()))?;
         Ok(Some(record))
     }
 
@@ -167,6 +203,10 @@ impl StoreDir {
 /// The file name for an id or a tag. Machines of different architectures that share a store keep their images apart.
 pub(crate) fn key(name: &str) -> String {
     Digest::of(format!("{} {name}", architecture().0)).hex().to_owned()
+}
+
+pub(crate) fn record_key(id: &str, subordinate_ids: bool) -> String {
+    if subordinate_ids { key(&format!("{SUBORDINATE} {id}")) } else { key(id) }
 }
 
 /// A failure only makes the image look older than it is.

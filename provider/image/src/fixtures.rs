@@ -140,7 +140,10 @@ pub(crate) struct Scratch {
 impl Scratch {
     pub(crate) fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        Self { store: Store::open(folder.path(), Settings::default()).unwrap(), folder }
+        Self {
+            store: Store::open(folder.path(), Settings::default(), crate::Owners::for_this_process()).unwrap(),
+            folder,
+        }
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {

@@ -7,11 +7,11 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use outrigger_fs::unless_missing;
 
 use crate::Settings;
-use crate::disk::{Record, StoreDir, WORKSPACE_LOCK, key, list, read, sync};
+use crate::disk::{Record, StoreDir, WORKSPACE_LOCK, list, read, record_key, sync};
 
 /// As the kubelet's. It also covers the time between finding an image and checking it out.
 const MIN_UNUSED: Duration = Duration::from_secs(120);
@@ -32,13 +32,33 @@ fn excess(capacity: u64, available: u64, settings: &Settings) -> u64 {
 
 /// Frees `excess` bytes if it can, and removes what has been unused for `max_unused`. Blocks.
 pub(crate) fn collect(disk: &StoreDir, excess: u64, max_unused: Option<Duration>, now: SystemTime) -> Result<()> {
-    let exclusive = disk.lock(File::lock)?;
+    collect_locked(disk, disk.lock(File::lock)?, excess, max_unused, MAX_STRAY, now)
+}
+
+/// Removes an image under all its names, unless a pod uses it. Blocks.
+pub(crate) fn remove(disk: &StoreDir, id: &str) -> Result<()> {
+    let (exclusive, keys) = (disk.lock(File::lock)?, record_keys(id));
+    if let Some((_, pods)) = list_pins(disk)?.iter().find(|(key, _)| keys.contains(key)) {
+        bail!("it is in use by the pod with the UID {}", pods.join(", "));
+    }
+    keys.iter().try_for_each(|key| unless_missing(fs::remove_file(disk.images.join(key))).map(drop))?;
+    collect_locked(disk, exclusive, 0, None, Duration::ZERO, SystemTime::now())
+}
+
+fn collect_locked(
+    disk: &StoreDir,
+    exclusive: File,
+    excess: u64,
+    max_unused: Option<Duration>,
+    max_stray: Duration,
+    now: SystemTime,
+) -> Result<()> {
     let (mut users, mut trash) = list_workspaces(disk)?;
     let unused = list_unused_images(disk, &mut users, now)?;
 
     let mut doomed = Vec::new();
     for (layer, path) in list(&disk.layers)? {
-        if !users.contains_key(&layer) && (excess > 0 || idle(&path, now)? > MAX_STRAY) {
+        if !users.contains_key(&layer) && (excess > 0 || idle(&path, now)? >= max_stray) {
             doomed.push(path);
         }
     }
@@ -67,8 +87,10 @@ pub(crate) fn collect(disk: &StoreDir, excess: u64, max_unused: Option<Duration>
         let aside = disk.work.join(format!("collected-{:016x}", fastrand::u64(..)));
         trash.extend(unless_missing(fs::rename(layer, &aside))?.map(|()| aside));
     }
-    for (_, tag) in list(&disk.tags)? {
-        if !disk.images.join(image_key(&tag)?).try_exists()? {
+    for (key, tag) in list(&disk.tags)? {
+        let [plain, subordinate] = image_keys(&tag)?.map(|key| disk.images.join(key).try_exists());
+        if !(plain? || subordinate?) {
+            unless_missing(fs::remove_file(disk.names.join(key)))?;
             fs::remove_file(tag)?;
         }
     }
@@ -106,16 +128,14 @@ struct Unused {
 
 /// Counts every image among its layers' users, and returns those that may go, the longest unused first.
 fn list_unused_images(disk: &StoreDir, users: &mut Users, now: SystemTime) -> Result<Vec<Unused>> {
-    let mut pinned = HashSet::new();
-    for (_, pod) in list(&disk.pins)? {
-        pinned.extend(list(&pod)?.into_iter().map(|(key, _)| key));
-    }
-    let tagged = list(&disk.tags)?.iter().map(|(_, tag)| image_key(tag)).collect::<Result<HashSet<_>>>()?;
+    let pinned = list_pins(disk)?;
+    let tagged = list(&disk.tags)?.iter().map(|(_, tag)| image_keys(tag)).collect::<Result<Vec<_>>>()?;
+    let tagged: HashSet<_> = tagged.into_iter().flatten().collect();
     let mut unused = Vec::new();
     for (key, path) in list(&disk.images)? {
         let record: Record = match serde_json::from_slice(&fs::read(&path)?) {
             Ok(record) => record,
-            Err(_) if !pinned.contains(&key) => {
+            Err(_) if !pinned.contains_key(&key) => {
                 fs::remove_file(path)?;
                 continue;
             }
@@ -123,7 +143,7 @@ fn list_unused_images(disk: &StoreDir, users: &mut Users, now: SystemTime) -> Re
             Err(error) => return Err(error).context(format!("{} is damaged and in use", path.display())),
         };
         record.layers.iter().for_each(|layer| *users.entry(layer.hex().to_owned()).or_default() += 1);
-        let (kept, idle) = (pinned.contains(&key) || record.imported && tagged.contains(&key), idle(&path, now)?);
+        let (kept, idle) = (pinned.contains_key(&key) || record.imported && tagged.contains(&key), idle(&path, now)?);
         if !kept && idle >= MIN_UNUSED {
             unused.push(Unused { path, record, idle });
         }
@@ -132,15 +152,28 @@ fn list_unused_images(disk: &StoreDir, users: &mut Users, now: SystemTime) -> Re
     Ok(unused)
 }
 
-fn image_key(tag: &Path) -> Result<String> {
-    Ok(key(&String::from_utf8_lossy(&read(tag)?.unwrap_or_default())))
+/// By the key of each image that is in use, the UIDs of its pods.
+pub(crate) fn list_pins(disk: &StoreDir) -> Result<HashMap<String, Vec<String>>> {
+    let mut pinned = HashMap::<_, Vec<_>>::new();
+    for (uid, pod) in list(&disk.pins)? {
+        list(&pod)?.into_iter().for_each(|(key, _)| pinned.entry(key).or_default().push(uid.clone()));
+    }
+    Ok(pinned)
+}
+
+fn record_keys(id: &str) -> [String; 2] {
+    [false, true].map(|subordinate_ids| record_key(id, subordinate_ids))
+}
+
+fn image_keys(tag: &Path) -> Result<[String; 2]> {
+    Ok(record_keys(&String::from_utf8_lossy(&read(tag)?.unwrap_or_default())))
 }
 
 fn idle(path: &Path, now: SystemTime) -> Result<Duration> {
     Ok(now.duration_since(path.metadata()?.modified()?).unwrap_or_default())
 }
 
-fn layer_bytes(layer: &Path) -> u64 {
+pub(crate) fn layer_bytes(layer: &Path) -> u64 {
     fs::read_to_string(layer.join("bytes")).ok().and_then(|bytes| bytes.parse().ok()).unwrap_or_default()
 }
 

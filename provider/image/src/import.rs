@@ -51,7 +51,7 @@ pub(crate) fn import(disk: &StoreDir, path: &Path, cancel: &CancellationToken) -
     let layout = Layout { root: root.canonicalize()?, fallback: format!("localhost/{}", stem.to_ascii_lowercase()) };
     let mut names = Vec::new();
     for Found { name, digest, config, layers: blobs, size } in layout.images()? {
-        let layers = chain_ids(&config.rootfs.diff_ids);
+        let layers = chain_ids(&config.rootfs.diff_ids, disk.owners);
         let workspace = disk.workspace(&layers)?;
         for (index, (blob, diff_id)) in blobs.iter().zip(&config.rootfs.diff_ids).enumerate() {
             if !disk.layer(&layers[index]).is_dir() {
@@ -60,7 +60,8 @@ pub(crate) fn import(disk: &StoreDir, path: &Path, cancel: &CancellationToken) -
             }
         }
         let process = config.process.unwrap_or_default();
-        let record = Record { id: name.at(digest).to_string(), process, layers, size, imported: true };
+        let (id, subordinate_ids) = (name.at(digest).to_string(), disk.has_subordinate_ids());
+        let record = Record { id, process, layers, size, imported: true, subordinate_ids };
         disk.publish(&workspace, &record, &name)?;
         names.push(name.to_string());
     }

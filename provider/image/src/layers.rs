@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
 use crate::digest::Digest;
-use crate::disk::{StoreDir, Workspace, sync};
+use crate::disk::{SUBORDINATE, StoreDir, Workspace, sync};
 use crate::unpack::{Owners, unpack};
 
 /// Up to this many entries, syncing each is quicker than syncing a file system that others write to.
@@ -18,10 +18,11 @@ const MAX_ENTRIES_SYNCED_SINGLY: u64 = 512;
 
 /// Names each layer together with all below it. What is unpacked depends on those, and overlayfs refuses the same
 /// folder twice, which an image with a repeated layer would otherwise ask for.
-pub(crate) fn chain_ids(diff_ids: &[Digest]) -> Vec<Digest> {
-    let mut chain: Vec<Digest> = Vec::new();
+pub(crate) fn chain_ids(diff_ids: &[Digest], owners: Owners) -> Vec<Digest> {
+    let (base, mut chain) = ((owners == Owners::Subordinate).then(|| Digest::of(SUBORDINATE)), Vec::new());
     for diff_id in diff_ids {
-        chain.push(chain.last().map_or_else(|| diff_id.clone(), |below| Digest::of(format!("{below} {diff_id}"))));
+        let below = chain.last().or(base.as_ref());
+        chain.push(below.map_or_else(|| diff_id.clone(), |below| Digest::of(format!("{below} {diff_id}"))));
     }
     chain
 }
@@ -39,7 +40,7 @@ pub(crate) fn install(
     let below: Vec<_> = below.iter().rev().map(|layer| disk.layer_root(layer)).collect();
     let staged = workspace.path().join(id.hex());
     fs::create_dir(&staged)?;
-    let unpacked = unpack(blob, &staged.join("fs"), &below, Owners::for_this_process(), cancel)?;
+    let unpacked = unpack(blob, &staged.join("fs"), &below, disk.owners, cancel)?;
     diff_id.verify(&unpacked.diff_id)?;
     fs::write(staged.join("bytes"), unpacked.bytes.to_string())?;
     if unpacked.entries > MAX_ENTRIES_SYNCED_SINGLY || sync_tree(&staged).is_err() {

@@ -10,6 +10,7 @@ mod fixtures;
 mod gc;
 mod import;
 mod layers;
+mod listing;
 mod manifest;
 mod name;
 mod pull;
@@ -18,5 +19,7 @@ mod settings;
 mod store;
 mod unpack;
 
+pub use listing::StoredImage;
 pub use settings::Settings;
 pub use store::{Checkout, Store};
+pub use unpack::Owners;

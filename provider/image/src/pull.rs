@@ -98,6 +98,7 @@ impl Puller {
     async fn fetch(&self, name: &Name, session: &Arc<Session>) -> Result<Record> {
         let (disk, wanted) = (self.disk.clone(), name.clone());
         if let Some(held) = blocking(move || disk.find(&wanted)).await?
+            && held.subordinate_ids == self.disk.has_subordinate_ids()
             && let Some(digest) = session.current_digest(&name.version).await?
             && held.id == name.at(digest).to_string()
         {
@@ -109,13 +110,14 @@ impl Puller {
             expected.verify(&digest)?;
         }
         let resolved = ResolvedImage::resolve(&**session, manifest).await?;
-        let layers = chain_ids(&resolved.config.rootfs.diff_ids);
+        let layers = chain_ids(&resolved.config.rootfs.diff_ids, self.disk.owners);
         let (disk, claimed) = (self.disk.clone(), layers.clone());
         let workspace = Arc::new(blocking(move || disk.workspace(&claimed)).await?);
         self.fetch_layers(name, session, &resolved, &layers, &workspace).await?;
 
         let process = resolved.config.process.unwrap_or_default();
-        let record = Record { id: name.at(digest).to_string(), process, layers, size: resolved.size, imported: false };
+        let (id, subordinate_ids) = (name.at(digest).to_string(), self.disk.has_subordinate_ids());
+        let record = Record { id, process, layers, size: resolved.size, imported: false, subordinate_ids };
         let (disk, name) = (self.disk.clone(), name.clone());
         blocking(move || disk.publish(&workspace, &record, &name).map(|()| record)).await
     }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use anyhow::Context;
 use outrigger_contract::{Error, Image, ImageRequest, PodUid, Result};
 use outrigger_fs::blocking;
 use tokio_util::sync::CancellationToken;
@@ -12,7 +13,7 @@ use crate::disk::{Record, StoreDir};
 use crate::name::Name;
 use crate::pull::Puller;
 use crate::registry::Registries;
-use crate::{Settings, gc, import};
+use crate::{Owners, Settings, StoredImage, gc, import, listing};
 
 /// Unpacked images in a folder. Cheap to clone, and any number of one user's processes may have the folder open.
 #[derive(Clone)]
@@ -32,24 +33,26 @@ pub struct Checkout {
     pub stop_signal: Option<String>,
     /// The image's `Volumes`: folders that stay writable under a read-only root.
     pub volumes: Vec<PathBuf>,
+    /// Whether the layers have [`Owners::Subordinate`].
+    pub has_subordinate_ids: bool,
 }
 
 impl Store {
     /// Opens the store in `dir`, or creates it. Bad settings are [rejected](Error::rejected).
-    pub fn open(dir: &Path, settings: Settings) -> Result<Self> {
+    pub fn open(dir: &Path, settings: Settings, owners: Owners) -> Result<Self> {
         let invalid = |cause: anyhow::Error| Error::rejected(format!("image settings: {cause:#}"));
         if !(settings.gc_low_threshold_percent..=100).contains(&settings.gc_high_threshold_percent) {
             return Err(invalid(anyhow::anyhow!("gcHighThresholdPercent must be from gcLowThresholdPercent to 100")));
         }
         let registries = Registries::new(&settings).map_err(invalid)?;
-        let disk = StoreDir::open(dir).map_err(failed(format!("open the image store {}", dir.display())))?;
+        let disk = StoreDir::open(dir, owners).map_err(failed(format!("open the image store {}", dir.display())))?;
         let puller = Arc::new(Puller::new(disk.clone(), registries));
         Ok(Self { disk: Arc::new(disk), settings: Arc::new(settings), puller })
     }
 
     /// The image if the store has it, without asking a registry. A malformed name is [rejected](Error::rejected).
     pub async fn find(&self, request: &ImageRequest) -> Result<Option<Image>> {
-        let (disk, name) = (self.disk.clone(), name_of(request)?);
+        let (disk, name) = (self.disk.clone(), parse_name(&request.name)?);
         let record = blocking(move || disk.find(&name)).await.map_err(failed(format!("look up {}", request.name)))?;
         Ok(record.map(Record::into_image))
     }
@@ -58,17 +61,27 @@ impl Store {
     ///
     /// Equal requests share one pull, which ends when the last of them is dropped.
     pub async fn pull(&self, request: &ImageRequest) -> Result<Image> {
-        self.puller.pull(name_of(request)?, &request.credentials).await
+        self.puller.pull(parse_name(&request.name)?, &request.credentials).await
     }
 
     /// The layers of the image with that [id](Image::id), which stay until `pod` is [released](Self::release). Blocks.
     pub fn checkout(&self, image_id: &str, pod: &PodUid) -> Result<Checkout> {
-        let record = self.disk.pin(image_id, pod).map_err(failed(format!("check out {image_id}")))?;
+        self.pin(image_id, pod, true)
+    }
+
+    /// The same for a pod that has a single user. It gets layers with subordinate ids only if there are no others.
+    pub fn checkout_without_owners(&self, image_id: &str, pod: &PodUid) -> Result<Checkout> {
+        self.pin(image_id, pod, false)
+    }
+
+    fn pin(&self, image_id: &str, pod: &PodUid, prefers_owners: bool) -> Result<Checkout> {
+        let record = self.disk.pin(image_id, pod, prefers_owners).map_err(failed(format!("check out {image_id}")))?;
         let record = record.ok_or_else(|| Error::retry(format!("{image_id} is no longer stored: pull it again")))?;
         Ok(Checkout {
             layers: record.layers.iter().rev().map(|layer| self.disk.layer_root(layer)).collect(),
             stop_signal: record.process.stop_signal.filter(|signal| !signal.is_empty()),
             volumes: record.process.volumes.unwrap_or_default().into_keys().collect(),
+            has_subordinate_ids: record.subordinate_ids,
         })
     }
 
@@ -94,6 +107,19 @@ impl Store {
         removed.await.map_err(failed("remove unused images".into()))
     }
 
+    /// All images, in the order of their ids.
+    pub async fn list(&self) -> Result<Vec<StoredImage>> {
+        let disk = self.disk.clone();
+        blocking(move || listing::list_images(&disk)).await.map_err(failed("list the images".into()))
+    }
+
+    /// Removes the image that has this name, under all its names. Fails if a pod uses it.
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        let (disk, parsed) = (self.disk.clone(), parse_name(name)?);
+        let remove = move || gc::remove(&disk, &disk.find(&parsed)?.context("it is not stored")?.id);
+        blocking(remove).await.map_err(failed(format!("remove {name}")))
+    }
+
     /// Imports an OCI layout or a `docker save` file, and returns the names that pods can now use.
     pub async fn import(&self, path: impl AsRef<Path>) -> Result<Vec<String>> {
         let (disk, path, cancel) = (self.disk.clone(), path.as_ref().to_owned(), CancellationToken::new());
@@ -102,9 +128,9 @@ impl Store {
     }
 }
 
-fn name_of(request: &ImageRequest) -> Result<Name> {
-    Name::parse(&request.name).map_err(|cause| {
-        Error::rejected(format!("{:?} is not an image name: {cause}", request.name)).with_reason("InvalidImageName")
+fn parse_name(name: &str) -> Result<Name> {
+    Name::parse(name).map_err(|cause| {
+        Error::rejected(format!("{name:?} is not an image name: {cause}")).with_reason("InvalidImageName")
     })
 }
 

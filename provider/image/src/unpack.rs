@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::digest::{Digest, HashingReader};
 use attributes::Attributes;
-pub(crate) use attributes::Owners;
+pub use attributes::Owners;
 use tree::Tree;
 
 /// Of a layer, compressed or not. The largest layers of machine-learning images are a fifth of this.

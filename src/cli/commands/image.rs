@@ -3,8 +3,6 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use outrigger_local::Local;
-
 use crate::config::Setup;
 use crate::node::RootDir;
 
@@ -30,7 +28,7 @@ pub(crate) async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
     let ImageCommand::Import { file, nodename, root_dir, provider_config } = command;
     let root_dir = root_dir.unwrap_or_else(|| RootDir::default_path(&nodename));
     let setup = Setup::new(nodename, root_dir, provider_config);
-    for name in Local::import_image(&setup.root_dir.join("local"), setup.settings()?, &file).await? {
+    for name in outrigger_local::open_images(&setup.root_dir.join("local"), &setup.settings()?)?.import(&file).await? {
         println!("{name}");
     }
     Ok(ExitCode::SUCCESS)

@@ -1,6 +1,5 @@
 //! Posts one report.
 
-use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, ensure};
@@ -69,10 +68,7 @@ impl Receiver {
 
 fn signature(key: &[u8], body: &str) -> String {
     let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), body.as_bytes());
-    tag.as_ref().iter().fold("sha256=".to_owned(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
+    format!("sha256={}", hex::encode(tag))
 }
 
 #[cfg(test)]

@@ -137,9 +137,7 @@ impl Site {
         let identity = self.cluster.user(&format!("system:node:{name}"), "system:nodes")?;
         let flatten = [&format!("--kubeconfig={}", identity.kubeconfig.display()), "config", "view", "--flatten"];
         fs::write(at("kubeconfig"), output("kubectl", &flatten).await?)?;
-        for (from, to) in
-            [(Path::new(*BINARY), "outrigger"), (&tools().join("bin/runc"), "runc"), (&self.cluster.ca_file, "ca.crt")]
-        {
+        for (from, to) in [(Path::new(*BINARY), "outrigger"), (&self.cluster.ca_file, "ca.crt")] {
             fs::copy(from, at(to))?;
             chown(at(to), Some(NOBODY), None)?;
         }

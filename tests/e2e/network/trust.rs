@@ -28,7 +28,7 @@ pub(super) async fn check(site: &Site, edge: &Edge) -> Result<()> {
         let (answer, _) = greet(site, name).await?;
         assert!(answer["Err"].to_string().contains("is not this process's"), "{name}: {answer}");
     }
-    let digest: String = Sha256::digest(SECRET).iter().map(|byte| format!("{byte:02x}")).collect();
+    let digest = hex::encode(Sha256::digest(SECRET));
     let own = json!({"metadata": {"name": "other", "annotations": {"outrigger/gateway-secret-sha256": digest}}});
     site.admin.create_global("nodes", own).await?;
 

@@ -13,7 +13,7 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let scratch = Scratch::new();
-        Self { disk: StoreDir::open(&scratch.path("")).unwrap(), scratch }
+        Self { disk: StoreDir::open(&scratch.path(""), crate::Owners::for_this_process()).unwrap(), scratch }
     }
 
     /// Stores an image on a common base layer, as if it had last been used `hours` ago.
@@ -29,7 +29,7 @@ impl Fixture {
     }
 
     fn path(&self, record: &Record) -> PathBuf {
-        self.disk.images.join(key(&record.id))
+        self.disk.images.join(record.key())
     }
 
     /// Collects, and counts the images, tags and layers that are left.
@@ -89,4 +89,32 @@ async fn leftovers_go_but_not_what_a_running_pull_needs() {
     assert_eq!(fixture.collect(0, None, Duration::ZERO), [0, 0, 2]);
     assert_eq!(fixture.collect(0, None, HOUR * 2), [0, 0, 1]);
     assert!(running.path().exists() && fixture.scratch.count("work") == 1);
+}
+
+#[tokio::test]
+async fn an_image_is_listed_by_its_tag_and_removed_with_its_own_layers_unless_it_is_in_use() {
+    let fixture = Fixture::new();
+    let (store, held) = (&fixture.scratch.store, fixture.add("held", true, 0).await);
+    fixture.add("other", true, 0).await;
+    store.checkout(&held.id, &pod()).unwrap();
+    let listed = async || Vec::from_iter(store.list().await.unwrap().into_iter().map(|it| (it.tags.concat(), it.pods)));
+    assert_eq!(listed().await, [("localhost/held:latest".into(), 1), ("localhost/other:latest".into(), 0)]);
+    for (name, cause) in [("localhost/held", "in use"), ("localhost/absent", "not stored")] {
+        assert!(store.remove(name).await.unwrap_err().to_string().contains(cause));
+    }
+    store.remove("localhost/other").await.unwrap();
+    assert_eq!(["images", "tags", "names", "layers"].map(|folder| fixture.scratch.count(folder)), [1, 1, 1, 2]);
+}
+
+#[tokio::test]
+async fn an_image_without_owners_is_used_until_it_is_stored_with_them() {
+    let fixture = Fixture::new();
+    let plain = fixture.add("app", true, 0).await;
+    let store = crate::Store::open(&fixture.scratch.path(""), Settings::default(), crate::Owners::Subordinate).unwrap();
+    let before = store.checkout(&plain.id, &pod()).unwrap();
+    store.import(fixture.scratch.path("app")).await.unwrap();
+    let after = store.checkout(&plain.id, &pod()).unwrap();
+    assert!(!before.has_subordinate_ids && after.has_subordinate_ids && before.layers[1] != after.layers[1]);
+    assert_eq!(store.checkout_without_owners(&plain.id, &pod()).unwrap(), before);
+    assert_eq!(fixture.collect(u64::MAX, None, HOUR), [2, 1, 4]);
 }

@@ -73,7 +73,7 @@ async fn stores_that_share_a_folder_can_unpack_the_same_deep_image_at_once() {
     let (scratch, mut blobs) = (Scratch::new(), Blobs::default());
     let image = blobs.image(&["a/b"; 20]);
     blobs.write_layout(&scratch.path("deep"), image, "");
-    let other = Store::open(&scratch.path(""), Settings::default()).unwrap();
+    let other = Store::open(&scratch.path(""), Settings::default(), crate::Owners::for_this_process()).unwrap();
     let layout = scratch.path("deep");
     tokio::try_join!(scratch.store.import(&layout), other.import(&layout), other.collect()).unwrap();
     assert_eq!(scratch.content("localhost/deep").await, ["a/ a/b"; 20]);

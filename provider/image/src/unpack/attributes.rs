@@ -11,16 +11,19 @@ use rustix::fs::{self, AtFlags, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags
 use rustix::io::Errno;
 
 /// Who owns what is unpacked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Owners {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owners {
     /// The users that the archive names.
     AsArchived,
+    /// The same, in a user namespace of subordinate ids. Such layers are kept apart from the account's others.
+    Subordinate,
     /// The user of this process, who also keeps full rights to every folder in order to fill and delete it.
     ThisUser,
 }
 
 impl Owners {
-    pub(crate) fn for_this_process() -> Self {
+    /// The archive's for root, and this user for anyone else.
+    pub fn for_this_process() -> Self {
         if rustix::process::geteuid().is_root() { Self::AsArchived } else { Self::ThisUser }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -40,11 +41,14 @@ pub(crate) struct Limits {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Cgroup(pub(crate) Vec<Hierarchy>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Hierarchy {
     /// Such as `cpu,cpuacct`. Empty on version 2.
     pub(crate) controllers: String,
     pub(crate) dir: PathBuf,
+    /// Before version 252, systemd gives users only `memory` and `pids` on version 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) lacks_cpu: bool,
 }
 
 fn put(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
@@ -52,39 +56,63 @@ fn put(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
     fs::write(&path, value.to_string()).context(path.display())
 }
 
-fn pass_controllers(dir: &Path) -> io::Result<()> {
-    put(dir, "cgroup.subtree_control", "+cpu +memory")
-}
-
-/// Passes the controllers on from the top of the hierarchy down to the children of `dir`.
-fn restore_controllers(dir: &Path) -> io::Result<()> {
-    let above: Vec<_> = dir.ancestors().skip(1).take_while(|above| above.starts_with(MOUNT)).collect();
-    // A refusal matters only if it keeps a controller from `dir`, which then says so.
-    above.into_iter().rev().for_each(|above| drop(pass_controllers(above)));
-    pass_controllers(dir).context("the node has lost its cgroup controllers; run it as a service with Delegate=yes")
+fn is_writable(dir: &Path) -> bool {
+    rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
 }
 
 impl Cgroup {
-    /// The cgroup beneath which this process can make others, if there is one.
-    pub(crate) fn of_node() -> Option<Self> {
+    /// The one that this process is in.
+    pub(crate) fn own() -> Option<Self> {
         let read = |path| fs::read_to_string(path).ok();
-        let mut own = Self::parse(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)?;
-        if !own.0.iter().all(|branch| rustix::fs::access(&branch.dir, rustix::fs::Access::WRITE_OK).is_ok()) {
+        Self::parse(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)
+    }
+
+    /// The cgroup beneath which this process can make others, if there is one.
+    pub(crate) fn of_node(rootless: bool) -> Option<Self> {
+        let mut own = Self::own()?;
+        // Only root may write device rules, and no device that another user makes will open.
+        own.0.retain(|branch| is_writable(&branch.dir) && !(rootless && branch.controllers == "devices"));
+        if !own.has(&CONTROLLERS[..if rootless { 3 } else { 4 }]) {
             return None;
         }
         if own.unified() {
-            let dir = &mut own.0[0].dir;
+            let mut dir = own.0[0].dir.clone();
             if dir.ends_with(LEAF) {
                 dir.pop();
             }
+            let top = dir.ancestors().take_while(|above| above.starts_with(MOUNT) && is_writable(above)).last()?;
+            let offered = fs::read_to_string(top.join("cgroup.controllers")).ok()?;
+            own.0[0].lacks_cpu = !offered.split_whitespace().any(|name| name == "cpu");
             // systemd cannot start a service again in a cgroup that passes controllers on.
-            let service = dir.extension().is_some_and(|kind| kind == "service");
-            if service || pass_controllers(dir).is_err() && move_self_to_leaf(dir).is_err() {
-                *dir = MOUNT.into();
-                pass_controllers(dir).ok()?;
-            }
+            let service = dir.extension().is_some_and(|kind| kind == "service") && dir != top;
+            let stays = !service && (own.pass_controllers(&dir).is_ok() || own.move_self_to_leaf(&dir).is_ok());
+            own.0[0].dir = if stays { &dir } else { own.pass_controllers(top).ok().map(|()| top)? }.into();
         }
         Some(own)
+    }
+
+    fn pass_controllers(&self, dir: &Path) -> io::Result<()> {
+        put(dir, "cgroup.subtree_control", if self.lacks_cpu() { "+memory" } else { "+cpu +memory" })
+    }
+
+    /// Passes the controllers on from the top of the hierarchy down to this cgroup's children.
+    fn restore_controllers(&self) -> io::Result<()> {
+        let dir = self.dir("cpu")?;
+        let above: Vec<_> = dir.ancestors().skip(1).take_while(|above| above.starts_with(MOUNT)).collect();
+        // A refusal matters only if it keeps a controller from `dir`, which then says so.
+        above.into_iter().rev().for_each(|above| drop(self.pass_controllers(above)));
+        self.pass_controllers(dir)
+            .context("the node has lost its cgroup controllers; run it as a service with Delegate=yes")
+    }
+
+    /// Moves this process out of `dir`, if it is alone there, so that `dir` can pass controllers on.
+    fn move_self_to_leaf(&self, dir: &Path) -> io::Result<()> {
+        if fs::read_to_string(dir.join("cgroup.procs"))?.lines().count() > 1 {
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+        fs::create_dir_all(dir.join(LEAF))?;
+        put(&dir.join(LEAF), "cgroup.procs", 0)?;
+        self.pass_controllers(dir)
     }
 
     fn parse(memberships: &str, mounts: &str) -> Option<Self> {
@@ -103,13 +131,21 @@ impl Cgroup {
                 };
                 Some(Path::new(point).join(Path::new(path).strip_prefix(root).ok().filter(|_| matches)?))
             })?;
-            Some(Hierarchy { controllers: controllers.into(), dir })
+            Some(Hierarchy { controllers: controllers.into(), dir, lacks_cpu: false })
         };
         let wanted = |branch: &Hierarchy| {
             branch.controllers.split(',').any(|name| name.is_empty() || CONTROLLERS.contains(&name))
         };
         let found = Self(memberships.lines().filter_map(branch).filter(wanted).collect());
-        CONTROLLERS[..4].iter().all(|name| found.dir(name).is_ok()).then_some(found)
+        found.has(&CONTROLLERS[..4]).then_some(found)
+    }
+
+    fn has(&self, controllers: &[&str]) -> bool {
+        controllers.iter().all(|name| self.dir(name).is_ok())
+    }
+
+    pub(crate) fn lacks_cpu(&self) -> bool {
+        self.0.iter().any(|branch| branch.lacks_cpu)
     }
 
     pub(crate) fn unified(&self) -> bool {
@@ -165,14 +201,14 @@ impl Cgroup {
             if created.is_ok() || !self.unified() {
                 break;
             }
-            created = restore_controllers(self.parent().dir("cpu")?).and_then(|()| self.create_inner(limits));
+            created = self.parent().restore_controllers().and_then(|()| self.create_inner(limits));
         }
         created
     }
 
     fn create_inner(&self, limits: Limits) -> io::Result<()> {
         self.create(limits)?;
-        if self.unified() { pass_controllers(self.dir("cpu")?) } else { Ok(()) }
+        if self.unified() { self.pass_controllers(self.dir("cpu")?) } else { Ok(()) }
     }
 
     /// Makes a cgroup that will hold processes.
@@ -188,19 +224,25 @@ impl Cgroup {
         for (file, value) in limits.files(self.unified()) {
             let dir = self.dir(file.split('.').next().unwrap_or_default())?;
             // A kernel that does not account for swap lacks its files.
-            if !file.contains("sw") || dir.join(file).exists() {
+            let is_missing = file.contains("sw") && !dir.join(file).exists();
+            if !(is_missing || file.starts_with("cpu") && self.lacks_cpu()) {
                 put(dir, file, value)?;
             }
         }
         Ok(())
     }
 
-    /// Closes all but the usual devices to a cgroup of version 1.
-    pub(crate) fn restrict_devices(&self) -> io::Result<()> {
+    /// Closes all but the usual devices and the device files in `more` to a cgroup of version 1.
+    pub(crate) fn restrict_devices<'a>(&self, more: impl Iterator<Item = &'a Path>) -> io::Result<()> {
         let dir = self.dir("devices")?;
         put(dir, "devices.deny", "a")?;
         let mut rules = fs::File::options().write(true).open(dir.join("devices.allow")).context(dir.display())?;
-        DEVICES.split(',').try_for_each(|rule| rules.write_all(rule.as_bytes())).context(dir.display())
+        let rule = |device: fs::Metadata| {
+            let kind = if device.file_type().is_block_device() { 'b' } else { 'c' };
+            format!("{kind} {}:{} rw", rustix::fs::major(device.rdev()), rustix::fs::minor(device.rdev()))
+        };
+        let mut all = DEVICES.split(',').map(String::from).chain(more.flat_map(fs::metadata).map(rule));
+        all.try_for_each(|rule| rules.write_all(rule.as_bytes())).context(dir.display())
     }
 
     pub(crate) fn join(&self) -> io::Result<()> {
@@ -245,16 +287,6 @@ impl Cgroup {
             }
         }
     }
-}
-
-/// Moves this process out of `dir`, if it is alone there, so that `dir` can pass controllers on.
-fn move_self_to_leaf(dir: &Path) -> io::Result<()> {
-    if fs::read_to_string(dir.join("cgroup.procs"))?.lines().count() > 1 {
-        return Err(io::ErrorKind::ResourceBusy.into());
-    }
-    fs::create_dir_all(dir.join(LEAF))?;
-    put(&dir.join(LEAF), "cgroup.procs", 0)?;
-    pass_controllers(dir)
 }
 
 fn clear(dir: &Path) -> io::Result<()> {
@@ -318,7 +350,7 @@ mod tests {
         let found = Cgroup::parse("0::/a.slice\n", "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n").unwrap();
         assert_eq!(found.dir("cpu").unwrap(), Path::new("/sys/fs/cgroup/a.slice"));
         let folder = tempfile::tempdir().unwrap();
-        let cgroup = Cgroup(vec![Hierarchy { controllers: String::new(), dir: folder.path().into() }]);
+        let cgroup = Cgroup(vec![Hierarchy { dir: folder.path().into(), ..Hierarchy::default() }]);
         cgroup.create_leaf(Limits { memory_bytes: Some(4096), cpu_millis: Some(250), requested_millis: 1000 }).unwrap();
         let read = |file| cgroup.read("cpu", file).unwrap();
         assert_eq!([read("cpu.max"), read("cpu.weight"), read("memory.max")], ["25000 100000", "39", "4096"]);
@@ -331,5 +363,14 @@ mod tests {
         readings.iter().for_each(|(file, text)| put(folder.path(), file, text).unwrap());
         assert_eq!(cgroup.usage().unwrap(), Usage::new(Duration::from_micros(1500), 8000));
         assert!(cgroup.oom_killed());
+    }
+
+    #[test]
+    fn memory_is_limited_where_the_cpu_controller_is_not_delegated() {
+        let folder = tempfile::tempdir().unwrap();
+        let cgroup = Cgroup(vec![Hierarchy { dir: folder.path().into(), lacks_cpu: true, ..Hierarchy::default() }]);
+        cgroup.create_inner(Limits { memory_bytes: Some(4096), cpu_millis: Some(250), requested_millis: 1 }).unwrap();
+        let read = |file| cgroup.read("cpu", file).unwrap_or_default();
+        assert_eq!(["cgroup.subtree_control", "memory.max", "cpu.max"].map(read), ["+memory", "4096", ""]);
     }
 }

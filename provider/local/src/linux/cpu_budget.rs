@@ -99,8 +99,11 @@ mod tests {
             let pod = tempfile::tempdir().unwrap();
             let dir = pod.path().join("main.0");
             fs::create_dir(&dir).unwrap();
-            let cgroup =
-                Cgroup(vec![crate::linux::cgroup::Hierarchy { controllers: controllers.into(), dir: dir.clone() }]);
+            let cgroup = Cgroup(vec![crate::linux::cgroup::Hierarchy {
+                controllers: controllers.into(),
+                dir: dir.clone(),
+                lacks_cpu: false,
+            }]);
             for (of_pod, own, expected) in [(none, none, None), (none, some, Some(50)), (some, none, Some(50))] {
                 fs::write(pod.path().join(file), of_pod).unwrap();
                 fs::write(dir.join(file), own).unwrap();

@@ -7,6 +7,7 @@
 
 pub(crate) mod cgroup;
 pub(crate) mod cpu_budget;
+pub(crate) mod ids;
 pub(crate) mod listeners;
 pub(crate) mod netlink;
 pub(crate) mod packet_socket;

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
 use outrigger_fs::{Context, unless_missing};
-use rustix::fs::{self, AtFlags, Dir, FileType, Gid, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, AtFlags, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, Uid};
 use rustix::io::Errno;
 
 /// How many folders deep a walk goes, each with a descriptor and a stack frame.
@@ -112,29 +112,43 @@ fn names(folder: impl AsFd) -> io::Result<impl Iterator<Item = rustix::io::Resul
 
 /// Lets `group` read and write all that is in a folder, now and later.
 pub(crate) fn share(root: BorrowedFd<'_>, group: u32) -> io::Result<()> {
-    share_at(root, Gid::from_raw(group), 0)
+    walk(root, 0, &|node, found| {
+        let more = match FileType::from_raw_mode(found.st_mode) {
+            FileType::Symlink => return Ok(()),
+            FileType::Directory => 0o2770,
+            _ => 0o660,
+        };
+        fs::chownat(node, "", None, Some(Gid::from_raw(group)), AtFlags::EMPTY_PATH)?;
+        fs::chmod(path_of(node), Mode::from_raw_mode(found.st_mode | more))
+    })
 }
 
-fn share_at(node: BorrowedFd<'_>, group: Gid, depth: usize) -> io::Result<()> {
-    let more = match kind(node)? {
-        FileType::Symlink => return Ok(()),
-        FileType::Directory if depth > DEPTH => {
+/// Gives `user` all that root owns in a folder.
+pub(crate) fn chown_from_root(root: BorrowedFd<'_>, user: u32) -> io::Result<()> {
+    walk(root, 0, &|node, found| match found.st_uid {
+        0 => fs::chownat(node, "", Some(Uid::from_raw(user)), None, AtFlags::EMPTY_PATH),
+        _ => Ok(()),
+    })
+}
+
+/// Changes all that is in a folder, and then the folder.
+fn walk(
+    node: BorrowedFd<'_>,
+    depth: usize,
+    change: &impl Fn(BorrowedFd<'_>, &Stat) -> rustix::io::Result<()>,
+) -> io::Result<()> {
+    if kind(node)? == FileType::Directory {
+        if depth > DEPTH {
             return Err(io::Error::other(format!("it is over {DEPTH} folders deep")));
         }
-        FileType::Directory => {
-            for name in names(folder(node, ".")?)? {
-                let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                if let Some(inner) = unless_missing(fs::openat(node, name?, flags, Mode::empty()))? {
-                    share_at(inner.as_fd(), group, depth + 1)?;
-                }
+        for name in names(folder(node, ".")?)? {
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            if let Some(inner) = unless_missing(fs::openat(node, name?, flags, Mode::empty()))? {
+                walk(inner.as_fd(), depth + 1, change)?;
             }
-            0o2770
         }
-        _ => 0o660,
-    };
-    let mode = fs::fstat(node)?.st_mode | more;
-    fs::chownat(node, "", None, Some(group), AtFlags::EMPTY_PATH)?;
-    Ok(fs::chmod(path_of(node), Mode::from_raw_mode(mode))?)
+    }
+    Ok(change(node, &fs::fstat(node)?)?)
 }
 
 #[cfg(test)]

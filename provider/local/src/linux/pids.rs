@@ -40,7 +40,9 @@ mod tests {
         let node = tempfile::tempdir().unwrap();
         let dir = node.path().join("pods/pod");
         fs::create_dir_all(&dir).unwrap();
-        let cgroup = |controllers: &str| Cgroup(vec![Hierarchy { controllers: controllers.into(), dir: dir.clone() }]);
+        let cgroup = |controllers: &str| {
+            Cgroup(vec![Hierarchy { controllers: controllers.into(), dir: dir.clone(), lacks_cpu: false }])
+        };
         let read = |path: &str| fs::read_to_string(node.path().join(path)).unwrap();
         assert!(!limit(&cgroup(""), Some(9)).unwrap());
         assert_eq!(["cgroup.subtree_control", "pods/cgroup.subtree_control"].map(read), ["+pids"; 2]);

@@ -1,4 +1,4 @@
-//! The `RuntimeDefault` seccomp profile, as a BPF program and as an OCI runtime's configuration.
+//! The `RuntimeDefault` seccomp profile, as a BPF program.
 //!
 //! Capabilities are the container's bounding set, named with or without `CAP_`. Only the machine's own architecture is
 //! allowed, so a 32-bit program is killed at its first system call.
@@ -7,7 +7,6 @@ mod table;
 
 use std::collections::BTreeMap;
 
-use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompAction, LinuxSeccompArgBuilder, LinuxSeccompOperator, LinuxSyscall};
 use outrigger_contract::{Error, Result};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
@@ -57,7 +56,7 @@ impl Profile {
     }
 
     fn compile(&self) -> Result<BpfProgram, seccompiler::BackendError> {
-        let mut rules: BTreeMap<_, _> = self.plain.iter().map(|call| (call.number as i64, Vec::new())).collect();
+        let mut rules: BTreeMap<_, _> = self.plain.iter().map(|call| (*call as i64, Vec::new())).collect();
         for (call, argument) in &self.guarded {
             let (operator, value) = match *argument {
                 Argument::Is(value) => (SeccompCmpOp::Eq, value),
@@ -66,7 +65,7 @@ impl Profile {
             };
             // The kernel ignores the upper half of these arguments, so the filter must too.
             let condition = SeccompCondition::new(0, SeccompCmpArgLen::Dword, operator, value)?;
-            rules.entry(call.number as i64).or_default().push(SeccompRule::new(vec![condition])?);
+            rules.entry(*call as i64).or_default().push(SeccompRule::new(vec![condition])?);
         }
         let refuse = SeccompAction::Errno(libc::EPERM as u32);
         let filter = SeccompFilter::new(rules, refuse, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?;
@@ -79,7 +78,7 @@ impl Profile {
         let instruction = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
         let absent_if = |comparison: u32, call: Call| {
             [
-                instruction(libc::BPF_JMP | comparison | libc::BPF_K, call.number as u32, 1),
+                instruction(libc::BPF_JMP | comparison | libc::BPF_K, call as u32, 1),
                 instruction(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0),
             ]
         };
@@ -97,46 +96,12 @@ pub(crate) fn bpf(capabilities: &[impl AsRef<str>]) -> Result<BpfProgram> {
     Profile::new(capabilities).compile().map_err(unbuildable)
 }
 
-/// The profile for a bundle's `linux.seccomp`.
-pub(crate) fn oci(capabilities: &[impl AsRef<str>]) -> Result<LinuxSeccomp> {
-    let profile = Profile::new(capabilities);
-    let mut rules = vec![oci_rule(&profile.plain, LinuxSeccompAction::ScmpActAllow)];
-    for (call, argument) in profile.guarded {
-        let (operator, value) = match argument {
-            Argument::Is(value) => (LinuxSeccompOperator::ScmpCmpEq, value),
-            Argument::IsNot(value) => (LinuxSeccompOperator::ScmpCmpNe, value),
-            Argument::HasNoneOf(bits) => (LinuxSeccompOperator::ScmpCmpMaskedEq, bits),
-        };
-        let condition = LinuxSeccompArgBuilder::default().op(operator).value(value).build().map_err(unbuildable)?;
-        let mut rule = oci_rule(&[call], LinuxSeccompAction::ScmpActAllow);
-        rule.set_args(Some(vec![condition]));
-        rules.push(rule);
-    }
-    if profile.hides_clone3 {
-        let mut rule = oci_rule(&[table::CLONE3], LinuxSeccompAction::ScmpActErrno);
-        rule.set_errno_ret(Some(libc::ENOSYS as u32));
-        rules.push(rule);
-    }
-    let mut seccomp = LinuxSeccomp::default();
-    seccomp.set_default_action(LinuxSeccompAction::ScmpActErrno).set_syscalls(Some(rules));
-    Ok(seccomp)
-}
-
 fn unbuildable(cause: impl std::fmt::Display) -> Error {
     Error::rejected(format!("seccomp profile RuntimeDefault cannot be built on this machine: {cause}"))
 }
 
-fn oci_rule(calls: &[Call], action: LinuxSeccompAction) -> LinuxSyscall {
-    let names = calls.iter().map(|call| call.constant.trim_start_matches("SYS_").to_ascii_lowercase());
-    let mut rule = LinuxSyscall::default();
-    rule.set_names(names.collect()).set_action(action);
-    rule
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     /// Makes the call on a thread of its own under the profile. The arguments are such that the kernel does nothing.
@@ -167,7 +132,7 @@ mod tests {
             (nc::SYS_CLONE, invalid_clone, libc::EINVAL),
             (nc::SYS_CLONE, invalid_clone | libc::CLONE_NEWUSER as i64, libc::EPERM),
             (nc::SYS_CLONE3, 0, libc::ENOSYS),
-            (table::NEWEST.number + 1, -1, libc::ENOSYS),
+            (table::NEWEST + 1, -1, libc::ENOSYS),
         ] {
             assert_eq!(errno(&["CAP_CHOWN"], number, first), expected, "call {number}({first:#x})");
         }
@@ -178,17 +143,5 @@ mod tests {
         assert_eq!(errno(&["CAP_SYS_ADMIN"], nc::SYS_UNSHARE, 0), 0);
         assert_eq!(errno(&["SYS_ADMIN"], nc::SYS_CHROOT, 0), libc::EPERM);
         assert_eq!(errno(&["SYS_CHROOT"], nc::SYS_CHROOT, 0), libc::EFAULT);
-    }
-
-    #[test]
-    fn the_oci_form_holds_the_same_rules() {
-        let profile = serde_json::to_value(oci(&["SYS_CHROOT"]).unwrap()).unwrap();
-        assert_eq!(profile["defaultAction"], "SCMP_ACT_ERRNO");
-        let rules = profile["syscalls"].as_array().unwrap();
-        let allowed = |name: &str| rules[0]["names"].as_array().unwrap().contains(&name.into());
-        assert_eq!(["newfstatat", "chroot", "mount", "clone"].map(allowed), [true, true, false, false]);
-        let no_namespaces = json!([{"index": 0, "value": 0x7e02_0000, "op": "SCMP_CMP_MASKED_EQ"}]);
-        assert!(rules.contains(&json!({"names": ["clone"], "action": "SCMP_ACT_ALLOW", "args": no_namespaces})));
-        assert!(rules.contains(&json!({"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS})));
     }
 }

@@ -19,7 +19,7 @@ fn checked(result: impl Into<i64>) -> io::Result<()> {
 
 /// Runs `child` in a copy of this process, which must have one thread. The copy ends when `child` returns.
 pub(crate) fn fork(child: impl FnOnce()) -> io::Result<Pid> {
-    // SAFETY: only the spawner and its descendants fork, and they have one thread, so no lock is held in the copy.
+    // SAFETY: the spawner, its descendants and a program that has just started have one thread, so the copy holds no lock.
     let pid = unsafe { libc::fork() };
     checked(pid).context("fork")?;
     Pid::from_raw(pid).ok_or_else(|| exit(i32::from(catch_unwind(AssertUnwindSafe(child)).is_err())))

@@ -1,9 +1,9 @@
 //! The backend, as the node and the engine see it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::StreamExt;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use outrigger_contract::{
     Access, Attempt, AttemptId, Backend, Cause, Connection, DiskUsage, Error, Image, ImageRequest, LogBatches,
     LogRequest, NodeIdentity, NodeProfile, PodRef, PodUid, PodUsage, Process, Result, Runtime, Sandbox, SandboxSpec,
     Streams, Support, UsageReport,
 };
-use outrigger_fs::Context;
-use outrigger_fs::{blocking, unless_missing};
+use outrigger_fs::blocking;
 use outrigger_image::Store;
 use outrigger_tunnel::Cluster;
 use parking_lot::Mutex;
@@ -25,9 +25,11 @@ use tokio::sync::Semaphore;
 
 use crate::linux::cgroup::Cgroup;
 use crate::node::cni::Cni;
+use crate::node::devices::Devices;
 use crate::node::dial;
 use crate::node::disk_usage;
 use crate::node::exec;
+use crate::node::folders::{Folders, VOLUMES, private_folder};
 use crate::node::host::{self, Host};
 use crate::node::logs;
 use crate::node::pod::{Pod, continue_shim};
@@ -64,10 +66,11 @@ pub(crate) struct Node {
     pub(crate) images: Store,
     pub(crate) spawner: Spawner,
     pub(crate) claims: Claims,
+    pub(super) devices: Devices,
+    pub(super) folders: Folders,
     /// The node's own folders.
     pub(crate) private: Vec<PathBuf>,
     pods: PathBuf,
-    image_dir: PathBuf,
     /// Tells this folder's cgroups from those of another node of the machine.
     tag: String,
     cni: Option<Cni>,
@@ -89,39 +92,17 @@ impl Node {
         self.cni.clone().map_or_else(|| Cni::load(&self.settings.cni_conf_dir, &self.settings.cni_bin_dir), Ok)
     }
 
-    #[expect(clippy::disallowed_methods, reason = "called through `blocking`, or once as the node starts")]
     fn uids(&self) -> io::Result<Vec<PodUid>> {
-        let list = |folder: &Path| fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        let backups = records::backups(&self.pods);
-        let mut entries = list(&self.pods).context(self.pods.display())?;
-        entries.extend(unless_missing(list(&backups)).context(backups.display())?.unwrap_or_default());
-        let names: BTreeSet<_> =
-            entries.iter().filter(|entry| entry.path().is_dir()).map(fs::DirEntry::file_name).collect();
-        Ok(names.iter().filter_map(|name| PodUid::new(name.to_str()?).ok()).collect())
+        records::uids(&self.pods)
     }
 
     fn volume(&self, name: &str) -> Result<PathBuf> {
-        crate::node::sandbox::check_name(name).map(|()| self.pods.with_file_name("volumes").join(name))
+        crate::node::sandbox::check_name(name).map(|()| self.pods.with_file_name(VOLUMES).join(name))
     }
 
     fn dir(&self, uid: &PodUid) -> PodDir {
         PodDir(self.pods.join(uid.as_str()))
     }
-}
-
-/// The root folder and that of the images, made if they are missing.
-fn folders(root: &Path, settings: &Settings) -> io::Result<(PathBuf, PathBuf)> {
-    let root = private_folder(root)?;
-    records::check_format(&root)?;
-    let image_dir = private_folder(&settings.image_dir.clone().unwrap_or_else(|| root.join("images")))?;
-    Ok((root, image_dir))
-}
-
-/// Containers leave files of any owner and mode here, set-user-id programs too.
-#[expect(clippy::disallowed_methods, reason = "called through `blocking`, or once as the node starts")]
-fn private_folder(path: &Path) -> io::Result<PathBuf> {
-    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
-    made.and_then(|()| fs::canonicalize(path)).context(path.display())
 }
 
 impl Local {
@@ -130,7 +111,7 @@ impl Local {
     pub fn open(root: &Path, settings: Settings) -> Result<Self> {
         let fatal = |error: io::Error| Error::rejected(error.to_string()).with_source(error);
         settings.rotation()?;
-        let host = Host::probe()?;
+        let host = Host::probe(&settings)?;
         let cni = match settings.network() {
             Network::Cni if host.rootless => {
                 return Err(Error::rejected("network: cni needs root: use host or none"));
@@ -138,12 +119,19 @@ impl Local {
             Network::Cni => Some(Cni::load(&settings.cni_conf_dir, &settings.cni_bin_dir)?),
             _ => None,
         };
-        let (root, image_dir) = folders(root, &settings).map_err(fatal)?;
-        let pods = private_folder(&root.join("pods")).map_err(fatal)?;
-        let images = Store::open(&image_dir, settings.images.clone())?;
+        let folders = Folders::open(root, &settings, host.ids).map_err(fatal)?;
+        folders.record_ids().map_err(fatal)?;
+        let Folders { root, images: image_dir, .. } = &folders;
+        let pods = private_folder(&root.join(records::PODS)).map_err(fatal)?;
+        let images = folders.open_store(&settings)?;
+        let has_shim = |uid: &PodUid| !PodDir(pods.join(uid.as_str())).open_shims().is_ok_and(|all| all.is_empty());
+        let devices = Devices::open(root, settings.cdi_spec_dirs.clone(), has_shim).map_err(fatal)?;
+        if let Some(refusal) = crate::node::process::refusal().filter(|_| settings.subordinate_ids) {
+            tracing::info!("each container has a single user, because {refusal}");
+        }
         let tag = fs::metadata(&pods).map(|meta| format!("{:x}.{:x}", meta.dev(), meta.ino()))?;
         // The node keeps its keys beside the backend's folder.
-        let whole = root.parent().filter(|_| root.ends_with("local")).unwrap_or(&root).to_owned();
+        let whole = root.parent().filter(|_| root.ends_with("local")).unwrap_or(root).to_owned();
         let private = if image_dir.starts_with(&whole) { vec![whole] } else { vec![whole, image_dir.clone()] };
         let (spawner, claims) = Default::default();
         let node = Node {
@@ -152,9 +140,10 @@ impl Local {
             images,
             spawner,
             claims,
+            devices,
+            folders,
             private,
             pods,
-            image_dir,
             tag,
             cni,
             cluster: OnceLock::new(),
@@ -171,14 +160,6 @@ impl Local {
     /// Names the network that pods join under `network: cluster`.
     pub fn set_cluster(&self, cluster: Arc<dyn Cluster>) {
         let _ = self.node.cluster.set(cluster);
-    }
-
-    /// Adds the images of an OCI layout or a `docker save` file, and returns their names.
-    ///
-    /// It touches only the images of `root`, so a node may be running there.
-    pub async fn import_image(root: &Path, settings: Settings, path: &Path) -> Result<Vec<String>> {
-        let root = root.to_owned();
-        blocking(move || Store::open(&folders(&root, &settings)?.1, settings.images)).await?.import(path).await
     }
 
     fn pod(&self, uid: &PodUid) -> Arc<Pod> {
@@ -239,12 +220,7 @@ impl Backend for Local {
             }
         }
         let node = self.node.clone();
-        // A pod whose record cannot be read is still there to be adopted or removed: names are only for people.
-        let named = move |node: &Node, uid: PodUid| match node.dir(&uid).read_record() {
-            Ok(Some(record)) => PodRef { uid, ..record.pod },
-            _ => PodRef { namespace: "unknown".into(), name: uid.as_str().into(), uid },
-        };
-        blocking(move || Ok(node.uids()?.into_iter().map(|uid| named(&node, uid)).collect())).await
+        blocking(move || Ok(node.uids()?.into_iter().map(|uid| node.dir(&uid).names(uid)).collect())).await
     }
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {
@@ -260,7 +236,10 @@ impl Backend for Local {
             for uid in is_due.then(|| node.uids()).into_iter().flatten().flatten() {
                 let _ = continue_shim(&node.dir(&uid));
             }
-            Ok(node.host.profile(&node.pods, &node.image_dir, node.settings.max_pods)?)
+            let mut profile = node.host.profile(&node.pods, &node.folders.images, node.settings.max_pods)?;
+            let devices = node.devices.capacity().into_iter();
+            profile.capacity.extend(devices.map(|(resource, count)| (resource, Quantity(count.to_string()))));
+            Ok(profile)
         })
         .await
     }

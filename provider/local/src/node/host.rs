@@ -4,14 +4,16 @@
 
 use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use outrigger_contract::{Availability, Error, EvictionSignal, NodeProfile, Pressure, Result, Usage};
+use outrigger_contract::{Availability, EvictionSignal, NodeProfile, Pressure, Result, Usage};
 use outrigger_fs::Context;
 
 use crate::linux::cgroup::Cgroup;
+use crate::linux::ids::IdRange;
 use crate::linux::procfs::{field, ticks};
+use crate::node::settings::Settings;
 
 /// The kubelet's threshold for memory.
 const LOW_MEMORY_KIB: u64 = 100 << 10;
@@ -21,10 +23,9 @@ const PLENTY_OF_DISK: u64 = 2 << 30;
 /// What this machine offers for running containers.
 pub(crate) struct Host {
     pub(crate) rootless: bool,
+    pub(crate) ids: IdRange,
     /// The cgroup beneath which pods get theirs.
     pub(crate) cgroup: Option<Cgroup>,
-    /// Set exactly when there is no cgroup, which the embedded runtime cannot do without.
-    pub(crate) runtime: Option<PathBuf>,
     pub(crate) memory_bytes: u64,
 }
 
@@ -32,28 +33,29 @@ fn read(path: &str) -> io::Result<String> {
     fs::read_to_string(path).context(path)
 }
 
-fn find_runtime() -> Option<PathBuf> {
-    // An ordinary user's PATH often lacks the folders where distributions put runc.
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let dirs: Vec<PathBuf> =
-        std::env::split_paths(&path).chain(["/usr/local/sbin".into(), "/usr/sbin".into()]).collect();
-    let candidates = ["runc", "crun"].iter().flat_map(|name| dirs.iter().map(move |dir| dir.join(name)));
-    let runs = |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
-    candidates.filter(runs).find_map(|path| std::path::absolute(path).ok())
+/// The ids that this process can give to files and containers.
+pub(crate) fn own_ids(settings: &Settings) -> IdRange {
+    // A kernel without user namespaces has no maps.
+    let ids = IdRange::of("self").unwrap_or(IdRange::ALL);
+    let may_set_groups = || read("/proc/self/setgroups").is_ok_and(|policy| policy.trim() == "allow");
+    let is_usable = ids == IdRange::ALL || ids.is_subordinate() && settings.subordinate_ids && may_set_groups();
+    if rustix::process::geteuid().is_root() && is_usable { ids } else { IdRange::SINGLE }
 }
 
 impl Host {
-    pub(crate) fn probe() -> Result<Self> {
+    pub(crate) fn probe(settings: &Settings) -> Result<Self> {
+        let ids = own_ids(settings);
         // Root of a user namespace has no more power over the machine than the user behind it.
-        let all_users =
-            read("/proc/self/uid_map").map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]));
-        let rootless = !(rustix::process::geteuid().is_root() && all_users);
-        let cgroup = if rootless { None } else { Cgroup::of_node() };
-        let missing =
-            || Error::rejected("containers need runc or crun where the node cannot write cgroups: put one on PATH");
-        let runtime = cgroup.is_none().then(|| find_runtime().ok_or_else(missing)).transpose()?;
+        let rootless = ids != IdRange::ALL;
         let memory_bytes = field(&read("/proc/meminfo")?, "MemTotal:").unwrap_or_default() << 10;
-        Ok(Self { rootless, cgroup, runtime, memory_bytes })
+        let cgroup = if rootless && !settings.delegated_cgroup { None } else { Cgroup::of_node(rootless) };
+        Ok(Self { rootless, ids, cgroup, memory_bytes })
+    }
+
+    /// Whether the node's account has supplementary groups that a container would lose with its own.
+    pub(crate) fn has_unmapped_groups(&self) -> bool {
+        let groups = || rustix::process::getgroups().unwrap_or_default();
+        self.ids.is_subordinate() && groups().iter().any(|group| !group.is_root())
     }
 
     pub(crate) fn profile(&self, root: &Path, images: &Path, max_pods: u32) -> io::Result<NodeProfile> {

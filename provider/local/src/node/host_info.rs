@@ -1,10 +1,11 @@
 //! How containers would be made on this machine, for `outrigger doctor`.
 
-use std::path::PathBuf;
-
 use outrigger_contract::Result;
 
+use crate::node::cdi;
 use crate::node::host::Host;
+use crate::node::process;
+use crate::node::settings::Settings;
 
 /// What this machine offers this process for running containers.
 #[derive(Debug)]
@@ -12,14 +13,33 @@ use crate::node::host::Host;
 pub struct HostInfo {
     /// Whether pods need a user namespace.
     pub rootless: bool,
+    /// How many users containers can have.
+    pub users: u32,
+    /// Why there are no subordinate ids, and the remedy.
+    pub subordinate_ids_refusal: Option<&'static str>,
     /// The version of cgroups, if pods can get their own.
     pub cgroup_version: Option<u8>,
-    /// `runc` or `crun`, where the built-in runtime cannot be used.
-    pub runtime: Option<PathBuf>,
+    /// Whether those cgroups lack the CPU controller.
+    pub lacks_cpu_controller: bool,
+    /// Each resource that CDI files describe, and how many devices of it there are.
+    pub devices: Vec<(String, usize)>,
+    /// What is wrong with CDI files or their devices.
+    pub device_problems: Vec<String>,
 }
 
-/// Looks at the machine as a node does at its start. Fails if there is no runtime.
-pub fn probe_host() -> Result<HostInfo> {
-    let Host { rootless, cgroup, runtime, .. } = Host::probe()?;
-    Ok(HostInfo { rootless, cgroup_version: cgroup.map(|cgroup| if cgroup.unified() { 2 } else { 1 }), runtime })
+/// Looks at the machine as a node does at its start. Blocks.
+pub fn probe_host(settings: &Settings) -> Result<HostInfo> {
+    let Host { rootless, ids, cgroup, .. } = Host::probe(settings)?;
+    let catalog = cdi::Catalog::read(&cdi::files(&settings.cdi_spec_dirs));
+    let (missing, mut device_problems) = (catalog.missing_files(), catalog.problems.clone());
+    device_problems.extend(missing);
+    Ok(HostInfo {
+        rootless,
+        users: ids.users,
+        subordinate_ids_refusal: process::refusal(),
+        cgroup_version: cgroup.as_ref().map(|cgroup| if cgroup.unified() { 2 } else { 1 }),
+        lacks_cpu_controller: cgroup.is_some_and(|cgroup| cgroup.lacks_cpu()),
+        devices: catalog.counts().collect(),
+        device_problems,
+    })
 }

@@ -3,6 +3,7 @@
 use outrigger_contract::k8s::{Container, PodSpec};
 use outrigger_contract::{Error, Feature, Result, Support};
 
+use crate::linux::ids::IdRange;
 use crate::node::container_config::pod_wide;
 use crate::node::host::Host;
 use crate::node::settings::{Network, Settings};
@@ -28,7 +29,7 @@ pub(crate) fn support(settings: &Settings, host: &Host, maps_ports: bool) -> Sup
     let always = [Feature::SharedProcesses, Feature::Sysctls, Feature::Seccomp, Feature::Claims];
     let mut support = always.into_iter().fold(Support::none(), Support::allow);
     for (feature, allowed, setting, needs_root) in by_setting {
-        let able = !needs_root || host.cgroup.is_some();
+        let able = !needs_root || host.cgroup.is_some() && !host.rootless;
         let first = if able { "" } else { "run the node as root with writable cgroups, and " };
         let remedy = format!("{first}set {setting}: true in the node's provider settings");
         support = support.allow_if(allowed && able, feature, &remedy);
@@ -77,22 +78,41 @@ pub(crate) fn check_shared_ports(spec: &PodSpec) -> Result<()> {
     }
 }
 
-/// What the container asks for and does not get, a sentence each.
-pub(crate) fn unenforced(host: &Host, pod: &PodSpec, container: &Container, config: &ContainerConfig) -> Vec<String> {
+/// What the container asks for and does not get, a sentence each. `ids` are the sandbox's.
+pub(crate) fn unenforced(
+    host: &Host,
+    ids: IdRange,
+    pod: &PodSpec,
+    container: &Container,
+    config: &ContainerConfig,
+) -> Vec<String> {
     let mut notes = Vec::new();
     let limits =
         container.resources.iter().chain(&pod.resources).flat_map(|resources| resources.limits.iter().flatten());
     for (name, _) in limits {
-        if matches!(name.as_str(), "cpu" | "memory") && host.cgroup.is_none() {
-            notes.push(format!("resources.limits.{name} is not enforced: the node cannot write cgroups"));
-        }
+        let cause = match (name.as_str(), &host.cgroup) {
+            ("cpu" | "memory", None) => "the node cannot write cgroups",
+            ("cpu", Some(cgroup)) if cgroup.lacks_cpu() => "the node's cgroup lacks the cpu controller",
+            _ => continue,
+        };
+        notes.push(format!("resources.limits.{name} is not enforced: {cause}"));
     }
-    let root = |name: &str| matches!(name, "" | "0" | "root");
-    let others = !root(&config.user.user) || !root(&config.user.group) || !pod_wide::groups(pod).is_empty();
-    if host.rootless && others {
+    let is_beyond = |id: &str, count: u32| id.parse::<u32>().is_ok_and(|id| id >= count);
+    if ids.is_subordinate() && (is_beyond(&config.user.user, ids.users) || is_beyond(&config.user.group, ids.groups)) {
+        notes.push(format!(
+            "the container's user is not kept apart from root: the node's subordinate ids end at {}, so it is the \
+             node's own account",
+            ids.users.min(ids.groups) - 1
+        ));
+    }
+    if pod_wide::groups(pod).iter().any(|group| !ids.has_group(*group)) {
+        let cause = if ids.is_subordinate() { "are beyond the node's" } else { "need" };
+        notes.push(format!("fsGroup and supplementalGroups are not enforced: they {cause} subordinate ids"));
+    }
+    if config.program.owns_all_files && !matches!(config.user.user.as_str(), "" | "0" | "root") {
         notes.push(
-            "the user and groups are not enforced: the node does not run as root, so the container runs as the node's \
-             own account, which it sees as uid 0"
+            "the owners of the image's files are not enforced: it was stored before the node had subordinate ids. \
+             Remove it with `outrigger image remove`, and pull or import it again"
                 .into(),
         );
     }
@@ -108,7 +128,8 @@ mod tests {
     use crate::protocol::UserRequest;
 
     fn host(root: bool) -> Host {
-        Host { rootless: !root, cgroup: root.then(|| Cgroup(Vec::new())), runtime: None, memory_bytes: 1 << 30 }
+        let ids = if root { IdRange::ALL } else { IdRange::SINGLE };
+        Host { rootless: !root, ids, cgroup: root.then(|| Cgroup(Vec::new())), memory_bytes: 1 << 30 }
     }
 
     fn spec(mut fields: Value, mut container: Value) -> PodSpec {
@@ -169,14 +190,30 @@ mod tests {
     }
 
     #[test]
-    fn without_root_limits_and_users_are_said_to_be_unenforced() {
-        let pod = spec(json!({}), json!({"resources": {"limits": {"memory": "1Gi"}}}));
+    fn what_a_node_without_root_cannot_enforce_is_said() {
+        let context = json!({"securityContext": {"fsGroup": 2000}});
+        let pod = spec(context, json!({"resources": {"limits": {"memory": "1Gi"}}}));
         let config = ContainerConfig {
             user: UserRequest { user: "1000".into(), ..UserRequest::default() },
             ..ContainerConfig::default()
         };
-        assert_eq!(unenforced(&host(true), &pod, &pod.containers[0], &config), [""; 0]);
-        let notes = unenforced(&host(false), &pod, &pod.containers[0], &config);
-        assert!(notes[0].contains("limits.memory") && notes[1].contains("user"));
+        let notes = |root, ids| unenforced(&host(root), ids, &pod, &pod.containers[0], &config);
+        assert_eq!(notes(true, IdRange::ALL), [""; 0]);
+        for (count, expected) in [
+            (65537, &["limits.memory"][..]),
+            (1, &["limits.memory", "fsGroup"]),
+            (1000, &["limits.memory", "end at 999", "fsGroup"]),
+        ] {
+            let notes = notes(false, IdRange { users: count, groups: count });
+            assert_eq!(notes.len(), expected.len(), "{notes:?}");
+            assert!(notes.iter().zip(expected).all(|(note, words)| note.contains(words)), "{notes:?}");
+        }
+    }
+
+    #[test]
+    fn a_delegated_cgroup_does_not_allow_what_needs_root() {
+        let settings = serde_json::from_value(json!({"allowHostPID": true})).unwrap();
+        let host = Host { cgroup: Some(Cgroup(Vec::new())), ..host(false) };
+        assert!(support(&settings, &host, false).check(&spec(json!({"hostPID": true}), json!({}))).is_err());
     }
 }

@@ -17,22 +17,24 @@ use outrigger_contract::{
 };
 use outrigger_fs::Context;
 use outrigger_fs::blocking;
-use outrigger_image::Checkout;
+use outrigger_image::{Checkout, Store};
 use parking_lot::Mutex;
 use tokio::sync::futures::Notified;
 
 use crate::linux::cgroup::Cgroup;
+use crate::linux::ids::IdRange;
 use crate::linux::{paths, pids};
+use crate::node::backend::Node;
 use crate::node::cluster_network::ClusterNetwork;
 use crate::node::container_config::{self, pod_wide};
 use crate::node::pod::{Pod, sandbox_not_running, unexpected};
-use crate::node::policy;
 use crate::node::settings::Network;
 use crate::node::shared_network::SharedNetwork;
 use crate::node::stop_signal::stop_signal;
 use crate::node::teardown::Shutdown;
 use crate::node::volumes;
 use crate::node::volumes::ChangePolicy;
+use crate::node::{devices, logs, policy, second_user};
 use crate::protocol::records::{PodDir, PodRecord};
 use crate::protocol::wire;
 use crate::protocol::{Bind, ContainerConfig, Hello, PidNamespace, Reply, Request, SandboxConfig};
@@ -42,9 +44,18 @@ pub(crate) struct LocalSandbox {
     manifest: Manifest,
     reporter: Arc<dyn Reporter>,
     ips: Vec<IpAddr>,
-    /// Where the shim finds each volume that has been provided.
-    volumes: Mutex<HashMap<String, PathBuf>>,
+    ids: IdRange,
+    /// By name, the volumes that have been provided.
+    volumes: Mutex<HashMap<String, ProvidedVolume>>,
     claims: Mutex<Vec<Arc<Path>>>,
+}
+
+#[derive(Clone, Default)]
+struct ProvidedVolume {
+    /// Where the shim finds it.
+    path: PathBuf,
+    is_host_path: bool,
+    chown_records: Option<PathBuf>,
 }
 
 /// Whether an attempt can be started.
@@ -85,11 +96,15 @@ impl LocalSandbox {
         if pod.node.settings.network() == Network::Host {
             pod.shared_network.get_or_init(|| SharedNetwork::new(spec));
         }
+        let mut ids = pod.node.host.ids;
         let ips = {
             let mut destroying = pin!(pod.destroying.notified());
             let _guard = pod.shim_lock.lock().await;
             match unless_destroyed(&mut destroying, pod.hello()).await? {
-                Some(Hello { ips: Some(ips), has_router, .. }) => {
+                Some(Hello { ips: Some(ips), has_router, has_subordinate_ids, .. }) => {
+                    if ids.is_subordinate() && !has_subordinate_ids {
+                        ids = IdRange::SINGLE;
+                    }
                     // After a change of the setting, the pod keeps running without its network.
                     if let ([IpAddr::V4(address)], true, Ok(cluster)) = (&ips[..], has_router, pod.node.cluster()) {
                         unless_destroyed(&mut destroying, cluster.address(&pod.uid, Some(*address))).await?;
@@ -101,20 +116,24 @@ impl LocalSandbox {
             }
         };
         let (manifest, reporter) = (spec.manifest.clone(), spec.reporter.clone());
-        Ok(Self { pod, manifest, reporter, ips, volumes: Mutex::default(), claims: Mutex::default() })
+        Ok(Self { pod, manifest, reporter, ips, ids, volumes: Mutex::default(), claims: Mutex::default() })
     }
 
     /// Gives a claim's folder to `group`. Once containers have run, the modes that they have set stay.
-    async fn prepare_claim(&self, path: &Path, group: Option<u32>) -> Result<()> {
+    ///
+    /// Returns its [`Bind::chown_records`].
+    async fn prepare_claim(&self, path: &Path, group: Option<u32>) -> Result<Option<PathBuf>> {
         let policy = spec_of(&self.manifest).security_context.and_then(|context| context.fs_group_change_policy);
         let has_begun = group.is_some() && self.pod.attempts().await?.iter().any(|attempt| !attempt.sandbox_gone);
         let group = group.filter(|_| !has_begun);
         let (hold, was_in_use) = self.pod.node.claims.hold(path);
         let only_on_mismatch = was_in_use || policy.as_deref() == Some("OnRootMismatch");
         let walk = if only_on_mismatch { ChangePolicy::OnMismatch } else { ChangePolicy::Always };
-        let hold = blocking(move || volumes::share(&hold, group, walk).map(|()| hold)).await?;
+        let node = self.pod.node.clone();
+        let share = move || volumes::share(&hold, group, walk).map(|()| (node.folders.chown_records(&hold), hold));
+        let (chown_records, hold) = blocking(share).await?;
         self.claims.lock().push(hold);
-        Ok(())
+        Ok(chown_records)
     }
 
     /// Does all the file work that comes before a start, in one go.
@@ -122,7 +141,9 @@ impl LocalSandbox {
     async fn prepare_start(&self, spec: &ContainerSpec) -> Result<Preparation> {
         let (pod, id, image) = (self.pod.clone(), spec.attempt.clone(), spec.image.id.clone());
         let scratch = pod.dir.scratch();
-        let on_disk: Vec<_> = self.volumes.lock().values().filter(|path| path.starts_with(&scratch)).cloned().collect();
+        let mut on_disk: Vec<_> = self.volumes.lock().values().map(|volume| volume.path.clone()).collect();
+        on_disk.retain(|path| path.starts_with(&scratch));
+        let wants_owners = self.ids != IdRange::SINGLE;
         blocking(move || {
             if pod.dir.spent(&id)? {
                 return Ok(Preparation::Spent);
@@ -130,7 +151,9 @@ impl LocalSandbox {
             if !pod.dir.has_memory()? || on_disk.iter().any(|path| path.try_exists().is_ok_and(|exists| !exists)) {
                 return Ok(Preparation::FilesDeleted);
             }
-            let checkout = (&*image != Image::HOST).then(|| pod.node.images.checkout(&image, &pod.uid)).transpose();
+            let images = &pod.node.images;
+            let checkout = if wants_owners { Store::checkout } else { Store::checkout_without_owners };
+            let checkout = (&*image != Image::HOST).then(|| checkout(images, &image, &pod.uid)).transpose();
             // "Not found" would be taken to be about the sandbox.
             checkout
                 .map(Preparation::Ready)
@@ -140,27 +163,53 @@ impl LocalSandbox {
     }
 
     /// The container's config and the stop signal.
-    fn config(&self, spec: &ContainerSpec, checkout: Option<Checkout>) -> Result<(ContainerConfig, i32)> {
+    async fn config(&self, spec: &ContainerSpec, checkout: Option<Checkout>) -> Result<(ContainerConfig, i32)> {
         let (node, pod) = (&self.pod.node, spec_of(&self.manifest));
-        let mut config = container_config::build(&node.host, &pod, spec);
+        let (mut config, mut uses_machine) = (container_config::build(&node.host, &pod, spec), false);
         for mount in &spec.mounts {
             let missing = || container_config::config_error(format!("the volume {:?} is not ready", mount.volume));
-            let source = self.volumes.lock().get(&mount.volume).cloned().ok_or_else(missing)?;
+            let volume = self.volumes.lock().get(&mount.volume).cloned().ok_or_else(missing)?;
+            let ProvidedVolume { path: source, is_host_path, chown_records } = volume;
             let (sub_path, target) = (mount.sub_path.clone(), container_config::absolute(&mount.path));
             let device = node.settings.devices.contains(&source);
-            config.binds.push(Bind { source, sub_path, target, read_only: mount.read_only, device });
+            config.binds.push(Bind { source, sub_path, target, read_only: mount.read_only, device, chown_records });
+            uses_machine |= is_host_path;
+        }
+        if devices::has_extended_resources(&spec.container) {
+            let (owner, pod, container) = (self.pod.clone(), pod.clone(), spec.container.clone());
+            config = blocking(move || {
+                let Node { devices, host, .. } = &*owner.node;
+                devices.apply(&owner.uid, &pod, &container, &mut config, host.rootless).map(|()| config)
+            })
+            .await?;
+            uses_machine |= config.binds.iter().any(|bind| bind.device);
+        }
+        // The machine may grant its files and devices to a group of the account, such as `render`.
+        config.program.keeps_groups = uses_machine && config.user.groups.is_empty() && node.host.has_unmapped_groups();
+        let stop = stop_signal(checkout.as_ref().and_then(|checkout| checkout.stop_signal.as_deref()));
+        match checkout {
+            None => config.hidden = node.private.clone(),
+            Some(checkout) => {
+                config.program.owns_all_files = self.ids.is_subordinate() && !checkout.has_subordinate_ids;
+                (config.layers, config.image_volumes) = (Some(checkout.layers), checkout.volumes);
+            }
         }
         if spec.attempt.number == 0 {
-            for note in policy::unenforced(&node.host, &pod, &spec.container, &config) {
+            for note in policy::unenforced(&node.host, self.ids, &pod, &spec.container, &config) {
                 self.reporter.event(Event::warning("NotEnforced", note).of(spec.attempt.container.clone()));
             }
         }
-        let Some(checkout) = checkout else {
-            config.hidden = node.private.clone();
-            return Ok((config, stop_signal(None)));
-        };
-        (config.layers, config.image_volumes) = (Some(checkout.layers), checkout.volumes);
-        Ok((config, stop_signal(checkout.stop_signal.as_deref())))
+        Ok((config, stop))
+    }
+
+    async fn warn_of_second_user(&self, attempt: &AttemptId) {
+        let path = self.pod.dir.attempt(attempt).log();
+        let log = blocking(move || logs::read(path, second_user::last_lines(), Box::pin(async {}))).await;
+        if let Ok(log) = log
+            && let Some(event) = second_user::second_user_event(log).await
+        {
+            self.reporter.event(event.of(attempt.container.clone()));
+        }
     }
 }
 
@@ -189,6 +238,7 @@ async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut
         dir: pod.dir.0.clone(),
         hostname: sandbox.hostname.clone(),
         rootless: node.host.rootless,
+        ids: node.host.ids,
         own_network: network != Network::Host,
         own_ipc: spec.host_ipc != Some(true),
         processes: match (spec.host_pid, spec.share_process_namespace) {
@@ -198,7 +248,6 @@ async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut
         },
         sysctls: policy::sysctls(&spec, network != Network::Host)?,
         cgroup: node.cgroup_of(&pod.uid),
-        runtime: node.host.runtime.clone(),
         rotation: node.settings.rotation()?,
     };
     let record = PodRecord { pod: sandbox.manifest.id().clone(), cgroup: sandbox_config.cgroup.clone() };
@@ -225,6 +274,11 @@ async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut
             pod.with_dir(move |dir| outrigger_fs::remove_tree(&dir.memory()).and_then(|()| prepare())).await?
         }
     };
+
+    if spec.init_containers.iter().flatten().chain(&spec.containers).any(devices::has_extended_resources) {
+        let (pod, spec) = (pod.clone(), spec.clone());
+        blocking(move || pod.node.devices.assign(&pod.uid, &spec)).await?;
+    }
 
     // Connected first, so that a shim that fails has someone to tell.
     let channel = pod.connect()?.ok_or_else(sandbox_not_running)?;
@@ -268,12 +322,13 @@ impl Sandbox for LocalSandbox {
 
     async fn provide(&self, volume: &Volume) -> Result<()> {
         check_name(&volume.name)?;
-        let rootless = self.pod.node.host.rootless;
-        let (name, group, sticky) = (&volume.name, volume.group.filter(|_| !rootless), volume.sticky);
+        let has_ids = self.ids != IdRange::SINGLE;
+        let group = volume.group.filter(|group| has_ids && self.ids.has_group(*group));
+        let (name, sticky, mut provided) = (&volume.name, volume.sticky, ProvidedVolume::default());
         let in_memory = |own, bytes| self.pod.fetch(Request::Volume { name: name.clone(), own, bytes });
-        let path = match volume.source.clone() {
+        provided.path = match volume.source.clone() {
             VolumeSource::Files(mut files) => {
-                files.iter_mut().for_each(|file| file.owner = file.owner.filter(|_| !rootless));
+                files.iter_mut().for_each(|file| _ = file.owner.take_if(|user| !(has_ids && self.ids.has_user(*user))));
                 let folder = in_memory(false, None).await?;
                 // Without the tmpfs the folder is on the disk, where no Secret may go.
                 let write = move || volumes::files(&paths::path_of(&folder), &files, group, sticky);
@@ -297,12 +352,16 @@ impl Sandbox for LocalSandbox {
                 blocking(move || volumes::scratch(&path, group).map(|()| path)).await?
             }
             VolumeSource::HostPath { path, kind } => {
+                provided.is_host_path = true;
                 blocking(move || outrigger_fs::prepare_host_path(&path, &kind).map(|()| path)).await?
             }
-            VolumeSource::Claim(path) => self.prepare_claim(&path, group).await.map(|()| path)?,
+            VolumeSource::Claim(path) => {
+                provided.chown_records = self.prepare_claim(&path, group).await?;
+                path
+            }
             _ => return Err(Error::unsupported("this kind of volume")),
         };
-        self.volumes.lock().insert(name.clone(), path);
+        self.volumes.lock().insert(name.clone(), provided);
         Ok(())
     }
 
@@ -313,7 +372,7 @@ impl Sandbox for LocalSandbox {
             Preparation::Spent => self.pod.ask(Request::Inspect { attempt: id.clone() }, &[]).await?,
             Preparation::FilesDeleted => return Err(self.pod.abandon_sandbox().await),
             Preparation::Ready(checkout) => {
-                let (config, stop) = self.config(spec, checkout)?;
+                let (config, stop) = self.config(spec, checkout).await?;
                 let request = Request::Start { attempt: id.clone(), target: spec.target.clone(), stop };
                 self.pod.ask(request, &[wire::pack(&config)?.as_fd()]).await?
             }
@@ -354,7 +413,12 @@ impl Sandbox for LocalSandbox {
 
     async fn wait(&self, attempt: &AttemptId) -> Result<Exit> {
         check_name(&attempt.container)?;
-        self.pod.wait(attempt).await
+        let exit = self.pod.wait(attempt).await?;
+        if exit.code != 0 && self.ids == IdRange::SINGLE {
+            // Boxed, so that it takes no room while the container runs.
+            Box::pin(self.warn_of_second_user(attempt)).await;
+        }
+        Ok(exit)
     }
 
     async fn signal(&self, attempt: &AttemptId, signal: Signal) -> Result<()> {

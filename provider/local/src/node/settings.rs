@@ -58,6 +58,13 @@ pub struct Settings {
     pub container_log_max_files: u32,
     /// Registries and the collection of unused images.
     pub images: outrigger_image::Settings,
+    /// Without root, whether containers' users are the account's subordinate ids, if it has any.
+    pub subordinate_ids: bool,
+    /// The folders of the CDI files whose devices the node offers. A later folder wins.
+    pub cdi_spec_dirs: Vec<PathBuf>,
+    /// Without root, whether pods get cgroups where the node's own is writable. Not a key of the file.
+    #[serde(skip)]
+    pub delegated_cgroup: bool,
     /// Device files that work where a `hostPath` mounts them, given no device cgroup. Not a key of the file.
     #[serde(skip)]
     pub devices: Vec<PathBuf>,
@@ -80,6 +87,9 @@ impl Default for Settings {
             container_log_max_size: "10Mi".into(),
             container_log_max_files: 5,
             images: outrigger_image::Settings::default(),
+            subordinate_ids: true,
+            cdi_spec_dirs: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
+            delegated_cgroup: true,
             devices: Vec::new(),
         }
     }

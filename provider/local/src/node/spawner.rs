@@ -1,7 +1,7 @@
 //! The node's handle on the process that shims are forked from.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,18 +9,14 @@ use std::time::Duration;
 use outrigger_contract::{Error, Result};
 use outrigger_fs::Context;
 use parking_lot::Mutex;
-use rustix::fs::{CWD, Mode, OFlags};
-use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::process::Child;
 use tokio::time::timeout;
 
-use crate::linux::sys;
 use crate::node::pod::{round_trip, unexpected};
 use crate::protocol::wire::{self, Channel};
-use crate::protocol::{Hello, Reply, Request, SPAWNER_NAME, SandboxConfig};
+use crate::protocol::{Hello, OWN_PROGRAM, Reply, Request, SPAWNER_NAME, SandboxConfig};
 
-const OWN_PROGRAM: &str = "/proc/self/exe";
 /// How long a new shim may take to answer.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -79,26 +75,9 @@ impl Spawner {
     }
 }
 
-/// This program on a read-only mount, and that mount. A container can get at the file that it was forked from through
-/// `/proc`, and could otherwise change it. Fails without root, and for a program that has been replaced.
-#[expect(clippy::disallowed_methods, reason = "reading a link in /proc cannot block")]
-fn read_only_program() -> io::Result<(OwnedFd, OwnedFd)> {
-    let path = std::fs::read_link(OWN_PROGRAM)?;
-    let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::NotFound)?;
-    // Of the folder, not the file, so that process lists still show the program's name.
-    let mount = open_tree(CWD, folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-    sys::restrict_mount(mount.as_fd(), libc::MOUNT_ATTR_RDONLY, false)?;
-    let program = rustix::fs::openat(&mount, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    let (found, own) = (rustix::fs::fstat(&program)?, rustix::fs::stat(OWN_PROGRAM)?);
-    let is_own = (found.st_dev, found.st_ino) == (own.st_dev, own.st_ino);
-    is_own.then_some((program, mount)).ok_or(io::ErrorKind::NotFound.into())
-}
-
 fn start() -> io::Result<SpawnerProcess> {
     let (ours, theirs) = wire::pair()?;
-    let guarded = read_only_program();
-    let program = guarded.as_ref().map_or(OWN_PROGRAM.into(), |(fd, _)| format!("/proc/self/fd/{}", fd.as_raw_fd()));
-    let mut command = tokio::process::Command::new(program);
+    let mut command = tokio::process::Command::new(OWN_PROGRAM);
     command.arg0(SPAWNER_NAME).env_clear().current_dir("/").stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
     Ok(SpawnerProcess { orders: Channel::new(ours)?, child: command.spawn()? })
 }

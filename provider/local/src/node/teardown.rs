@@ -133,6 +133,7 @@ impl Pod {
         let pod = self.clone();
         blocking(move || -> Result<()> {
             let Self { node, uid, dir, .. } = &*pod;
+            node.devices.release(uid);
             node.images.release(uid)?;
             let layers = dir.attempts()?.into_iter().map(|id| dir.attempt(&id).layer());
             let folders: Vec<PathBuf> = layers.chain([dir.scratch()]).collect();

@@ -10,12 +10,15 @@ use outrigger_contract::{AttemptId, ContainerUsage, Exit, Streams};
 use serde::{Deserialize, Serialize};
 
 use crate::linux::cgroup::{Cgroup, Limits};
+use crate::linux::ids::IdRange;
 use crate::protocol::log_files::Rotation;
 
 pub(crate) const VERSION: u32 = 1;
 
 /// The program name that makes a process the spawner, and that `ps` shows for shims.
 pub(crate) const SPAWNER_NAME: &str = "outrigger-shim";
+
+pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Envelope {
@@ -133,6 +136,8 @@ pub(crate) struct Hello {
     /// Whether it serves [`Request::Router`].
     #[serde(default)]
     pub(crate) has_router: bool,
+    #[serde(default)]
+    pub(crate) has_subordinate_ids: bool,
 }
 
 /// The descriptors through which others write a process's input and read its output.
@@ -165,14 +170,14 @@ pub(crate) struct SandboxConfig {
     pub(crate) dir: PathBuf,
     pub(crate) hostname: String,
     pub(crate) rootless: bool,
+    /// With a single id, the shim makes a user namespace. Otherwise it stays in the node's.
+    pub(crate) ids: IdRange,
     pub(crate) own_network: bool,
     pub(crate) own_ipc: bool,
     pub(crate) processes: PidNamespace,
     /// Paths beneath `/proc/sys`, and their values.
     pub(crate) sysctls: Vec<(String, String)>,
     pub(crate) cgroup: Option<Cgroup>,
-    /// The OCI runtime's program, where libcontainer cannot be used.
-    pub(crate) runtime: Option<PathBuf>,
     pub(crate) rotation: Rotation,
 }
 
@@ -199,6 +204,7 @@ pub(crate) struct ContainerConfig {
     pub(crate) user: UserRequest,
     pub(crate) program: Program,
     pub(crate) binds: Vec<Bind>,
+    pub(crate) hooks: Vec<Hook>,
     /// The folders that the image declares as volumes.
     pub(crate) image_volumes: Vec<PathBuf>,
     pub(crate) hosts: String,
@@ -231,6 +237,12 @@ pub(crate) struct Program {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     pub(crate) groups: Vec<u32>,
+    /// It stays the node's account, which a user namespace shows as `uid` and `gid`.
+    pub(crate) as_account: bool,
+    /// It has the supplementary groups of the node's account in place of `groups`.
+    pub(crate) keeps_groups: bool,
+    /// Its image was unpacked without owners, so it may treat every file as its own.
+    pub(crate) owns_all_files: bool,
     /// With the `CAP_` prefix.
     pub(crate) capabilities: Vec<String>,
     pub(crate) no_new_privileges: bool,
@@ -247,6 +259,19 @@ pub(crate) struct Bind {
     /// A device file that must work.
     #[serde(default)]
     pub(crate) device: bool,
+    /// Set for a claim from before the node had subordinate ids: the folder that records which have been given to a user.
+    #[serde(default)]
+    pub(crate) chown_records: Option<PathBuf>,
+}
+
+/// A program of the machine that runs once the container's mounts are made, as OCI's `createContainer` hooks do.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Hook {
+    pub(crate) path: PathBuf,
+    /// The first is the program's name.
+    pub(crate) args: Vec<String>,
+    /// Each as `NAME=VALUE`.
+    pub(crate) env: Vec<String>,
 }
 
 #[cfg(test)]
@@ -260,10 +285,8 @@ mod tests {
         let text = r#"{"version":1,"request":{"signal":{"attempt":{"container":"main","number":2},"kill":true}}}"#;
         assert_eq!(serde_json::to_string(&envelope).unwrap(), text);
         let hello: Reply = serde_json::from_str(r#"{"hello":{"id":3,"pid":7,"ips":["10.0.0.2"],"later":1}}"#).unwrap();
-        assert_eq!(
-            hello,
-            Reply::Hello(Hello { id: 3, pid: 7, ips: Some(vec![[10, 0, 0, 2].into()]), has_router: false })
-        );
+        let ips = Some(vec![[10, 0, 0, 2].into()]);
+        assert_eq!(hello, Reply::Hello(Hello { id: 3, pid: 7, ips, has_router: false, has_subordinate_ids: false }));
     }
 
     #[test]

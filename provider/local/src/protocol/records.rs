@@ -8,6 +8,7 @@
     reason = "the shim has no async threads, and the node calls these through `blocking`"
 )]
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -16,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use outrigger_contract::{AttemptId, Cause, Exit, PodRef};
+use outrigger_contract::{AttemptId, Cause, Exit, PodRef, PodUid};
 use outrigger_fs::{Context, Durability, WriteOptions, remove_tree, unless_missing, write_atomic};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,8 @@ use crate::linux::cgroup::Cgroup;
 use crate::linux::procfs::ProcessIdentity;
 use crate::protocol::reserved::ReservedFile;
 
+/// The folder of the pods' folders, in the backend's.
+pub(crate) const PODS: &str = "pods";
 const FORMAT: &str = "1";
 const MESSAGE_BYTES: u64 = 4096;
 /// So much of a message fits in the room reserved for an exit, even if JSON has to escape every character.
@@ -32,12 +35,12 @@ const SHORT_MESSAGE_CHARS: usize = 1024;
 const SHIM: &str = "shim.json";
 const NETWORK: &str = "network.json";
 
-/// Marks a new folder with the format's version, and refuses one of another version.
-pub(crate) fn check_format(root: &Path) -> io::Result<()> {
+/// Marks a new folder with the format's version, and refuses one of another version. Returns whether it is new.
+pub(crate) fn check_format(root: &Path) -> io::Result<bool> {
     let path = root.join("version");
     match unless_missing(fs::read_to_string(&path)).context(path.display())?.as_deref().map(str::trim) {
-        None | Some("") => fs::write(&path, format!("{FORMAT}\n")).context(path.display()),
-        Some(FORMAT) => Ok(()),
+        None | Some("") => fs::write(&path, format!("{FORMAT}\n")).map(|()| true).context(path.display()),
+        Some(FORMAT) => Ok(false),
         Some(other) => Err(io::Error::other(format!(
             "{} has format {other:?}, and this version reads only {FORMAT}: upgrade, or use another --root-dir",
             root.display()
@@ -91,6 +94,14 @@ fn entries(folder: &Path) -> io::Result<Vec<fs::DirEntry>> {
     Ok(unless_missing(all).context(folder.display())?.unwrap_or_default())
 }
 
+/// The pods that have a folder in `pods`, or a backup.
+pub(crate) fn uids(pods: &Path) -> io::Result<Vec<PodUid>> {
+    let mut all: Vec<_> = fs::read_dir(pods).and_then(Iterator::collect).context(pods.display())?;
+    all.extend(entries(&backups(pods))?);
+    let names: BTreeSet<_> = all.iter().filter(|entry| entry.path().is_dir()).map(fs::DirEntry::file_name).collect();
+    Ok(names.iter().filter_map(|name| PodUid::new(name.to_str()?).ok()).collect())
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct PodDir(pub(crate) PathBuf);
 
@@ -128,6 +139,14 @@ impl PodDir {
         read(&self.record())?.map_or_else(|| self.backup_record().first(), |record| Ok(Some(record)))
     }
 
+    /// A pod whose record cannot be read is still there to be adopted or removed: names are only for people.
+    pub(crate) fn names(&self, uid: PodUid) -> PodRef {
+        match self.read_record() {
+            Ok(Some(record)) => PodRef { uid, ..record.pod },
+            _ => PodRef { namespace: "unknown".into(), name: uid.as_str().into(), uid },
+        }
+    }
+
     /// Records why the pod is evicted, on a full disk too, so that the node's next process does not run it again.
     pub(crate) fn record_eviction(&self, cause: &Cause) -> io::Result<()> {
         self.back_up()?;
@@ -140,6 +159,10 @@ impl PodDir {
 
     pub(crate) fn write_shim(&self, shim: &ProcessIdentity) -> io::Result<()> {
         self.both().iter().try_for_each(|folder| write(&folder.join(SHIM), shim).map(drop))
+    }
+
+    pub(crate) fn shim(&self) -> io::Result<Option<ProcessIdentity>> {
+        self.both().iter().find_map(|folder| read(&folder.join(SHIM)).transpose()).transpose()
     }
 
     /// A pidfd for each record of the shim that names a living process.

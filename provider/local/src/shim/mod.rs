@@ -10,6 +10,7 @@ mod launch;
 pub(crate) mod log_writer;
 pub(crate) mod namespaces;
 mod output;
+mod read_only_program;
 mod requests;
 mod router;
 pub(crate) mod spawner;

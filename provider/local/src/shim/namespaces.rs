@@ -16,6 +16,7 @@ use rustix::thread::UnshareFlags;
 
 use super::helper::{Helper, Launched};
 use crate::linux::cgroup::Limits;
+use crate::linux::ids::{self, IdRange};
 use crate::linux::paths;
 use crate::linux::procfs::ProcessIdentity;
 use crate::linux::sys;
@@ -24,6 +25,7 @@ use crate::protocol::wire;
 use crate::protocol::{PidNamespace, Program, SandboxConfig};
 use crate::shim::launch::{self, SharedPids};
 
+const NO_USER_NAMESPACE: &str = "cannot make a user namespace (`outrigger doctor` says how to allow them)";
 /// The user of a pod's pause process, as in the kubelet's pause image.
 const PAUSE_USER: u32 = 65535;
 /// The pause process needs next to nothing, but a container that traces it could make it do work.
@@ -42,13 +44,8 @@ fn mount_procfs(path: &Path) -> io::Result<()> {
 
 /// Makes the namespaces. The next child is the first in the PID namespace.
 pub(super) fn unshare(sandbox: &SandboxConfig) -> io::Result<()> {
-    if sandbox.rootless {
-        let (uid, gid) = (process::geteuid().as_raw(), process::getegid().as_raw());
-        let remedy = "cannot make a user namespace (allow them for this user, or run the node as root)";
-        sys::unshare(UnshareFlags::NEWUSER).context(remedy)?;
-        fs::write("/proc/self/setgroups", "deny").context(remedy)?;
-        fs::write("/proc/self/uid_map", format!("0 {uid} 1")).context(remedy)?;
-        fs::write("/proc/self/gid_map", format!("0 {gid} 1")).context(remedy)?;
+    if sandbox.ids == IdRange::SINGLE {
+        ids::unshare_as_root().context(NO_USER_NAMESPACE)?;
     }
     let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWUTS;
     namespaces.set(UnshareFlags::NEWNET, sandbox.own_network);
@@ -138,10 +135,9 @@ fn isolate_pause_process(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<()
     process::chdir(dir.memory())?;
     process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
-    let id = if sandbox.rootless { 0 } else { PAUSE_USER };
-    launch::drop_privileges(
-        &Program { uid: id, gid: id, no_new_privileges: true, ..Program::default() },
-        sandbox.rootless,
-    )?;
+    let as_account = !(sandbox.ids.has_user(PAUSE_USER) && sandbox.ids.has_group(PAUSE_USER));
+    let program =
+        Program { uid: PAUSE_USER, gid: PAUSE_USER, as_account, no_new_privileges: true, ..Program::default() };
+    launch::drop_privileges(&program, sandbox.rootless)?;
     Ok(process::set_dumpable_behavior(process::DumpableBehavior::NotDumpable)?)
 }

@@ -70,6 +70,7 @@ impl Shim {
                 pid: self.pid,
                 ips: self.ips.clone().filter(|_| !self.closing),
                 has_router: self.router.is_some(),
+                has_subordinate_ids: self.sandbox.ids.is_subordinate(),
             }),
             Request::Ready { ips } => {
                 self.ips = Some(ips);
@@ -189,7 +190,9 @@ impl Shim {
         let (name, at) = (attempt_name(id), Timestamp::now());
         let cgroup = self.sandbox.cgroup.as_ref().map(|pod| pod.child(&name));
         let processes = processes.as_ref();
+        let siblings: Vec<_> = self.containers.iter().filter(|it| it.exit.is_none()).map(|it| it.pid).collect();
         let launch = Launch {
+            siblings: &siblings,
             sandbox: &self.sandbox,
             pod: &self.dir,
             dir: &dir,

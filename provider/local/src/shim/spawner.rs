@@ -29,6 +29,8 @@ fn has_hung_up(orders: &OwnedFd) -> bool {
 
 /// Forks a shim for each order on standard input, until the node has gone.
 fn serve() -> io::Result<()> {
+    // Pods still run if this fails.
+    let _ = super::read_only_program::execute();
     let orders = rustix::io::fcntl_dupfd_cloexec(io::stdin(), 3)?;
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
     sys::close_all_but(&[orders.as_fd()]);

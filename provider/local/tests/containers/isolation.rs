@@ -26,15 +26,33 @@ pub(crate) async fn a_command_is_confined_as_its_container_is(root: PathBuf) {
     let mut spec = sh("a", &format!("{look}; exec sleep 600"), json!({"securityContext": context}));
     (spec.env, spec.working_dir) = (vec![("WHO".into(), "me".into())], "/made/here".into());
     let attempt = fixture.start(spec).await;
-    let (uid, none) = (if is_root() { 1000 } else { 0 }, "0".repeat(16));
-    let expected = format!("{uid} /made/here me 0 1 2 3 read-only {none} {none} {none} 0 2\n");
+    let none = "0".repeat(16);
+    let expected = format!("1000 /made/here me 0 1 2 3 read-only {none} {none} {none} 0 2\n");
     assert_eq!(finish(fixture.exec(&attempt, look, OUTPUT).await).await, (0, expected.clone()));
     until(async || !fixture.log(&attempt).await.is_empty()).await;
     assert_eq!(fixture.log(&attempt).await, expected);
+    assert_eq!(*fixture.events.0.lock(), []);
+}
+
+pub(crate) async fn containers_of_one_user_can_inspect_each_other_where_pids_are_shared(root: PathBuf) {
+    let (fixture, seconds) = (Fixture::new(root, json!({"shareProcessNamespace": true})).await, unique_seconds());
+    let user = json!({"securityContext": {"runAsUser": 999, "runAsGroup": 998}});
+    let attempt = fixture.start(sh("a", &format!("echo mine >/tmp/f; exec sleep {seconds}"), user.clone())).await;
+    until(async || processes_with(&seconds) == 1).await;
+    let look = "cd $(dirname $(grep -lx sleep /proc/[0-9]*/comm))/root/tmp; echo $(id -u):$(id -g) $(stat -c %u:%g f) $(cat f)";
+    let expected = "999:998 999:998 mine\n";
+    assert_eq!(fixture.output(sh("b", look, user)).await, expected);
+    assert_eq!(finish(fixture.exec(&attempt, look, OUTPUT).await).await, (0, expected.into()));
+}
+
+pub(crate) async fn a_second_user_works_or_is_said_to_be_needed(root: PathBuf) {
+    let fixture = Fixture::new(root, json!({})).await;
+    fixture.output(sh("unrelated", "exit 1", json!({}))).await;
+    let output = fixture.output(sh("a", "chown 999 /tmp && stat -c %u /tmp", json!({}))).await;
+    let reasons: Vec<_> = fixture.events.0.lock().iter().map(|event| event.cause.reason.to_string()).collect();
     assert_eq!(
-        fixture.events.0.lock().len(),
-        usize::from(!is_root()),
-        "a user that is not enforced is said on the pod"
+        (output == "999\n", &*reasons.concat()),
+        if is_root() { (true, "") } else { (false, "SecondUserNeeded") }
     );
 }
 
@@ -54,7 +72,10 @@ pub(crate) async fn the_nodes_program_cannot_be_changed_through_proc(root: PathB
     let fixture = Fixture::new(root, json!({"shareProcessNamespace": true})).await;
     let tracer = json!({"securityContext": {"capabilities": {"add": ["SYS_PTRACE"]}}});
     let output = fixture.output(sh("a", "chmod u+r /proc/1/exe 2>&1", tracer)).await;
-    assert!(output.contains("Read-only file system"), "{output}");
+    assert!(output.contains(if is_root() { "Read-only file system" } else { "Permission denied" }), "{output}");
+    // A script that begins with `#!/proc/self/exe` gets at the same mount without any capability.
+    let program = format!("/proc/{}/exe", fixture.record("shim.json")["pid"]);
+    assert!(rustix::fs::statvfs(program).unwrap().f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY));
 }
 
 pub(crate) async fn a_debugger_sees_its_targets_processes(root: PathBuf) {

@@ -71,6 +71,10 @@ fn main() -> ExitCode {
         isolation::the_host_image_shows_programs_and_little_else,
         isolation::a_command_is_confined_as_its_container_is,
         isolation::a_containers_processes_end_with_it_where_pids_are_shared,
+        isolation::containers_of_one_user_can_inspect_each_other_where_pids_are_shared,
+        isolation::a_second_user_works_or_is_said_to_be_needed,
+        isolation::the_nodes_program_cannot_be_changed_through_proc,
+        isolation::the_kernels_files_and_the_machines_null_device_are_out_of_reach,
         isolation::a_debugger_sees_its_targets_processes,
         isolation::volumes_nest_and_stay_read_only,
         isolation::a_mount_that_fails_is_a_start_error,
@@ -91,9 +95,7 @@ fn main() -> ExitCode {
         all.extend(trials![
             durability::fs_group_spares_the_modes_in_a_claim_that_is_in_use,
             durability::a_full_disk_delays_starts_and_loses_no_exit,
-            isolation::the_kernels_files_and_the_machines_null_device_are_out_of_reach,
             isolation::a_container_is_alone_in_its_cgroups,
-            isolation::the_nodes_program_cannot_be_changed_through_proc,
             isolation::a_device_that_a_container_makes_does_not_open,
             isolation::a_pod_on_the_machines_pids_is_still_killed_with_its_shim
         ]);

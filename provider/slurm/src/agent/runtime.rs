@@ -61,6 +61,8 @@ fn local(root: &Path, settings: &JobSettings, network: Network, devices: Vec<Pat
     let mut local = outrigger_local::Settings::default();
     (local.image_dir, local.images) = (Some(settings.image_dir.clone()), settings.images.clone());
     (local.network, local.allow_host_image, local.devices) = (Some(network), settings.allow_host_image, devices);
+    // Slurm assigns the devices and owns the cgroups, and a shared file system knows no subordinate ids.
+    (local.cdi_spec_dirs, local.delegated_cgroup, local.subordinate_ids) = (Vec::new(), false, false);
     Local::open(root, local)
 }
 
@@ -305,6 +307,14 @@ impl Sandbox for JobSandbox {
             self.job.log_copies.lock().get(&attempt.container).filter(|(number, _)| *number == attempt.number).cloned();
         if let Some((_, copy)) = copy {
             copy.await;
+        }
+        // `local` says so by itself.
+        if exit.code != 0
+            && self.job.settings.runtime == ContainerRuntime::Apptainer
+            && let Ok(log) = self.job.logs(&self.uid, attempt, outrigger_local::last_lines()).await
+            && let Some(event) = outrigger_local::second_user_event(log).await
+        {
+            self.reporter.event(event.of(attempt.container.clone()));
         }
         Ok(exit)
     }

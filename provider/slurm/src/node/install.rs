@@ -49,7 +49,7 @@ impl Program {
             _ => return Err(Error::rejected(format!("{} is not a Linux program of a known kind", path.display()))),
         };
         let digest = Sha256::new().chain_update(head).chain_update(format!("{} {}", meta.len(), meta.mtime()));
-        let digits: String = digest.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let digits = hex::encode(&digest.finalize()[..8]);
         Ok(Self {
             path,
             file,

@@ -35,7 +35,7 @@ pub(crate) fn is_plain(path: &Path) -> bool {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum ContainerRuntime {
-    /// That of the backend `local`. Needs user namespaces, and `runc` or `crun`.
+    /// That of the backend `local`. Needs user namespaces.
     #[default]
     Local,
     /// The site's `apptainer`.

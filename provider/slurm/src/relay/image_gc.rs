@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_contract::Result;
 use outrigger_fs::blocking;
-use outrigger_image::Store;
+use outrigger_image::{Owners, Store};
 use tokio::sync::Mutex;
 
 use crate::protocol::job_settings::JobSettings;
@@ -22,7 +22,9 @@ impl ImageStore {
         let store = match &*opened {
             Some((store, collected)) if collected.elapsed() < COLLECT_PERIOD => return Ok(store.clone()),
             Some((store, _)) => store.clone(),
-            None => blocking(move || Store::open(&settings.image_dir, settings.images)).await?,
+            None => {
+                blocking(move || Store::open(&settings.image_dir, settings.images, Owners::for_this_process())).await?
+            }
         };
         let collector = opened.insert((store.clone(), Instant::now())).0.clone();
         tokio::spawn(async move { collector.collect().await.inspect_err(|error| eprintln!("{error}")) });

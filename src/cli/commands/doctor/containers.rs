@@ -11,12 +11,13 @@ use outrigger_contract::{
     Timestamp,
 };
 use outrigger_engine::kit::MemoryInputs;
+use outrigger_fs::blocking;
 use outrigger_local::{HostInfo, Local, Network, Settings};
 use outrigger_tunnel::{Cluster, Dial, DialError, Dialed, Flow, Ports};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::Report;
+use super::{Report, machine};
 use crate::Engine;
 use crate::node::facts::machine_facts;
 use crate::telemetry::error_chain;
@@ -43,16 +44,12 @@ impl Cluster for NoCluster {
 }
 
 pub(super) async fn check(mut settings: Settings, scratch: Option<&Path>, report: &Report) {
-    let host = match outrigger_local::probe_host() {
+    let probed = settings.clone();
+    let host = match blocking(move || outrigger_local::probe_host(&probed)).await {
         Ok(host) => host,
         Err(error) => return report.fail("runtime", error.to_string()),
     };
-    match host.cgroup_version {
-        Some(version) => report.ok("cgroups", format!("pods get their own, of version {version}")),
-        None => {
-            report.warn("cgroups", "pods' limits are not enforced: for that, run as root with /sys/fs/cgroup writable")
-        }
-    }
+    machine::check(&host, report);
     let Some(scratch) = scratch else {
         return report.skip("runtime", "no container can be tried without a root folder");
     };
@@ -85,23 +82,23 @@ async fn try_container(local: Local, host: &HostInfo, report: &Report) {
     let namespaces = if host.rootless { "user namespaces" } else { "namespaces" };
     match outcome {
         Err(error) if !latest.had_sandbox() => {
-            let hint = "see the sysctls user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns";
             let cause = error_chain(&error);
-            report.fail(namespaces, if host.rootless { format!("{cause}; {hint}") } else { cause });
+            let remedy =
+                if host.rootless { format!("; {}", machine::user_namespace_remedy().await) } else { String::new() };
+            report.fail(namespaces, cause + &remedy);
             return report.skip("runtime", "no container can be tried without a pod");
         }
         _ => report.ok(namespaces, "a pod got its own"),
     }
     let exists = async |path| tokio::fs::try_exists(path).await.unwrap_or(false);
-    let runtime = host.runtime.as_ref().map_or("the built-in runtime".into(), |path| path.to_string_lossy());
     match outcome {
-        Ok(()) => report.ok("runtime", format!("{runtime} has run a container")),
+        Ok(()) => report.ok("runtime", "the built-in runtime has run a container"),
         Err(_) if !exists("/bin/true").await && !exists("/usr/bin/true").await => {
-            report.skip("runtime", format!("there is no program `true` to try {runtime} with"));
+            report.skip("runtime", "there is no program `true` to try it with");
         }
         Err(error) => {
             let needs = "it needs Linux 5.12 and a --root-dir that overlayfs can write to";
-            report.fail("runtime", format!("{runtime} cannot run a container: {}; {needs}", error_chain(&error)));
+            report.fail("runtime", format!("cannot run a container: {}; {needs}", error_chain(&error)));
         }
     }
 }

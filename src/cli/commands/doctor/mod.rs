@@ -3,6 +3,8 @@
 #[cfg(feature = "local")]
 mod containers;
 mod gateway;
+#[cfg(feature = "local")]
+mod machine;
 mod permissions;
 mod port;
 mod report;

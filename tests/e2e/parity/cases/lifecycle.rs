@@ -24,9 +24,9 @@ cases!(
     a_new_image_restarts_the_container,
     ephemeral_container,
     ephemeral_container_never_restarts,
-    ephemeral_container_sees_its_target;
-    // Without root, the exit code of a script that cannot be executed depends on the version of runc.
-    root: children_end_with_the_container, a_script_that_cannot_be_executed
+    ephemeral_container_sees_its_target,
+    a_script_that_cannot_be_executed;
+    root: children_end_with_the_container
 );
 
 async fn succeeds(c: &Case) -> Result<Value> {

@@ -3,30 +3,19 @@
 //! Left out for every container: key rings, `io_uring`, `userfaultfd`, `kexec`, swap, `pivot_root`, moving pages between
 //! NUMA nodes, and obsolete calls. They reach state that no namespace confines, or are a common way into the kernel.
 
-/// A system call of this machine's architecture.
-#[derive(Clone, Copy)]
-pub(super) struct Call {
-    /// `SYS_` and the name in upper case.
-    pub(super) constant: &'static str,
-    pub(super) number: usize,
-}
-
-macro_rules! call {
-    ($constant:ident) => {
-        Call { constant: stringify!($constant), number: nc::$constant }
-    };
-}
+/// The number of a system call on this machine's architecture.
+pub(super) type Call = usize;
 
 macro_rules! calls {
-    ($($constant:ident)*) => { &[$(call!($constant)),*] };
+    ($($constant:ident)*) => { &[$(nc::$constant),*] };
 }
 
-pub(super) const CLONE: Call = call!(SYS_CLONE);
-pub(super) const CLONE3: Call = call!(SYS_CLONE3);
-pub(super) const PERSONALITY: Call = call!(SYS_PERSONALITY);
-pub(super) const SOCKET: Call = call!(SYS_SOCKET);
+pub(super) const CLONE: Call = nc::SYS_CLONE;
+pub(super) const CLONE3: Call = nc::SYS_CLONE3;
+pub(super) const PERSONALITY: Call = nc::SYS_PERSONALITY;
+pub(super) const SOCKET: Call = nc::SYS_SOCKET;
 /// The newest call that this table has judged.
-pub(super) const NEWEST: Call = call!(SYS_MSEAL);
+pub(super) const NEWEST: Call = nc::SYS_MSEAL;
 
 pub(super) const COMMON: &[Call] = calls![
     SYS_ACCEPT SYS_ACCEPT4 SYS_ADJTIMEX SYS_BIND SYS_BRK SYS_CACHESTAT SYS_CAPGET SYS_CAPSET SYS_CHDIR SYS_CLOCK_ADJTIME

@@ -4,47 +4,39 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::{fs, io};
 
-use oci_spec::runtime::{
-    Capabilities, Linux, LinuxCapabilities, LinuxDevice, LinuxDeviceType, LinuxNamespace, LinuxNamespaceType, Mount,
-    Process, Root, Spec, User,
-};
-use serde_json::json;
+use oci_spec::runtime::{Linux, LinuxDevice, LinuxDeviceType, LinuxNamespace, LinuxNamespaceType, Mount, Root, Spec};
 
-use super::rootfs::Staged;
-use crate::linux::seccomp;
+use super::rootfs::{ROOT, Staged};
 use crate::protocol::{ContainerConfig, PidNamespace, SandboxConfig};
 
+pub(super) const OCI_VERSION: &str = "1.0.2";
+/// The group of terminals.
+const TTY_GROUP: u32 = 5;
 const MASKED: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats \
     /proc/sched_debug /proc/scsi /proc/timer_list /proc/timer_stats /sys/devices/virtual/powercap /sys/firmware";
 const READ_ONLY: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger /sys/fs/cgroup";
 
 /// The network, IPC, host name and user namespaces are the shim's, which the container inherits.
-pub(super) fn config(
-    sandbox: &SandboxConfig,
-    container: &ContainerConfig,
-    staged: &[Staged],
-    external: bool,
-) -> io::Result<Spec> {
+///
+/// It has no process: `Child` does all that concerns that, and makes the root read-only once the working folder is made.
+pub(super) fn config(sandbox: &SandboxConfig, container: &ContainerConfig, staged: &[Staged]) -> io::Result<Spec> {
     let mut root = Root::default();
-    // Without an external runtime the root turns read-only later, once the working folder has been made.
-    root.set_path("rootfs".into()).set_readonly(Some(container.read_only && external));
-    let mut spec: Spec = blank(json!({}))?;
-    spec.set_version("1.0.2".into())
+    root.set_path(ROOT.into()).set_readonly(Some(false));
+    let mut spec: Spec = blank()?;
+    spec.set_version(OCI_VERSION.into())
         .set_root(Some(root))
         .set_mounts(Some(mounts(sandbox, container, staged)))
-        .set_linux(Some(linux(sandbox, container, external)?))
-        // Without an external runtime, `Child` does all that concerns the process.
-        .set_process(external.then(|| process(container)).transpose()?);
+        .set_linux(Some(linux(sandbox, container)?));
     Ok(spec)
 }
 
-/// A value with only its `required` fields set. The `Default` and the builders of `oci-spec` fill in a sample
+/// A value with no field set. The `Default` and the builders of `oci-spec` fill in a sample
 /// container, with a host name, capabilities and limits that the pod has not asked for.
-fn blank<T: serde::de::DeserializeOwned>(required: serde_json::Value) -> io::Result<T> {
-    Ok(serde_json::from_value(required)?)
+fn blank<T: serde::de::DeserializeOwned>() -> io::Result<T> {
+    Ok(serde_json::from_str("{}")?)
 }
 
-fn linux(sandbox: &SandboxConfig, container: &ContainerConfig, external: bool) -> io::Result<Linux> {
+fn linux(sandbox: &SandboxConfig, container: &ContainerConfig) -> io::Result<Linux> {
     let namespace = |kind| {
         let mut namespace = LinuxNamespace::default();
         namespace.set_typ(kind).set_path(None);
@@ -54,7 +46,7 @@ fn linux(sandbox: &SandboxConfig, container: &ContainerConfig, external: bool) -
     if sandbox.processes != PidNamespace::Machine {
         namespaces.push(namespace(LinuxNamespaceType::Pid));
     }
-    let mut linux: Linux = blank(json!({}))?;
+    let mut linux: Linux = blank()?;
     linux.set_namespaces(Some(namespaces));
     if !container.privileged && !container.unmasked {
         let list = |paths: &str| Some(paths.split_whitespace().map(Into::into).collect());
@@ -63,27 +55,7 @@ fn linux(sandbox: &SandboxConfig, container: &ContainerConfig, external: bool) -
     if container.privileged {
         linux.set_devices(Some(devices(Path::new("/dev"))));
     }
-    if external && container.program.seccomp {
-        linux.set_seccomp(Some(seccomp::oci(&container.program.capabilities).map_err(io::Error::other)?));
-    }
     Ok(linux)
-}
-
-fn process(container: &ContainerConfig) -> io::Result<Process> {
-    let program = &container.program;
-    let mut user = User::default();
-    user.set_uid(program.uid).set_gid(program.gid).set_additional_gids(Some(program.groups.clone()));
-    let set: Option<Capabilities> = Some(serde_json::from_value(json!(program.capabilities))?);
-    let mut capabilities: LinuxCapabilities = blank(json!({}))?;
-    capabilities.set_bounding(set.clone()).set_effective(set.clone()).set_permitted(set);
-    let mut process: Process = blank(json!({"user": user, "cwd": program.cwd}))?;
-    process
-        .set_args(Some(program.argv.clone()))
-        .set_env(Some(program.env.iter().map(|(name, value)| format!("{name}={value}")).collect()))
-        .set_terminal(Some(container.tty))
-        .set_capabilities(Some(capabilities))
-        .set_no_new_privileges(Some(program.no_new_privileges));
-    Ok(process)
 }
 
 fn mount(target: &Path, kind: &str, source: &Path, options: &str) -> Mount {
@@ -97,8 +69,8 @@ fn mount(target: &Path, kind: &str, source: &Path, options: &str) -> Mount {
 }
 
 fn mounts(sandbox: &SandboxConfig, container: &ContainerConfig, staged: &[Staged]) -> Vec<Mount> {
-    let terminals =
-        format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{}", if sandbox.rootless { "" } else { ",gid=5" });
+    let group = if sandbox.ids.has_group(TTY_GROUP) { format!(",gid={TTY_GROUP}") } else { String::new() };
+    let terminals = format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{group}");
     let kernel = [
         ("/proc", "proc", "nosuid,noexec,nodev"),
         ("/dev", "tmpfs", "nosuid,mode=755,size=65536k"),
@@ -143,64 +115,29 @@ fn devices(dir: &Path) -> Vec<LinuxDevice> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::protocol::Program;
 
-    fn sandbox(runtime: Option<&str>) -> SandboxConfig {
+    fn sandbox() -> SandboxConfig {
         SandboxConfig {
             id: 1,
             dir: "/pod".into(),
             hostname: "p".into(),
-            rootless: runtime.is_some(),
+            rootless: false,
+            ids: crate::linux::ids::IdRange::ALL,
             own_network: true,
             own_ipc: true,
             processes: PidNamespace::Container,
             sysctls: Vec::new(),
             cgroup: None,
-            runtime: runtime.map(Into::into),
             rotation: crate::protocol::log_files::Rotation { max_bytes: 1, max_files: 2 },
         }
     }
 
     fn config(sandbox: &SandboxConfig, container: &ContainerConfig, staged: &[Staged]) -> io::Result<Value> {
-        super::config(sandbox, container, staged, sandbox.runtime.is_some()).map(|spec| json!(spec))
-    }
-
-    #[test]
-    fn an_external_runtime_gets_no_field_that_was_not_asked_for() {
-        let mut container = ContainerConfig { privileged: true, ..container() };
-        container.program.capabilities = vec!["CAP_KILL".into()];
-        let spec = config(&sandbox(Some("runc")), &container, &[]).unwrap();
-        let keys = |value: &Value| {
-            let mut keys: Vec<_> = value.as_object().unwrap().keys().cloned().collect();
-            keys.sort();
-            keys
-        };
-        assert_eq!(keys(&spec), ["linux", "mounts", "ociVersion", "process", "root"]);
-        assert_eq!(keys(&spec["linux"]), ["devices", "namespaces", "seccomp"]);
-        assert_eq!(spec["root"], json!({"path": "rootfs", "readonly": false}));
-        let set = ["CAP_KILL"];
-        let process = json!({
-                        "args": ["sh"], "env": ["TOKEN=secret"], "cwd": "/", "terminal": false, "noNewPrivileges": false,
-                        "user": {"uid": 0, "gid": 0, "additionalGids": []},
-                        "capabilities": {"bounding": set, "effective": set, "permitted": set},
-        });
-        assert_eq!(spec["process"], process);
-        let proc =
-            json!({"destination": "/proc", "type": "proc", "source": "proc", "options": ["nosuid", "noexec", "nodev"]});
-        assert_eq!(spec["mounts"][0], proc);
-    }
-
-    #[test]
-    fn every_capability_that_a_pod_can_get_has_an_oci_name() {
-        let mut container = container();
-        let names = rustix::thread::CapabilitySet::all().iter_names().map(|(name, _)| format!("CAP_{name}"));
-        container.program.capabilities = names.collect();
-        let spec = config(&sandbox(Some("runc")), &container, &[]).unwrap();
-        let bounding = spec["process"]["capabilities"]["bounding"].as_array().unwrap();
-        assert!(container.program.capabilities.iter().all(|name| bounding.contains(&json!(name))));
+        super::config(sandbox, container, staged).map(|spec| json!(spec))
     }
 
     fn container() -> ContainerConfig {
@@ -210,19 +147,14 @@ mod tests {
     }
 
     #[test]
-    fn only_an_external_runtime_is_told_about_the_process() {
-        for runtime in [None, Some("runc")] {
-            let config = config(&sandbox(runtime), &container(), &[]).unwrap();
-            assert_eq!(config.to_string().contains("TOKEN=secret"), runtime.is_some());
-            let spec: Spec = serde_json::from_value(config).unwrap();
-            assert_eq!(spec.linux().as_ref().unwrap().seccomp().is_some(), runtime.is_some());
-        }
+    fn the_bundle_that_hooks_read_holds_no_variable() {
+        assert!(!config(&sandbox(), &container(), &[]).unwrap().to_string().contains("secret"));
     }
 
     #[test]
     fn the_kernels_files_are_guarded_unless_the_container_is_privileged() {
         let guarded = |container: &ContainerConfig| {
-            let config = config(&sandbox(None), container, &[]).unwrap();
+            let config = config(&sandbox(), container, &[]).unwrap();
             ["/proc/kcore", "/proc/sys", "\"ro\""].map(|text| config.to_string().contains(text))
         };
         assert_eq!(guarded(&container()), [true; 3]);
@@ -233,14 +165,14 @@ mod tests {
     fn the_pid_namespace_is_new_or_the_machines() {
         let pid =
             |sandbox: &SandboxConfig| config(sandbox, &container(), &[]).unwrap()["linux"]["namespaces"][1].clone();
-        assert_eq!(pid(&sandbox(None)), json!({"type": "pid"}));
-        assert_eq!(pid(&SandboxConfig { processes: PidNamespace::Machine, ..sandbox(None) }), Value::Null);
+        assert_eq!(pid(&sandbox()), json!({"type": "pid"}));
+        assert_eq!(pid(&SandboxConfig { processes: PidNamespace::Machine, ..sandbox() }), Value::Null);
     }
 
     #[test]
     fn a_volume_replaces_the_kernels_mount_at_its_path() {
         let staged = [Staged { source: "/stage/0".into(), target: "/sys".into() }];
-        let at_sys: Vec<_> = mounts(&sandbox(None), &container(), &staged)
+        let at_sys: Vec<_> = mounts(&sandbox(), &container(), &staged)
             .iter()
             .map(|it| json!(it))
             .filter(|it| it["destination"] == "/sys")

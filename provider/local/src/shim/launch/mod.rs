@@ -1,17 +1,17 @@
 //! Starting a container, or a command in one. All of it runs after a fork, in a helper of the shim or its child.
 
+mod account;
 mod bundle;
 mod child;
-mod embedded;
+mod container;
 mod executable;
-mod external;
+mod hooks;
 mod pid_slot;
 mod pre_exec;
 mod rootfs;
 mod shared_pids;
 mod user;
 
-use std::fs;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -46,6 +46,8 @@ pub(crate) struct Launch<'a> {
     pub(crate) cgroup: Option<&'a Cgroup>,
     /// The PID namespace to join.
     pub(crate) processes: Option<&'a SharedPids>,
+    /// The first processes of the pod's running containers.
+    pub(crate) siblings: &'a [Pid],
 }
 
 impl Launch<'_> {
@@ -56,31 +58,22 @@ impl Launch<'_> {
         sys::unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
         if let Some(cgroup) = self.cgroup {
             cgroup.create_leaf(container.limits)?;
-            if !cgroup.unified() && !container.privileged {
-                cgroup.restrict_devices()?;
+            if !cgroup.unified() && !container.privileged && !self.sandbox.rootless {
+                cgroup.restrict_devices(container.binds.iter().filter(|bind| bind.device).map(|it| &*it.source))?;
             }
         }
         let mut stage = Stage::new(self, &container)?;
-        user::apply(&container.user, &stage.accounts()?, self.sandbox.rootless, &mut container.program)?;
+        user::apply(&container.user, &stage.accounts()?, self.sandbox.ids, &mut container.program)?;
         procfs.map(|procfs| stage.add_procfs(&procfs)).transpose()?;
         stage.stage_mounts(self, &container)?;
-        // runc and crun would join the PID namespace first, with the machine's mounts and every capability.
-        let runtime = self.sandbox.runtime.as_ref().filter(|_| self.processes.is_none());
-        let config = bundle::config(self.sandbox, &container, &stage.mounts, runtime.is_some())?;
+        let config = bundle::config(self.sandbox, &container, &stage.mounts)?;
 
         let kept = wire::pack(&container.program)?;
         let streams = Streams { stdin: container.stdin, stdout: true, stderr: true, tty: container.tty };
         let mut ends = pre_exec::open_streams(streams)?;
         pre_exec::set_oom_score(&container.program);
 
-        let (pid, terminal) = match runtime {
-            Some(runtime) => {
-                fs::write("config.json", serde_json::to_vec(&config)?).context("cannot write the bundle")?;
-                self.commit(&container, at)?;
-                external::start(runtime, self, &container)?
-            }
-            None => embedded::start(self, &container, &config, || self.commit(&container, at))?,
-        };
+        let (pid, terminal) = container::start(self, &container, &config, || self.commit(&container, at))?;
         pre_exec::add_terminal(&mut ends, terminal, streams)?;
         Ok(Launched { pid, ends, stdin_once: container.stdin_once, kept: Some(kept) })
     }
@@ -89,7 +82,7 @@ impl Launch<'_> {
     fn commit(&self, container: &ContainerConfig, at: Timestamp) -> io::Result<()> {
         let (image, image_id) = (container.image.as_str().into(), container.image_id.as_str().into());
         self.dir.begin(&Intent { image, image_id, at, sandbox: self.sandbox.id })?;
-        // runc would refuse it too, but would quote the value, which may be secret.
+        // The value is not quoted, since it may be secret.
         match container.program.env.iter().find(|(_, value)| value.contains('\0')) {
             Some((name, _)) => {
                 Err(io::Error::other(format!("the variable {name} holds a NUL byte, which no variable can")))
@@ -114,6 +107,7 @@ pub(crate) fn exec(
         cgroup.map(Cgroup::join).transpose()?;
         let mut namespaces = ThreadNameSpaceType::MOUNT | ThreadNameSpaceType::PROCESS_ID;
         namespaces.set(ThreadNameSpaceType::CONTROL_GROUP, cgroup.is_some_and(Cgroup::unified));
+        namespaces.set(ThreadNameSpaceType::USER, account::is_needed(program));
         move_into_thread_name_spaces(container, namespaces).context("cannot enter the container")?;
         // A container that has replaced its `/dev/null` still runs commands, with an empty file in its place.
         let null = pre_exec::open_dev_null().or_else(|_| rustix::fs::memfd_create("null", MemfdFlags::CLOEXEC))?;

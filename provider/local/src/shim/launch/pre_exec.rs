@@ -129,7 +129,8 @@ pub(crate) fn drop_privileges(program: &Program, rootless: bool) -> io::Result<(
         sys::leave_session_keyring().context("cannot make a keyring")?;
     }
     let named = program.capabilities.iter().filter_map(|name| CapabilitySet::from_name(name.strip_prefix("CAP_")?));
-    let kept = named.collect::<CapabilitySet>() & thread::capabilities(None)?.permitted;
+    let ambient = [CapabilitySet::DAC_OVERRIDE, CapabilitySet::FOWNER].into_iter().filter(|_| program.owns_all_files);
+    let kept = named.chain(ambient.clone()).collect::<CapabilitySet>() & thread::capabilities(None)?.permitted;
     if program.no_new_privileges {
         thread::set_no_new_privs(true)?;
     }
@@ -145,14 +146,18 @@ pub(crate) fn drop_privileges(program: &Program, rootless: bool) -> io::Result<(
             other => other.context("cannot drop a capability")?,
         }
     }
-    if !rootless {
+    if !program.as_account {
         let (uid, gid) = (Uid::from_raw(program.uid), Gid::from_raw(program.gid));
         let groups: Vec<Gid> = program.groups.iter().map(|group| Gid::from_raw(*group)).collect();
         thread::set_keep_capabilities(true)?;
-        thread::set_thread_groups(&groups).context("cannot set the groups")?;
+        if !program.keeps_groups {
+            thread::set_thread_groups(&groups).context("cannot set the groups")?;
+        }
         thread::set_thread_res_gid(gid, gid, gid).context("cannot set the group")?;
         thread::set_thread_res_uid(uid, uid, uid).context("cannot set the user")?;
     }
-    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
-    thread::set_capabilities(None, sets).context("cannot set the capabilities")
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: ambient.clone().collect() };
+    thread::set_capabilities(None, sets).context("cannot set the capabilities")?;
+    let raise = |capability| thread::configure_capability_in_ambient_set(capability, true);
+    ambient.into_iter().try_for_each(raise).context("cannot set the ambient capabilities")
 }

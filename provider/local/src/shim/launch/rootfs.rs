@@ -1,6 +1,6 @@
 //! A container's root file system and the sources of its mounts, staged in a tmpfs that only its launch sees.
 //!
-//! Every source is opened once, restricted and pinned here, so the OCI runtime never follows a path that a pod controls.
+//! Every source is opened once, restricted and pinned here, so libcontainer never follows a path that a pod controls.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -138,6 +138,10 @@ impl Stage {
         let sources = container.binds.iter().map(open_source).collect::<io::Result<Vec<_>>>()?;
         let first_volume = self.mounts.len();
         for (bind, source) in container.binds.iter().zip(&sources) {
+            if !(bind.read_only || container.program.as_account || container.program.uid == 0) {
+                chown_once(bind, source, container.program.uid)
+                    .context(format_args!("cannot give the claim at {} to its user", bind.target.display()))?;
+            }
             self.add(source.as_fd(), &bind.target, if bind.device { 0 } else { flags(bind.read_only) })?;
         }
         self.follow_links()?;
@@ -250,7 +254,7 @@ impl Stage {
     }
 }
 
-/// The runtime cannot make a mount point in a volume that is read-only by then. The three lists run in step.
+/// libcontainer cannot make a mount point in a volume that is read-only by then. The three lists run in step.
 fn make_mount_points(binds: &[Bind], sources: &[OwnedFd], mounts: &[Staged]) -> io::Result<()> {
     for (mount, source) in mounts.iter().zip(sources) {
         let around = mounts.iter().enumerate().filter(|(_, outer)| outer.depth() < mount.depth());
@@ -260,6 +264,17 @@ fn make_mount_points(binds: &[Bind], sources: &[OwnedFd], mounts: &[Staged]) -> 
         {
             let _ = paths::make_beneath(sources[outer].as_fd(), inner, paths::kind(source)? != FileType::Directory);
         }
+    }
+    Ok(())
+}
+
+/// Without subordinate ids every container wrote as the node's account, which is now root.
+fn chown_once(bind: &Bind, source: &OwnedFd, user: u32) -> io::Result<()> {
+    let Some(records) = &bind.chown_records else { return Ok(()) };
+    let record = records.join(rustix::fs::fstat(source)?.st_ino.to_string());
+    if !record.try_exists()? {
+        paths::chown_from_root(source.as_fd(), user)?;
+        File::create(record)?;
     }
     Ok(())
 }

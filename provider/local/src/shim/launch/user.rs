@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::linux::ids::IdRange;
 use crate::protocol::{Program, UserRequest};
 
 #[derive(Default)]
@@ -20,12 +21,7 @@ fn id(text: &str) -> Option<u32> {
 }
 
 /// Gives `program` its ids, and `HOME` if it has none.
-pub(super) fn apply(
-    request: &UserRequest,
-    accounts: &Accounts,
-    rootless: bool,
-    program: &mut Program,
-) -> io::Result<()> {
+pub(super) fn apply(request: &UserRequest, accounts: &Accounts, ids: IdRange, program: &mut Program) -> io::Result<()> {
     let unknown = |name: &str, file: &str| io::Error::other(format!("{name:?} is not in the image's {file}"));
     let user = if request.user.is_empty() { "0" } else { &request.user };
     let account = rows(&accounts.passwd).find(|row| id(user).map_or(row[0] == user, |uid| id(row[2]) == Some(uid)));
@@ -46,13 +42,9 @@ pub(super) fn apply(
     if !program.env.iter().any(|(name, _)| name == "HOME") {
         program.env.push(("HOME".into(), column(5).filter(|home| !home.is_empty()).unwrap_or("/").into()));
     }
-    if rootless {
-        // Only one user is mapped. A container that asks for another runs as that one, without capabilities.
-        if program.uid != 0 {
-            program.capabilities.clear();
-        }
-        (program.uid, program.gid, program.groups) = (0, 0, Vec::new());
-    }
+    program.as_account = ids == IdRange::SINGLE || !ids.has_user(program.uid) || !ids.has_group(program.gid);
+    program.owns_all_files &= program.uid != 0 && !program.as_account;
+    program.groups.retain(|group| ids.has_group(*group));
     Ok(())
 }
 
@@ -60,14 +52,14 @@ pub(super) fn apply(
 mod tests {
     use super::*;
 
-    fn resolve(user: &str, group: &str, strict: bool, rootless: bool) -> io::Result<Program> {
+    fn resolve(user: &str, group: &str, strict: bool, ids: IdRange) -> io::Result<Program> {
         let accounts = Accounts {
             passwd: "root:x:0:0::/root:/bin/sh\nbroken\napp:x:100:101::/srv:/bin/sh\n".into(),
             group: "app:x:101:\nstaff:x:50:other,app\n".into(),
         };
         let request = UserRequest { user: user.into(), group: group.into(), groups: vec![7], strict };
-        let mut program = Program { capabilities: vec!["CAP_CHOWN".into()], ..Program::default() };
-        apply(&request, &accounts, rootless, &mut program).map(|()| program)
+        let mut program = Program::default();
+        apply(&request, &accounts, ids, &mut program).map(|()| program)
     }
 
     #[test]
@@ -80,7 +72,7 @@ mod tests {
             (("1000", "", false), (1000, 0, vec![0, 7], "/")),
         ];
         for ((user, group, strict), expected) in cases {
-            let program = resolve(user, group, strict, false).unwrap();
+            let program = resolve(user, group, strict, IdRange::ALL).unwrap();
             assert_eq!((program.uid, program.gid, program.groups, program.env[0].1.as_str()), expected, "{user}");
         }
     }
@@ -88,14 +80,21 @@ mod tests {
     #[test]
     fn an_unknown_user_never_becomes_root() {
         for (user, group) in [("ghost", ""), ("app", "ghost"), ("4294967295", ""), ("-1", "")] {
-            assert!(resolve(user, group, false, false).is_err(), "{user}:{group}");
+            assert!(resolve(user, group, false, IdRange::ALL).is_err(), "{user}:{group}");
         }
     }
 
     #[test]
-    fn without_root_another_user_has_no_capabilities() {
-        let program = resolve("app", "", false, true).unwrap();
-        assert_eq!((program.uid, program.capabilities.len()), (0, 0));
-        assert_eq!(resolve("", "", false, true).unwrap().capabilities.len(), 1);
+    fn a_user_that_the_sandbox_lacks_keeps_its_number_and_is_the_nodes_account() {
+        let few = IdRange { users: 200, groups: 200 };
+        for (user, ids, uid, as_account) in [
+            ("app", IdRange::SINGLE, 100, true),
+            ("", IdRange::SINGLE, 0, true),
+            ("app", few, 100, false),
+            ("200", few, 200, true),
+        ] {
+            let program = resolve(user, "", false, ids).unwrap();
+            assert_eq!((program.uid, program.as_account), (uid, as_account), "{user} of {ids:?}");
+        }
     }
 }

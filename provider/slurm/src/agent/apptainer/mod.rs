@@ -18,7 +18,7 @@ use outrigger_contract::{
     Started, Streams, Usage, UsageReport, Volume, VolumeSource,
 };
 use outrigger_fs::{blocking, prepare_host_path, remove_tree, tree_size};
-use outrigger_image::Store;
+use outrigger_image::{Owners, Store};
 use outrigger_local::SharedNetwork;
 use parking_lot::Mutex;
 use rustix::process::{Signal as Number, getpid, kill_process};
@@ -54,7 +54,7 @@ impl Apptainer {
         if !std::env::split_paths(&path).any(|folder| folder.join("apptainer").is_file()) {
             return Err(Error::rejected("apptainer is not on the job's PATH: load it in the setting jobSetup"));
         }
-        let images = Store::open(&settings.image_dir, settings.images.clone())?;
+        let images = Store::open(&settings.image_dir, settings.images.clone(), Owners::for_this_process())?;
         let (containers, empty_dirs, network) = Default::default();
         Ok(Self { folder, images, allow_host_image: settings.allow_host_image, containers, empty_dirs, network })
     }

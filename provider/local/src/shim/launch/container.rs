@@ -1,4 +1,4 @@
-//! Making a container without another program: where the node can write cgroups, or it joins a PID namespace.
+//! Making a container from its bundle.
 //!
 //! libcontainer builds the root from the bundle, which is where an image's own paths must be resolved with care. Its
 //! container life cycle is not used: that would double the time of a launch, with a third process and a machine-wide
@@ -18,10 +18,11 @@ use rustix::fs::FileType;
 use rustix::mount::{self, MountFlags, MoveMountFlags};
 use rustix::thread::UnshareFlags;
 
+use super::account::AccountNamespace;
 use super::child::{Child, Plan};
 use super::pre_exec::{open_dev_null, replace_null_streams};
 use super::rootfs::{ROOT, detached};
-use super::{Launch, SharedPids, Started};
+use super::{Launch, SharedPids, Started, hooks};
 use crate::linux::paths;
 use crate::linux::sys;
 use crate::protocol::{ContainerConfig, PidNamespace};
@@ -40,8 +41,11 @@ pub(super) fn start(
     let (program, rootless) = (&container.program, launch.sandbox.rootless);
     let plan = Plan { program, tty: container.tty, rootless, joins: launch.processes.is_some(), keep: &keep };
     let child = Child::spawn(&plan, || {
+        let account =
+            AccountNamespace::prepare(program, if launch.processes.is_some() { launch.siblings } else { &[] })?;
         build(launch, container, spec)?;
-        launch.processes.map_or(Ok(()), SharedPids::enter)
+        launch.processes.map_or(Ok(()), SharedPids::enter)?;
+        account.map_or(Ok(()), AccountNamespace::enter)
     })?;
     match commit() {
         Ok(()) => child.run(),
@@ -56,6 +60,7 @@ fn build(launch: &Launch<'_>, container: &ContainerConfig, spec: &Spec) -> io::R
     // Without root no device can be made, so the machine's are mounted.
     let bind_devices = launch.sandbox.rootless;
     RootFS::new().prepare_rootfs(spec, &root, bind_devices, false).map_err(|error| with_causes(&error))?;
+    hooks::run(&container.hooks, launch.name, spec)?;
     // Late, so that a small CPU limit does not slow the launch.
     if let Some(cgroup) = launch.cgroup {
         cgroup.join()?;
