@@ -1,9 +1,10 @@
 //! The built-in backends.
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use outrigger_contract::Provider;
+use outrigger_contract::{ContainerReport, NodeIdentity, PodRef, Provider};
 #[cfg(feature = "local")]
 use outrigger_local::Network;
 
@@ -79,6 +80,75 @@ impl BackendName {
     /// The settings that `outrigger dev` uses when it is given none.
     pub(crate) fn dev_settings(self) -> Option<&'static str> {
         (self == Self::Local).then_some("allowHostImage: true\n")
+    }
+
+    /// Takes on what the backend needs of the machine. Call it before threads start. `root` is the node's folder.
+    #[cfg_attr(not(feature = "local"), expect(unused_variables))]
+    pub(crate) fn prepare_process(self, root: Option<&Path>, starts_pods: bool) {
+        #[cfg(feature = "local")]
+        if self == Self::Local && !crate::config::account::is_root() {
+            if starts_pods {
+                outrigger_local::request_delegated_scope();
+            }
+            outrigger_local::enter_user_namespace(root.map(|root| root.join("local")).as_deref());
+        }
+    }
+
+    /// Reads the settings, and changes nothing.
+    pub(crate) fn check_settings(self, setup: &Setup) -> anyhow::Result<()> {
+        match self {
+            #[cfg(feature = "local")]
+            Self::Local => local_settings(setup).map(drop),
+            #[cfg(feature = "slurm")]
+            Self::Slurm => Ok(setup.settings::<outrigger_slurm::Settings>().map(drop)?),
+            _ => self.open(setup).map(drop),
+        }
+    }
+
+    /// The pods that the backend holds, each with its containers. The node may be running.
+    #[cfg_attr(not(feature = "slurm"), expect(unused_variables))]
+    pub(crate) async fn list_pods(
+        self,
+        setup: &Setup,
+        node: Option<&NodeIdentity>,
+    ) -> anyhow::Result<Vec<(PodRef, Vec<ContainerReport>)>> {
+        let root = setup.root_dir.join(self.name());
+        Ok(match (self, node) {
+            #[cfg(feature = "local")]
+            (Self::Local, _) => outrigger_fs::blocking(move || outrigger_local::list_pods(&root)).await?,
+            #[cfg(feature = "slurm")]
+            (Self::Slurm, Some(node)) => {
+                outrigger_slurm::Slurm::open(&root, setup.settings()?, None)?.list_pods(node).await?
+            }
+            _ => Vec::new(),
+        })
+    }
+
+    /// The folders of the volumes that the node has made.
+    #[cfg_attr(not(feature = "local"), expect(unused_variables))]
+    pub(crate) async fn list_volumes(self, setup: &Setup) -> anyhow::Result<Vec<PathBuf>> {
+        let root = setup.root_dir.join(self.name());
+        Ok(match self {
+            #[cfg(feature = "local")]
+            Self::Local => outrigger_fs::blocking(move || outrigger_local::list_volumes(&root)).await?,
+            #[cfg(feature = "slurm")]
+            Self::Slurm => outrigger_slurm::list_volumes(&root, &setup.settings()?).await?,
+            _ => Vec::new(),
+        })
+    }
+
+    /// Deletes the backend's part of the root folder but for its volumes, once its pods have been removed.
+    #[cfg_attr(not(feature = "local"), expect(unused_variables))]
+    pub(crate) async fn remove_folder(self, setup: &Setup) -> anyhow::Result<()> {
+        let root = setup.root_dir.join(self.name());
+        match self {
+            #[cfg(feature = "local")]
+            Self::Local => outrigger_fs::blocking(move || outrigger_local::remove_all_but_volumes(&root)).await?,
+            #[cfg(feature = "slurm")]
+            Self::Slurm => outrigger_fs::blocking(move || outrigger_fs::remove_all_but(&root, "volumes")).await?,
+            _ => {}
+        }
+        Ok(())
     }
 
     pub(crate) fn open(self, setup: &Setup) -> anyhow::Result<Arc<dyn Provider>> {

@@ -4,9 +4,12 @@ mod backends;
 mod commands;
 mod parsing;
 mod process;
+mod service;
 #[cfg(test)]
 mod settings_page;
 mod signals;
+mod stored_node;
+mod table;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -18,6 +21,7 @@ use self::backends::BackendName;
 use self::commands::node::{self, NodeOptions};
 use self::parsing::parse;
 use self::process::{MAX_THREADS, execute};
+use self::stored_node::{NodeSelection, StoredNode};
 use crate::config::Setup;
 use crate::telemetry::{LogOptions, TraceOptions};
 
@@ -60,10 +64,14 @@ enum Command {
     Failover(commands::failover::FailoverOptions),
     /// Runs the gateway through which nodes join the cluster's network. The chart installs it.
     Gateway(commands::gateway::GatewayOptions),
-    /// Manages the images of a `local` node.
+    /// Manages the images of a node on this machine, which may be running. Run it as the node's user.
     #[cfg(feature = "local")]
     #[command(subcommand)]
     Image(commands::image::ImageCommand),
+    /// Makes this machine a node, and installs it as a service if systemd runs. It takes the flags of a node.
+    ///
+    /// `outrigger token create` prints this command. The node's name is the host name, unless you pass --nodename.
+    Join(Box<commands::join::JoinOptions>),
     /// Writes the manual pages into a folder.
     #[command(hide = true)]
     Manual { folder: std::path::PathBuf },
@@ -72,11 +80,18 @@ enum Command {
         /// Prints only this one, and fails if the build lacks it.
         name: Option<String>,
     },
+    /// Kills the pods of a node on this machine, and removes all that it holds but volumes. It asks first.
+    Reset(commands::reset::ResetOptions),
     /// Runs a pod's manifest with no cluster, prints its output and exits with its code.
     Run(commands::run::RunOptions),
     /// Lends its pod's address to a pod of a virtual node.
     #[command(hide = true)]
     StandIn,
+    /// Lists the pods of a node on this machine. It needs neither the node's process nor the API server.
+    Status(NodeSelection),
+    /// Manages the tokens with which machines join the cluster.
+    #[command(subcommand)]
+    Token(commands::token::TokenCommand),
     /// Prints the version.
     Version,
 }
@@ -102,6 +117,7 @@ pub fn main() -> ExitCode {
         return code;
     }
     let Arguments { command, provider, node, log } = parse();
+    let stored = prepare_process(command.as_ref(), provider, &node);
     // A simulated backend does no work, so one thread keeps up with any API server, and a second only adds hand-overs.
     // The same holds for the gateway and its stand-ins, which only pass bytes on.
     let is_small = matches!(command, Some(Command::Gateway(_) | Command::StandIn))
@@ -119,17 +135,40 @@ pub fn main() -> ExitCode {
             Some(Command::Failover(options)) => commands::failover::run(options).await,
             Some(Command::Gateway(options)) => commands::gateway::run(options).await,
             #[cfg(feature = "local")]
-            Some(Command::Image(command)) => commands::image::run(command).await,
+            Some(Command::Image(command)) => commands::image::run(command, stored?).await,
+            Some(Command::Join(options)) => commands::join::run(*options).await,
             Some(Command::Manual { folder }) => commands::man_pages::write(parsing::command::<Arguments>(), &folder),
             Some(Command::Providers { name }) => backends::list(name.as_deref()),
+            Some(Command::Reset(options)) => commands::reset::run(options, stored?).await,
             Some(Command::Run(options)) => commands::run::run(options).await,
             Some(Command::StandIn) => commands::gateway::run_stand_in().await,
+            Some(Command::Status(_)) => commands::status::run(stored?).await,
+            Some(Command::Token(command)) => commands::token::run(command).await,
             Some(Command::Version) => {
                 println!("outrigger {}", env!("CARGO_PKG_VERSION"));
                 Ok(ExitCode::SUCCESS)
             }
         }
     })
+}
+
+/// Lets the command's backend do what needs a single thread. Returns the stored node, for a command that is about one.
+fn prepare_process(command: Option<&Command>, backend: BackendName, node: &NodeOptions) -> anyhow::Result<StoredNode> {
+    let stored = match command {
+        #[cfg(feature = "local")]
+        Some(Command::Image(command)) => command.find_node(),
+        Some(Command::Reset(options)) => options.node.find_existing(),
+        Some(Command::Status(node)) => return node.find_existing(),
+        _ => Err(anyhow::anyhow!("the command is about no stored node")),
+    };
+    match (command, &stored) {
+        (None, _) => backend.prepare_process(node.root_dir().ok().as_deref(), true),
+        (Some(Command::Doctor(options)), _) => options.provider.prepare_process(None, true),
+        (Some(Command::Run(options)), _) => options.provider.prepare_process(options.root_dir.as_deref(), true),
+        (_, Ok(node)) => node.backend.prepare_process(Some(&node.setup.root_dir), false),
+        _ => {}
+    }
+    stored
 }
 
 /// Runs a node on a backend of your own, with the flags of the `outrigger` program, until SIGTERM or SIGINT.

@@ -26,9 +26,11 @@ fn row_name(flag: &Arg) -> Option<&str> {
     flag.get_long().map(|name| if name.starts_with("klog.") { "klog.*" } else { name })
 }
 
-fn check(name: &str, command: &Command) {
+/// `inherited` has the flags that the page lists for the node.
+fn check(name: &str, command: &Command, inherited: &[&str]) {
     let rows = rows(name);
-    let flags: BTreeMap<_, _> = command.get_arguments().filter_map(|flag| Some((row_name(flag)?, flag))).collect();
+    let flags = command.get_arguments().filter_map(|flag| Some((row_name(flag)?, flag)));
+    let flags: BTreeMap<_, _> = flags.filter(|(flag, _)| !inherited.contains(flag)).collect();
     assert_eq!(Vec::from_iter(rows.keys()), Vec::from_iter(flags.keys()), "the rows of `{name}` in docs/settings.md");
     for (flag, row) in flags.values().zip(rows.values()).filter(|(flag, _)| !flag.is_hide_set()) {
         let variable = flag.get_env().map(|name| format!("`${}`", name.display()));
@@ -41,10 +43,13 @@ fn check(name: &str, command: &Command) {
         let name = format!("{name} {}", inner.get_name());
         match inner.get_name() {
             "doctor" => assert!(inner.get_arguments().filter_map(row_name).all(|flag| rows.contains_key(flag))),
-            _ if inner.has_subcommands() => {
-                inner.get_subcommands().for_each(|leaf| check(&format!("{name} {}", leaf.get_name()), leaf))
+            "join" => check(&name, inner, &Vec::from_iter(rows.keys().copied())),
+            "reset" => check(&name, inner, &Vec::from_iter(self::rows("outrigger status").into_keys())),
+            "image" => inner.get_subcommands().for_each(|leaf| check("outrigger status", leaf, &[])),
+            "token" => {
+                inner.get_subcommands().for_each(|leaf| check(&format!("{name} {}", leaf.get_name()), leaf, &[]))
             }
-            _ if inner.get_arguments().any(|flag| flag.get_long().is_some()) => check(&name, inner),
+            _ if inner.get_arguments().any(|flag| flag.get_long().is_some()) => check(&name, inner, &[]),
             _ => {}
         }
         assert!(PAGE.contains(&format!("`{name}")), "docs/settings.md lacks `{name}`");
@@ -53,7 +58,7 @@ fn check(name: &str, command: &Command) {
 
 #[test]
 fn every_flag_has_one_row_with_its_default_and_its_variable() {
-    check("outrigger", &parsing::command::<Arguments>());
+    check("outrigger", &parsing::command::<Arguments>(), &[]);
     let variables = VARIABLES.split([' ', ',']).filter(|word| word.contains('_'));
     variables.for_each(|name| assert!(PAGE.contains(&format!("`{name}`")), "docs/settings.md lacks {name}"));
 }

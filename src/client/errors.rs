@@ -13,6 +13,12 @@ pub(crate) fn is_outage(error: &kube::Error) -> bool {
     status_code(error).is_none_or(|code| code == 429 || code >= 500)
 }
 
+/// Whether the API server's 401 is among the causes.
+pub(crate) fn is_unauthorized(error: &(dyn std::error::Error + 'static)) -> bool {
+    let mut causes = std::iter::successors(Some(error), |error| error.source());
+    causes.any(|cause| cause.downcast_ref::<Box<kube::core::Status>>().is_some_and(|status| status.code == 401))
+}
+
 /// One line: the API server's own message, or the deepest cause.
 pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
     let deepest = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);

@@ -1,5 +1,6 @@
 //! What users configure: settings files, durations, and the [`Setup`] that a backend is opened with.
 
+pub(crate) mod account;
 pub(crate) mod duration;
 pub(crate) mod settings;
 mod setup;

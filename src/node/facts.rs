@@ -5,7 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::Service;
+use kube::api::PostParams;
 use kube::{Api, Client};
 use outrigger_contract::NodeFacts;
 use tokio::net::UdpSocket;
@@ -22,7 +24,13 @@ pub(crate) async fn cluster_id(client: &Client) -> kube::Result<String> {
     Ok(service.metadata.uid.unwrap_or_default())
 }
 
-/// The addresses given, else the one from which this machine reaches `server`.
+/// Who the API server takes the client for.
+pub(crate) async fn user_name(client: &Client) -> kube::Result<String> {
+    let review = Api::all(client.clone()).create(&PostParams::default(), &SelfSubjectReview::default()).await?;
+    Ok(review.status.and_then(|status| status.user_info?.username).unwrap_or_default())
+}
+
+/// The addresses given, else the one from which this machine reaches `server`, the API server or its proxy.
 pub(crate) async fn node_ips(given: &[IpAddr], server: &http::Uri) -> anyhow::Result<Vec<IpAddr>> {
     ensure!(!given.iter().any(IpAddr::is_unspecified), "--node-ip must be an address that the API server can reach");
     match given {

@@ -2,6 +2,7 @@
 
 mod allocatable;
 mod backend_health;
+mod client_certificate;
 pub(crate) mod facts;
 mod guarded_provider;
 mod handle;
@@ -9,6 +10,7 @@ pub(crate) mod labels;
 mod lease;
 mod object;
 mod reconciler;
+mod record;
 mod registration;
 mod resolver_files;
 mod root_dir;
@@ -17,10 +19,12 @@ pub(crate) mod taint;
 
 pub(crate) use self::allocatable::Reservation;
 pub(crate) use self::backend_health::{BackendHealth, ThresholdPressure};
+pub(crate) use self::client_certificate::{ClientCertificate, pending_key};
 pub(crate) use self::guarded_provider::GuardedProvider;
 pub(crate) use self::handle::{NodeHandle, NodeSnapshot};
 pub(crate) use self::lease::LeaseGate;
 pub(crate) use self::object::{Endpoint, NodeTemplate};
+pub(crate) use self::record::NodeRecord;
 pub(crate) use self::registration::{Registration, dry_run_create};
 pub(crate) use self::resolver_files::ResolverFiles;
 pub(crate) use self::root_dir::RootDir;

@@ -3,6 +3,7 @@
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
 use outrigger_contract::NodeIdentity;
@@ -11,6 +12,9 @@ use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
 const OWNER_FILE: &str = "owner.json";
+const LOCK_FILE: &str = "lock";
+/// `outrigger status` holds the lock for a moment.
+const LOCK_RETRY: Duration = Duration::from_millis(200);
 
 #[derive(Serialize, Deserialize)]
 struct Owner {
@@ -43,6 +47,13 @@ impl Owner {
     }
 }
 
+fn try_twice(lock: &File) -> Result<(), TryLockError> {
+    lock.try_lock().or_else(|_| {
+        std::thread::sleep(LOCK_RETRY);
+        lock.try_lock()
+    })
+}
+
 pub(crate) struct RootDir {
     path: PathBuf,
     owner: Option<Owner>,
@@ -51,10 +62,34 @@ pub(crate) struct RootDir {
 
 impl RootDir {
     pub(crate) fn default_path(node: &str) -> PathBuf {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let state_home = || variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
-        let base = if rustix::process::geteuid().is_root() { None } else { state_home() };
-        base.unwrap_or_else(|| "/var/lib".into()).join("outrigger").join(node)
+        Self::default_parent().join(node)
+    }
+
+    pub(crate) fn default_parent() -> PathBuf {
+        crate::config::account::state_dir().join("outrigger")
+    }
+
+    /// The node and cluster that a folder belongs to. Blocks.
+    #[expect(clippy::disallowed_methods, reason = "called through `blocking`, or before threads start")]
+    pub(crate) fn owner(path: &Path) -> Option<NodeIdentity> {
+        let owner: Owner = serde_json::from_slice(&std::fs::read(path.join(OWNER_FILE)).ok()?).ok()?;
+        Some(NodeIdentity::new(owner.cluster, owner.node))
+    }
+
+    /// Whether a process holds the folder. Blocks.
+    #[expect(clippy::disallowed_methods, reason = "called through `blocking`")]
+    pub(crate) fn is_in_use(path: &Path) -> bool {
+        File::open(path.join(LOCK_FILE))
+            .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Deletes the folder's own files, and the folder if nothing else is in it.
+    pub(crate) async fn remove(self) -> std::io::Result<()> {
+        for name in [OWNER_FILE, LOCK_FILE] {
+            outrigger_fs::unless_missing(tokio::fs::remove_file(self.path.join(name)).await)?;
+        }
+        let _ = tokio::fs::remove_dir(&self.path).await;
+        Ok(())
     }
 
     /// Creates the folder if need be, and locks it until the result is dropped.
@@ -67,9 +102,9 @@ impl RootDir {
                 .create(path)
                 .await
                 .context("cannot create it; choose another --root-dir")?;
-            let lock = tokio::fs::File::create(path.join("lock")).await;
+            let lock = tokio::fs::File::create(path.join(LOCK_FILE)).await;
             let lock = lock.context("cannot write to it; choose another --root-dir")?.into_std().await;
-            let lock = blocking(move || match lock.try_lock() {
+            let lock = blocking(move || match try_twice(&lock) {
                 Err(TryLockError::WouldBlock) => {
                     bail!("another process is using it; stop that one, or choose another --root-dir")
                 }

@@ -12,16 +12,23 @@ const FIRST_START_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct StartupRetry {
     server: String,
     deadline: Option<Instant>,
+    /// What to do about credentials that the API server does not accept.
+    unauthorized_remedy: &'static str,
 }
 
 impl StartupRetry {
     /// A node that has run before waits out an outage. For a new one, a silent server is more likely a wrong address.
     pub(crate) fn new(server: &http::Uri, limit: Option<Duration>, has_run_before: bool) -> Self {
         let limit = limit.or((!has_run_before).then_some(FIRST_START_TIMEOUT)).filter(|limit| !limit.is_zero());
-        Self { server: server.to_string(), deadline: limit.map(|limit| Instant::now() + limit) }
+        let unauthorized_remedy = "give --kubeconfig a current certificate or token of this cluster";
+        Self { server: server.to_string(), deadline: limit.map(|limit| Instant::now() + limit), unauthorized_remedy }
     }
 
-    /// Repeats `request` through an outage. `action` completes "cannot ..." in the error.
+    pub(crate) fn refused_with(self, unauthorized_remedy: &'static str) -> Self {
+        Self { unauthorized_remedy, ..self }
+    }
+
+    /// Repeats `request` through an outage. `action` completes "cannot ..." in the error for a refusal.
     pub(crate) async fn run<T>(
         &self,
         action: &str,
@@ -55,7 +62,13 @@ impl StartupRetry {
             None => tries.await,
         };
         outcome.ok_or_else(|| {
-            let message = format!("cannot {action} at {} (check --kubeconfig): {cause}", self.server);
+            let refused = format!("cannot {action} at {}: {cause}", self.server);
+            let message = match last_error.as_ref().and_then(client::status_code) {
+                None => format!("cannot reach the API server at {} (check --kubeconfig): {cause}", self.server),
+                Some(401) => format!("{refused}; {}", self.unauthorized_remedy),
+                Some(403) => format!("{refused}; `outrigger doctor` lists the rights that the node needs"),
+                Some(_) => refused,
+            };
             match last_error {
                 Some(error) => client::describe_as(message, error),
                 None => anyhow::Error::msg(message),

@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 use std::ops::Range;
 
-use anyhow::Context;
 use jiff::Timestamp;
 use outrigger_api::Tls;
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
+use rcgen::{CertificateParams, KeyPair};
 use x509_parser::extensions::GeneralName;
+
+use crate::client::signing_request;
 
 /// A TLS configuration with a throw-away certificate, which is replaced before anything is served.
 pub(super) fn placeholder() -> anyhow::Result<Tls> {
@@ -23,14 +24,9 @@ pub(super) struct SubjectNames {
 
 impl SubjectNames {
     /// The subject and names that the signer `kubernetes.io/kubelet-serving` demands.
-    fn params(&self) -> anyhow::Result<CertificateParams> {
-        let names: Vec<_> = [self.node.clone()].into_iter().chain(self.ips.iter().map(IpAddr::to_string)).collect();
-        let mut params =
-            CertificateParams::new(names).with_context(|| format!("no certificate can name {}", self.node))?;
-        params.distinguished_name = DistinguishedName::new();
-        params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
-        params.distinguished_name.push(DnType::CommonName, format!("system:node:{}", self.node));
-        Ok(params)
+    pub(super) fn params(&self) -> anyhow::Result<CertificateParams> {
+        let names = [self.node.clone()].into_iter().chain(self.ips.iter().map(IpAddr::to_string));
+        signing_request::node_params(&self.node, names.collect())
     }
 
     pub(super) fn self_sign(&self, tls: &Tls) -> anyhow::Result<()> {
@@ -38,30 +34,20 @@ impl SubjectNames {
         Ok(tls.set_certificate(self.params()?.self_signed(&key)?.pem().as_bytes(), key.serialize_pem().as_bytes())?)
     }
 
-    /// A signing request in PEM form.
-    pub(super) fn request(&self, key: &KeyPair) -> anyhow::Result<String> {
-        Ok(self.params()?.serialize_request(key)?.pem()?)
-    }
-
     /// When the first certificate of `pem` is valid, provided that it is for this node at these addresses.
     pub(super) fn validity(&self, pem: &[u8]) -> anyhow::Result<Range<Timestamp>> {
-        let (_, block) = x509_parser::pem::parse_x509_pem(pem).context("no certificate in PEM form")?;
-        let certificate = block.parse_x509().context("no valid certificate")?;
-        let names = certificate.subject_alternative_name()?.map(|it| &it.value.general_names[..]).unwrap_or_default();
-        for ip in &self.ips {
-            let octets = match ip {
-                IpAddr::V4(ip) => ip.octets().to_vec(),
-                IpAddr::V6(ip) => ip.octets().to_vec(),
-            };
-            anyhow::ensure!(names.contains(&GeneralName::IPAddress(&octets)), "the certificate is not for {ip}");
-        }
-        let user = format!("system:node:{}", self.node);
-        let is_ours = certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(&user));
-        anyhow::ensure!(is_ours, "the certificate is not for {user}");
-        let validity = certificate.validity();
-        let time =
-            |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
-        Ok(time(validity.not_before)..time(validity.not_after))
+        signing_request::validity(pem, &self.node, |certificate| {
+            let names =
+                certificate.subject_alternative_name()?.map(|it| &it.value.general_names[..]).unwrap_or_default();
+            for ip in &self.ips {
+                let octets = match ip {
+                    IpAddr::V4(ip) => ip.octets().to_vec(),
+                    IpAddr::V6(ip) => ip.octets().to_vec(),
+                };
+                anyhow::ensure!(names.contains(&GeneralName::IPAddress(&octets)), "the certificate is not for {ip}");
+            }
+            Ok(())
+        })
     }
 }
 

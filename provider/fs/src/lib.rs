@@ -17,7 +17,7 @@ use std::io;
 
 pub use atomic::{Durability, WriteOptions, sync_dir, write_atomic};
 pub use host_path::prepare_host_path;
-pub use remove::remove_tree;
+pub use remove::{remove_all_but, remove_tree};
 pub use size::{TreeSize, tree_size};
 
 /// Runs file system work off the async threads. If `work` panics, the result is an error.

@@ -23,6 +23,20 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     remove().context(format_args!("cannot delete {}", path.display()))
 }
 
+/// Deletes all that is in a folder but its folder `kept`. Then it deletes those two if they are empty.
+pub fn remove_all_but(path: &Path, kept: &str) -> io::Result<()> {
+    for entry in unless_missing(path.read_dir()).context(path.display())?.into_iter().flatten() {
+        let entry = entry?;
+        match entry.file_type()? {
+            _ if entry.file_name() == kept => drop(fs::rmdir(entry.path())),
+            kind if kind.is_dir() => remove_tree(&entry.path())?,
+            _ => fs::unlink(entry.path()).context(entry.path().display())?,
+        }
+    }
+    let _ = fs::rmdir(path);
+    Ok(())
+}
+
 /// Opens a folder, after giving its owner full access to it.
 fn open_writable(parent: impl AsFd, name: impl rustix::path::Arg) -> io::Result<OwnedFd> {
     let handle = fs::openat(parent, name, FOLDER | OFlags::PATH, Mode::empty())?;

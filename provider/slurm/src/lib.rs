@@ -29,7 +29,7 @@ use std::process::ExitCode;
 
 use outrigger_contract::{Error, Result};
 
-pub use self::node::{Settings, Slurm, diagnose};
+pub use self::node::{Settings, Slurm, diagnose, list_volumes};
 use self::protocol::mode;
 use self::protocol::pod_folder::PodFolder;
 

@@ -6,11 +6,10 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
-use outrigger_contract::NodeIdentity;
+use anyhow::{Context as _, Result, ensure};
 use outrigger_control_plane::{ControlPlane, Launch, Options, Program, ports};
 use outrigger_fs::{blocking, remove_tree};
 use tokio::fs;
@@ -21,7 +20,6 @@ use crate::cli::backends::BackendName;
 use crate::cli::signals::{INTERRUPTED, interrupted};
 use crate::config::Setup;
 use crate::network::NetworkOptions;
-use crate::node::facts::cluster_id;
 
 const NODE_NAME: &str = "outrigger";
 /// How long the node may take to flush its spans and exit.
@@ -71,7 +69,7 @@ struct Cluster {
     setup: Setup,
     plane: Option<ControlPlane>,
     node: Option<Program>,
-    identity: Option<NodeIdentity>,
+    has_registered: bool,
 }
 
 impl Cluster {
@@ -87,7 +85,14 @@ impl Cluster {
             fs::write(settings_file.insert(folder.join("settings.yaml")), settings).await?;
         }
         let setup = Setup::new(NODE_NAME.into(), folder.join("node"), settings_file);
-        Ok(Self { folder: folder.into(), provider: options.provider, setup, plane: None, node: None, identity: None })
+        Ok(Self {
+            folder: folder.into(),
+            provider: options.provider,
+            setup,
+            plane: None,
+            node: None,
+            has_registered: false,
+        })
     }
 
     async fn serve(&mut self, command: &[OsString], with_services: bool) -> Result<ExitCode> {
@@ -101,6 +106,7 @@ impl Cluster {
             address: (Ipv4Addr::LOCALHOST, api_port).into(),
             etcd_ports: [etcd_port, peer_port],
             api_server_flags: Vec::new(),
+            controller_manager_flags: Vec::new(),
         };
         let plane = self.plane.insert(ControlPlane::start(&options).await?);
 
@@ -121,7 +127,7 @@ impl Cluster {
         }
         let node = self.node.insert(launch.start().await?);
         ControlPlane::node_ready(&plane.client, NODE_NAME, node).await?;
-        self.identity = Some(NodeIdentity::new(cluster_id(&plane.client).await?, NODE_NAME));
+        self.has_registered = true;
 
         let programs = [&plane.programs()[..], &[&*node]].concat();
         let Some((program, arguments)) = command.split_first() else {
@@ -151,11 +157,15 @@ impl Cluster {
         for program in self.plane.iter().flat_map(ControlPlane::programs) {
             program.kill().await;
         }
-        let Some(identity) = self.identity.filter(|_| self.provider.keeps_state()) else { return Ok(()) };
-        let provider = crate::node::GuardedProvider::wrap(self.provider.open(&self.setup)?);
-        let pods = provider.recover(&identity).await.context("cannot list the pods that are left")?;
-        let removals = futures::future::join_all(pods.iter().map(|pod| provider.remove(&pod.uid))).await;
-        removals.into_iter().collect::<Result<(), _>>().context("cannot remove a pod")
+        if !self.has_registered || !self.provider.keeps_state() {
+            return Ok(());
+        }
+        // In a process of its own, which can take on the subordinate ids that own the pods' files.
+        let mut reset = Command::new(std::env::current_exe()?);
+        reset.args(["reset", "--yes", "--delete-volumes", "--root-dir"]).arg(&self.setup.root_dir);
+        let output = reset.stdin(Stdio::null()).process_group(0).output().await.context("cannot remove the pods")?;
+        ensure!(output.status.success(), "cannot remove the pods: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
     }
 }
 

@@ -39,7 +39,7 @@ pub(crate) struct FailoverOptions {
 pub(crate) async fn run(options: FailoverOptions) -> anyhow::Result<ExitCode> {
     let interrupted = interrupted()?;
     let metrics = Arc::new(Metrics::new()?);
-    let client = client::connect(client::load_config(options.kubeconfig.as_deref()).await?, metrics.clone(), None)?;
+    let client = client::ApiServer::find(options.kubeconfig.as_deref(), metrics.clone(), None).await?.client;
     let policy = Policy {
         after: options.after,
         provisioners: options.provisioner,

@@ -34,7 +34,7 @@ pub(crate) async fn run(options: GatewayOptions) -> anyhow::Result<ExitCode> {
     let address = options.pod_ips.iter().find_map(|ip| if let IpAddr::V4(ip) = ip { Some(*ip) } else { None });
     let address: Ipv4Addr = address.context("the gateway needs an IPv4 address, and --pod-ips has none")?;
     let (metrics, readiness) = (Arc::new(Metrics::new()?), Readiness::default());
-    let client = client::connect(client::load_config(None).await?, metrics.clone(), None)?;
+    let client = client::ApiServer::find(None, metrics.clone(), None).await?.client;
     let monitoring = server::listen_at(&options.metrics_addr).await;
     let monitoring = monitoring.with_context(|| format!("cannot listen on --metrics-addr {}", options.metrics_addr))?;
     let starting = readiness.wait_for("the list of stand-ins");

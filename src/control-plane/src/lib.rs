@@ -32,6 +32,8 @@ pub struct Options {
     pub etcd_ports: [u16; 2],
     /// More flags for the API server. `{ca}` in one stands for the file of the cluster's CA.
     pub api_server_flags: Vec<String>,
+    /// More flags for the controller manager.
+    pub controller_manager_flags: Vec<String>,
 }
 
 /// A running control plane. Dropping it kills its programs.
@@ -118,6 +120,7 @@ impl ControlPlane {
             .flag("cluster-signing-key-file", &ca.key)
             // Its default is a system folder, which it would create.
             .flag("flex-volume-plugin-dir", options.state.join("flex-volumes"))
+            .args(&options.controller_manager_flags)
             .start()
             .await?;
         let plane = Self { api_server, others: [etcd, scheduler, manager], kubeconfig, client, issuer };
@@ -216,6 +219,7 @@ fn api_server(options: &Options, issuer: &Issuer, token_key: &Pair) -> Result<La
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
             "--allow-privileged",
+            "--enable-bootstrap-token-auth",
         ])
         // Endpoints may not hold a loopback address.
         .args(ip.is_loopback().then_some("--endpoint-reconciler-type=none"))

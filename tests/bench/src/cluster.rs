@@ -89,6 +89,7 @@ impl<'a> Cluster<'a> {
                 format!("--audit-policy-file={}", folder.join("audit.json").display()),
                 format!("--audit-log-path={}", folder.join(AUDIT_LOG).display()),
             ],
+            controller_manager_flags: Vec::new(),
         })
         .await?;
         let namespace = Namespace::create(&Api::new(plane.client.clone(), options.patience)).await?;

@@ -69,6 +69,7 @@ impl Cluster {
             address: (HOST, port).into(),
             etcd_ports: [free_port(), free_port()],
             api_server_flags: flags.iter().map(|&flag| flag.to_owned()).collect(),
+            controller_manager_flags: Vec::new(),
         })
         .await?;
         let ca_file = plane.issuer.authority.pair.certificate.clone();

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use outrigger_contract::{ContainerReport, ContainerState, Exit, PodRef, Result};
-use outrigger_fs::{Context, remove_tree, unless_missing};
+use outrigger_fs::{Context, remove_all_but, unless_missing};
 use outrigger_image::Store;
 
 use crate::node::folders::{Folders, VOLUMES};
@@ -54,15 +54,5 @@ pub fn remove_all_but_volumes(root: &Path) -> Result<()> {
     if let Some(uid) = unless_missing(records::uids(&root.join(records::PODS)))?.unwrap_or_default().first() {
         return Err(io::Error::other(format!("the CNI plugins have not released the address of pod {uid}")).into());
     }
-    for entry in unless_missing(root.read_dir()).context(root.display())?.into_iter().flatten() {
-        let entry = entry?;
-        match entry.file_type()? {
-            // This fails unless it is empty.
-            _ if entry.file_name() == VOLUMES => drop(std::fs::remove_dir(entry.path())),
-            kind if kind.is_dir() => remove_tree(&entry.path())?,
-            _ => std::fs::remove_file(entry.path()).context(root.display())?,
-        }
-    }
-    let _ = std::fs::remove_dir(root);
-    Ok(())
+    Ok(remove_all_but(root, VOLUMES)?)
 }

@@ -26,7 +26,7 @@ use super::relay_client::RelayClient;
 use super::squeue::SqueuePoller;
 use super::submit_limit::SubmitLimiter;
 use super::submitted::SubmittedPods;
-use super::{Settings, sbatch_options};
+use super::{Settings, inspect, sbatch_options};
 use crate::protocol::frames::{self, kind};
 use crate::protocol::logs;
 use crate::protocol::pod_folder::{self, PodFolder};
@@ -41,7 +41,7 @@ const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs each pod as a Slurm job. The jobs outlive it, and another `Slurm` with the same `workDir` adopts them.
 pub struct Slurm {
-    cluster: Arc<Cluster>,
+    pub(super) cluster: Arc<Cluster>,
     pub(super) connection: Arc<RelayConnection>,
     root: PathBuf,
     listed: OnceCell<Listed>,
@@ -97,7 +97,7 @@ impl Slurm {
 
     fn volume(&self, name: &str) -> Result<PathBuf> {
         // A UID's rules make any name safe in a path.
-        PodUid::new(name).map(|_| self.cluster.settings.work_dir.join("volumes").join(name))
+        PodUid::new(name).map(|_| self.cluster.settings.work_dir.join(inspect::VOLUMES).join(name))
     }
 
     fn listed(&self) -> Result<&Listed> {
@@ -214,8 +214,7 @@ impl Backend for Slurm {
     }
 
     async fn recover(&self, node: &NodeIdentity) -> Result<Vec<PodRef>> {
-        let plain = |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c), "_");
-        let name = format!("{}@{}", plain(&node.node), plain(&node.cluster));
+        let name = inspect::folder_name(node);
         let open = async || {
             let submitted = SubmittedPods::open(self.root.join(format!("{name}.json")), self.cluster.opened).await?;
             let pods_dir = self.cluster.settings.work_dir.join(pod_folder::PODS).join(&name);
@@ -247,11 +246,13 @@ impl Backend for Slurm {
     /// Private to the account, which every container of the node runs as.
     async fn create_volume(&self, name: &str) -> Result<PathBuf> {
         let path = self.volume(name)?;
+        inspect::record_volume(&self.root, name, true).await?;
         self.cluster.relay.call(Request::CreateVolume(path.clone())).await.map(|()| path)
     }
 
     async fn delete_volume(&self, name: &str) -> Result<()> {
-        self.cluster.relay.call(Request::DeleteVolume(self.volume(name)?)).await
+        self.cluster.relay.call::<()>(Request::DeleteVolume(self.volume(name)?)).await?;
+        inspect::record_volume(&self.root, name, false).await
     }
 
     async fn profile(&self) -> Result<NodeProfile> {

@@ -3,6 +3,7 @@
 mod backend;
 mod connection;
 mod doctor;
+mod inspect;
 mod install;
 mod job_end;
 mod job_tunnel;
@@ -18,4 +19,5 @@ mod submitted;
 
 pub use self::backend::Slurm;
 pub use self::doctor::diagnose;
+pub use self::inspect::list_volumes;
 pub use self::settings::Settings;

@@ -10,14 +10,12 @@ mod port;
 mod report;
 
 use std::cell::Cell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow, ensure};
-use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::Node;
-use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use outrigger_fs::blocking;
 use tempfile::TempDir;
@@ -26,7 +24,7 @@ use self::report::Report;
 use crate::cli::backends::BackendName;
 use crate::cli::commands::node::NodeOptions;
 use crate::cli::signals::{INTERRUPTED, interrupted};
-use crate::client::{self, with_deadline};
+use crate::client::{self, ApiServer, with_deadline};
 use crate::config::Setup;
 use crate::node::{RootDir, dry_run_create, facts};
 use crate::telemetry::metrics::Metrics;
@@ -36,7 +34,7 @@ use crate::telemetry::metrics::Metrics;
 pub(crate) struct DoctorOptions {
     /// The backend that runs the pods.
     #[arg(long, value_enum, default_value = "local")]
-    provider: BackendName,
+    pub(in crate::cli) provider: BackendName,
     #[command(flatten)]
     node: NodeOptions,
 }
@@ -45,6 +43,7 @@ pub(crate) struct DoctorOptions {
 struct Connection {
     client: Client,
     server: http::Uri,
+    next_hop: http::Uri,
     user: String,
 }
 
@@ -68,7 +67,15 @@ async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell
     let DoctorOptions { provider, node } = options;
     report.record("flags", check_flags(node, *provider).await.map(|()| "go together".into()));
     let mut cluster_id = None;
-    match authenticate(node).await {
+    let bootstrap = match (&node.bootstrap_kubeconfig, &node.kubeconfig) {
+        (Some(bootstrap), Some(own)) if !tokio::fs::try_exists(own).await.unwrap_or(true) => Some(bootstrap),
+        _ => None,
+    };
+    match authenticate(bootstrap.or(node.kubeconfig.as_ref()).map(PathBuf::as_path)).await {
+        Ok(connection) if bootstrap.is_some() => {
+            report.ok("kubeconfig", format!("{} knows the bootstrap token as {}", connection.server, connection.user));
+            report.skip("cluster", "the rights and the port cannot be checked until the node has its certificate");
+        }
         Ok(connection) => {
             report.ok("kubeconfig", format!("{} knows this node as {}", connection.server, connection.user));
             cluster_id = with_deadline(facts::cluster_id(&connection.client)).await.ok();
@@ -101,7 +108,7 @@ async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell
     Ok(())
 }
 
-async fn check_flags(node: &NodeOptions, backend: BackendName) -> anyhow::Result<()> {
+pub(super) async fn check_flags(node: &NodeOptions, backend: BackendName) -> anyhow::Result<()> {
     node.check_backend(backend.name(), backend.is_simulated(), backend.is_linux_only())?;
     node.node_names()?;
     node.taint(backend.name())?;
@@ -109,21 +116,17 @@ async fn check_flags(node: &NodeOptions, backend: BackendName) -> anyhow::Result
     crate::controllers::reports::check(&node.reports).await
 }
 
-async fn authenticate(node: &NodeOptions) -> anyhow::Result<Connection> {
-    let config = client::load_config(node.kubeconfig.as_deref()).await?;
-    let server = config.cluster_url.clone();
-    let client = client::connect(config, Arc::new(Metrics::new()?), None)?;
-    let reviews = Api::<SelfSubjectReview>::all(client.clone());
-    let review = with_deadline(reviews.create(&PostParams::default(), &SelfSubjectReview::default())).await;
-    let review = review.map_err(|error| {
+async fn authenticate(kubeconfig: Option<&Path>) -> anyhow::Result<Connection> {
+    let api = ApiServer::find(kubeconfig, Arc::new(Metrics::new()?), None).await?;
+    let server = api.url();
+    let user = with_deadline(facts::user_name(&api.client)).await.map_err(|error| {
         let remedy = match client::status_code(&error) {
             Some(401 | 403) => "give the kubeconfig's user a current certificate or token of this cluster",
             _ => "check the kubeconfig's server and certificate-authority, and the way from this machine",
         };
         client::describe_as(format!("{server}: {}; {remedy}", client::explain(&error)), error)
     })?;
-    let user = review.status.and_then(|status| status.user_info?.username).unwrap_or_default();
-    Ok(Connection { client, server, user })
+    Ok(Connection { next_hop: api.transport.current().next_hop.clone(), client: api.client, server, user })
 }
 
 async fn check_registration(connection: &Connection, node: &NodeOptions, backend: &str) -> anyhow::Result<String> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use outrigger_contract::Provider;
 
-pub(crate) use self::options::NodeOptions;
+pub(crate) use self::options::{NodeOptions, dns_name};
 use crate::cli::signals::interrupted;
 use crate::config::Setup;
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use kube::Client;
 use outrigger_contract::NodeFacts;
 use tokio::sync::watch;
 
+use crate::client::ApiServer;
 use crate::network::{Connector, NetworkOptions, PodNetwork, Tunnel};
 use crate::node::{Endpoint, Tasks, infallible};
 use crate::server::Callers;
@@ -23,16 +23,15 @@ impl Network {
     pub(super) fn new(
         options: &NetworkOptions,
         node: &str,
-        client: &Client,
-        config: kube::Config,
+        server: &ApiServer,
         facts: &NodeFacts,
         metrics: &Metrics,
     ) -> anyhow::Result<(Self, Option<Callers>)> {
         let Some(namespace) = options.gateway.clone() else {
-            let pods = PodNetwork::without_gateway(options.clone(), client.clone(), config.cluster_url, facts);
+            let pods = PodNetwork::without_gateway(options.clone(), server.client.clone(), server.url(), facts);
             return Ok((Self { pods, tunnel: None }, None));
         };
-        let connector = Connector { client: crate::client::without_nagle(config)?, namespace };
+        let connector = Connector { client: server.client.clone(), namespace };
         let (tunnel, connections) =
             Tunnel::new(connector, options.gateway_address.clone(), node.into(), metrics.add_tunnel()?)?;
         let callers = Callers::Gateway(connections, tunnel.endpoint.subscribe());

@@ -8,13 +8,14 @@ use k8s_openapi::api::core::v1::Taint;
 use outrigger_contract::NodeFacts;
 
 use super::ignored_flags::IgnoredFlags;
+use crate::client::Source;
 use crate::client::throttle::Throttle;
 use crate::config::duration;
 use crate::controllers::eviction::EvictionOptions;
 use crate::controllers::reports::ReportOptions;
 use crate::inputs::ApiAddress;
 use crate::network::NetworkOptions;
-use crate::node::{RootDir, facts, taint};
+use crate::node::{ClientCertificate, RootDir, facts, taint};
 use crate::server::ServingOptions;
 use crate::telemetry::TraceOptions;
 
@@ -32,6 +33,12 @@ pub(crate) struct NodeOptions {
     /// How to reach the API server [default: $KUBECONFIG, ~/.kube/config, or the service account of the pod that this runs in]
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
+    /// Credentials with which the node asks for its client certificate and writes --kubeconfig, if that is missing or has expired. It renews the certificate.
+    #[arg(long, value_name = "FILE", requires = "kubeconfig")]
+    pub(crate) bootstrap_kubeconfig: Option<PathBuf>,
+    /// Renews the client certificate of --kubeconfig before it expires, and replaces that file.
+    #[arg(long, requires = "kubeconfig")]
+    rotate_certificates: bool,
     /// Requests a second to the API server, its leases, Nodes and watches aside; 0 is no limit.
     #[arg(long, value_name = "N", default_value_t = 0.0, value_parser = rate)]
     kube_api_qps: f64,
@@ -40,7 +47,7 @@ pub(crate) struct NodeOptions {
     kube_api_burst: u16,
     /// Where pods, images and certificates are kept [default: /var/lib/outrigger/NAME for root, else ~/.local/state/outrigger/NAME]
     #[arg(long, value_name = "DIR")]
-    pub(super) root_dir: Option<PathBuf>,
+    pub(crate) root_dir: Option<PathBuf>,
     /// The address at which the API server reaches the node; two for dual stack [default: the one that leads to the API server]
     #[arg(long, value_name = "IP", env = "VKUBELET_POD_IP", value_delimiter = ',')]
     pub(crate) node_ip: Vec<IpAddr>,
@@ -82,7 +89,7 @@ pub(crate) struct NodeOptions {
     pub(super) events: Option<EventLevel>,
     /// How long the start waits for the API server; 0 is without end [default: 10s at first, and 0 once the root folder has been used]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
-    pub(super) startup_timeout: Option<Duration>,
+    pub(crate) startup_timeout: Option<Duration>,
     /// Makes a volume for each claim on this node whose StorageClass has the provisioner outrigger/local.
     #[arg(long)]
     pub(crate) provision_volumes: bool,
@@ -112,6 +119,14 @@ impl NodeOptions {
         (0..count).map(member).collect()
     }
 
+    /// Set if the node renews its client certificate.
+    pub(super) fn client_certificate(&self) -> std::io::Result<Option<ClientCertificate>> {
+        let bootstrap = self.bootstrap_kubeconfig.as_deref().map(Source::file);
+        let kubeconfig = self.kubeconfig.as_ref().filter(|_| self.rotate_certificates || bootstrap.is_some());
+        let kubeconfig = kubeconfig.map(std::path::absolute).transpose()?;
+        Ok(kubeconfig.map(|kubeconfig| ClientCertificate { node: self.nodename.clone(), kubeconfig, bootstrap }))
+    }
+
     pub(super) fn throttle(&self) -> Option<Throttle> {
         (self.kube_api_qps > 0.0).then(|| Throttle::new(self.kube_api_qps, self.kube_api_burst))
     }
@@ -133,6 +148,8 @@ impl NodeOptions {
     /// Refuses the flags that do not go with what the backend `name` declares.
     pub(crate) fn check_backend(&self, name: &str, is_simulated: bool, is_linux_only: bool) -> anyhow::Result<()> {
         anyhow::ensure!(self.nodes.is_none() || is_simulated, "--nodes needs --provider mock");
+        let renews = self.rotate_certificates || self.bootstrap_kubeconfig.is_some();
+        anyhow::ensure!(self.nodes.is_none() || !renews, "a node's own certificate cannot serve the fleet of --nodes");
         anyhow::ensure!(self.os == Os::Linux || !is_linux_only, "--provider {name} runs Linux only: leave out --os");
         Ok(())
     }
@@ -190,7 +207,7 @@ impl Os {
     }
 }
 
-fn dns_name(name: &str) -> Result<String, &'static str> {
+pub(crate) fn dns_name(name: &str) -> Result<String, &'static str> {
     let is_label = |label: &str| {
         let is_plain = label.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
         is_plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')

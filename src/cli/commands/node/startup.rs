@@ -4,11 +4,13 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use anyhow::Context as _;
+use futures::FutureExt;
 use outrigger_contract::{NodeIdentity, Provider};
 use tokio::sync::watch;
 
 use super::network::Network;
 use super::options::{EventLevel, NodeOptions};
+use crate::client::ApiServer;
 use crate::config::Setup;
 use crate::controllers::eviction::{Evictor, Monitor};
 use crate::controllers::reports::RunTracker;
@@ -16,13 +18,13 @@ use crate::controllers::{Groups, Hold, Provisioner};
 use crate::events::Events;
 use crate::inputs::SharedInputs;
 use crate::node::{
-    BackendHealth, GuardedProvider, LeaseGate, NodeTemplate, Registration, ResolverFiles, RootDir, StartupRetry, Tasks,
-    facts, infallible, labels,
+    BackendHealth, GuardedProvider, LeaseGate, NodeRecord, NodeTemplate, Registration, ResolverFiles, RootDir,
+    StartupRetry, Tasks, facts, infallible, labels,
 };
 use crate::pods::{Dependencies, Extension, Synchronizer};
+use crate::server;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::readiness::Readiness;
-use crate::{client, server};
 
 /// Dropping it stops the node and leaves its pods running.
 pub(super) struct RunningNode {
@@ -40,14 +42,22 @@ pub(super) async fn start(
     let name = options.nodename.clone();
     let members = options.node_names()?;
     let mut facts = options.facts().await?;
-    let config = client::load_config(options.kubeconfig.as_deref()).await?;
-    let server = config.cluster_url.clone();
+    let certificate = options.client_certificate()?;
+    if let Some(certificate) = &certificate {
+        certificate.bootstrap_if_needed(options.startup_timeout).await?;
+    }
     let metrics = Arc::new(Metrics::new()?);
-    let client = client::connect(config.clone(), metrics.clone(), options.throttle())?;
+    let api = ApiServer::find(options.kubeconfig.as_deref(), metrics.clone(), options.throttle()).await?;
+    let (client, server) = (api.client.clone(), api.url());
+    let certificate = certificate.and_then(|certificate| {
+        let validity = certificate.validity(&api);
+        let validity = validity.inspect_err(|cause| tracing::warn!("--kubeconfig is not renewed: {cause}"));
+        Some((validity.ok()?, certificate))
+    });
     let root_dir = options.root_dir()?;
     let root = if options.needs_root(keeps_state) { Some(RootDir::lock(&root_dir, &name).await?) } else { None };
     let first = members.first().map_or(&name, |(first, _)| first);
-    let (network, callers) = Network::new(&options.network, first, &client, config, &facts, &metrics)?;
+    let (network, callers) = Network::new(&options.network, first, &api, &facts, &metrics)?;
     let mut setup = Setup::new(name.clone(), root_dir, options.provider_config.clone());
     setup.network.cluster = Some(AssertUnwindSafe(network.pods.clone()));
     setup.network.is_default = options.network.is_cluster_by_default();
@@ -58,7 +68,17 @@ pub(super) async fn start(
     let mut listeners = server::bind_for(&options.serving, callers).await?;
     let port = listeners.port();
 
+    if root.is_some() {
+        let kubeconfig = certificate.as_ref().map(|(_, certificate)| certificate.kubeconfig.clone());
+        NodeRecord::new(&name, provider.name(), setup.settings_file.as_deref(), kubeconfig)
+            .write(&setup.root_dir)
+            .await;
+    }
+
     let mut tasks = Tasks::new();
+    if let Some((validity, certificate)) = certificate {
+        tasks.spawn(certificate.rotate(api.clone(), validity).map(|never| match never {}));
+    }
     let readiness = Readiness::default();
     let _registration = readiness.wait_for("registration with the API server");
     tasks.spawn(listeners.serve_monitoring(metrics.clone(), readiness.clone()));
@@ -66,12 +86,12 @@ pub(super) async fn start(
     // Each step gets a deadline of its own, so that a slow backend does not use up the API server's time.
     let has_run_before = root.as_ref().is_some_and(RootDir::has_owner);
     let retry = || StartupRetry::new(&server, options.startup_timeout, has_run_before);
-    let cluster = retry().run("reach the API server", async || facts::cluster_id(&client).await).await?;
+    let cluster = retry().run("read the Service default/kubernetes", async || facts::cluster_id(&client).await).await?;
     let identity = NodeIdentity::new(cluster, &name);
     if let Some(root) = &root {
         root.set_owner(&identity).await?;
     }
-    facts.ips = facts::node_ips(&options.node_ip, &server).await?;
+    facts.ips = facts::node_ips(&options.node_ip, &api.transport.current().next_hop).await?;
     let events = Arc::new(Events::start(&client, "kubelet", &name, &metrics));
     let runs = RunTracker::open(&options.reports, &client, &setup.root_dir, &name, &events, &metrics).await?;
 
@@ -84,7 +104,7 @@ pub(super) async fn start(
     let reservation = options.eviction.reservation();
     reservation.check(&health.borrow())?;
     let labels = async || labels::standard(&client, &name, options.os.name(), provider.is_simulated()).await;
-    let mut labels = retry().run("reach the API server", labels).await?;
+    let mut labels = retry().run("read the API server's version", labels).await?;
     labels.extend(options.node_labels.iter().cloned());
     let endpoint = network.endpoint(&facts.ips, port);
     let template = |(name, number)| NodeTemplate {

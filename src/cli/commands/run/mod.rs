@@ -37,13 +37,13 @@ pub(crate) struct RunOptions {
     file: PathBuf,
     /// The backend that runs the pod.
     #[arg(long, value_enum, default_value = "local")]
-    provider: BackendName,
+    pub(in crate::cli) provider: BackendName,
     /// The backend's settings, in JSON or YAML.
     #[arg(long, value_name = "FILE")]
     provider_config: Option<PathBuf>,
     /// A folder that keeps images from one run to the next [default: a temporary one]
     #[arg(long, value_name = "DIR")]
-    root_dir: Option<PathBuf>,
+    pub(in crate::cli) root_dir: Option<PathBuf>,
 }
 
 /// Why a pod was stopped before its own end.
