@@ -4,6 +4,8 @@ OUTRIGGER_TOOLS ?= .tools
 override OUTRIGGER_TOOLS := $(abspath $(OUTRIGGER_TOOLS))
 export OUTRIGGER_TOOLS
 export PATH := $(OUTRIGGER_TOOLS)/bin:$(PATH)
+# Once this C library is installed, the program is linked against it.
+export OUTRIGGER_SYSROOT = $(realpath $(OUTRIGGER_TOOLS)/libc/sysroot)
 export PYTHONDONTWRITEBYTECODE := 1
 
 CARGO ?= cargo
@@ -11,7 +13,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILT := $(TARGET)/debug
 PACKED := $(or $(BINARY),$(TARGET)/release/outrigger)
 
-.PHONY: demo dev test parity chaos lint image dist release build tools cluster-tools lint-tools
+.PHONY: demo dev test parity chaos lint image dist release build tools cluster-tools libc-tools lint-tools
 
 demo: cluster-tools build
 	@$(BUILT)/examples/demo $(BUILT)/outrigger examples/hello.yaml examples/service.yaml
@@ -64,7 +66,7 @@ image: $(if $(BINARY),,release)
 dist: $(if $(BINARY),,release)
 	@.ci/dist "$(PACKED)" "$(DIST)"
 
-release:
+release: libc-tools
 	$(CARGO) build --release --locked
 
 # With an example in the build, dependencies get the same features as in `make test`, and are compiled once for both.
@@ -72,10 +74,13 @@ build:
 	$(CARGO) build --workspace --locked --bins --examples
 
 tools:
-	@tests/tools/install cluster test hpc network vm
+	@tests/tools/install cluster test libc hpc network users vm
 
 cluster-tools:
 	@tests/tools/install cluster
+
+libc-tools:
+	@tests/tools/install libc
 
 lint-tools:
 	@tests/tools/install lint

@@ -177,6 +177,15 @@ async fn a_user_who_may_make_no_namespace_is_told() -> Result<()> {
     let findings =
         Findings::of_program(node.program("unshare".as_ref()).leading(&["-Ur", "sh", "-c", forbid, *BINARY])).await?;
     findings.are(&[("FAIL user namespaces", "user.max_user_namespaces"), ("warn cgroups", "not enforced")]);
+
+    // This kernel may have no AppArmor, so the sysctl of Ubuntu's is a plain file.
+    let restrict = format!(
+        "cd /proc/sys/kernel; boot=$(cat random/boot_id); mount -t tmpfs sysctls .; cd $PWD; mkdir random
+        echo $boot >random/boot_id; echo 1 >apparmor_restrict_unprivileged_userns; cd /; {forbid}"
+    );
+    let node = shared().await?.node(Backend::Local).setting("network", json!("host")).program("unshare".as_ref());
+    let findings = Findings::of_program(node.leading(&["-Urm", "sh", "-c", &restrict, *BINARY])).await?;
+    findings.are(&[("FAIL user namespaces", "{ userns, }` to /etc/apparmor.d/outrigger")]);
     Ok(())
 }
 

@@ -10,6 +10,7 @@ mod chaos;
 mod chart;
 mod cluster;
 mod dev;
+mod devices;
 mod doctor;
 mod eviction;
 mod failover;
@@ -18,7 +19,9 @@ mod footprint;
 mod greedy_pods;
 mod harness;
 mod images;
+mod joining;
 mod kit;
+mod kubeconfigs;
 mod metrics;
 mod network;
 mod node;
@@ -39,6 +42,7 @@ mod storage_limits;
 mod streams;
 mod switching;
 mod tracing;
+mod users;
 mod vm;
 
 fn main() -> std::process::ExitCode {
@@ -50,6 +54,7 @@ fn main() -> std::process::ExitCode {
     let groups = [
         vm::tests(),
         network::tests(),
+        joining::tests(),
         chaos::tests(),
         outages::tests(),
         stalls::tests(),
@@ -63,12 +68,14 @@ fn main() -> std::process::ExitCode {
         chart::tests(),
         cluster::tests(),
         dev::tests(),
+        devices::tests(),
         doctor::tests(),
         fleet::tests(),
         footprint::tests(),
         greedy_pods::tests(),
         images::tests(),
         kit::tests(),
+        kubeconfigs::tests(),
         metrics::tests(),
         node::tests(),
         packages::tests(),
@@ -84,6 +91,7 @@ fn main() -> std::process::ExitCode {
         streams::tests(),
         switching::tests(),
         tracing::tests(),
+        users::tests(),
     ];
     harness::main(groups.into_iter().flatten().collect())
 }

@@ -7,7 +7,11 @@ use anyhow::Result;
 use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
-    vec![test!(the_archive_runs_the_hello_pod_outside_the_checkout), test!(cargo_install_finds_one_program)]
+    vec![
+        test!(the_archive_runs_the_hello_pod_outside_the_checkout),
+        test!(cargo_install_finds_one_program),
+        test!(the_program_runs_pods_on_the_c_library_of_rhel_8).needs_root("it mounts over the machine's C library"),
+    ]
 }
 
 /// Packs the program under test with `make TARGET`, and returns the archive's path.
@@ -36,6 +40,25 @@ async fn cargo_install_finds_one_program() -> Result<()> {
     Ok(())
 }
 
+/// `make` links the program for it. The node, the shim and the Slurm agent are one program.
+async fn the_program_runs_pods_on_the_c_library_of_rhel_8() -> Result<()> {
+    let script = r#"cp -aL "$0"/sysroot/lib64/*.so.? "$0/libgcc_s.so.1" "$1"
+        busybox mount --bind /dev/null /etc/ld.so.cache; busybox mount --bind "$1" /lib64; shift; exec "$@""#;
+    let [libc, folder] = [tools().join("libc"), scratch("lib64")].map(|path| path.display().to_string());
+    let node = shared().await?.node(Backend::Local).program("unshare".as_ref()).setting("network", "none".into());
+    let node = node.leading(&["--mount", "sh", "-ec", script, &libc, &folder, *BINARY]).start().await?;
+    node.case(async |c| {
+        let pod = c.start_ready("p", c.spec([c.sh(IDLE)])).await?;
+        assert_eq!(c.exec("p", "echo runs").await?, "runs\n");
+        let maps = fs::read_to_string(format!("/proc/{}/maps", node.shim(pod.uid())?.as_raw_pid()))?;
+        assert!(maps.contains("lib64/libc.so.6") && !maps.contains("-linux-gnu/"), "{maps}");
+        let library = fs::read(format!("{folder}/libc.so.6"))?;
+        assert!(String::from_utf8_lossy(&library).contains("release version 2.28"));
+        Ok(())
+    })
+    .await
+}
+
 async fn the_archive_runs_the_hello_pod_outside_the_checkout() -> Result<()> {
     let (archive, prefix) = (make("dist", &[]).await?, scratch("prefix"));
     let top = prefix.display().to_string();
@@ -48,6 +71,7 @@ async fn the_archive_runs_the_hello_pod_outside_the_checkout() -> Result<()> {
         ("share/man/man1/outrigger.1", r"\-\-nodename"),
         ("share/man/man1/outrigger-failover.1", r"\-\-dry\-run"),
         ("lib/systemd/system/outrigger@.service", "\nKillMode=process\n"),
+        ("lib/systemd/user/outrigger@.service", "\nDelegate=yes\n"),
     ] {
         assert!(fs::read_to_string(prefix.join(file))?.contains(text), "{file}");
     }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use self::guest::{Guest, HOST_LOOPBACK};
 use crate::harness::{
-    BINARY, Case, Fields, HOST, IDLE, Pod, REGISTRY, Target, Test, free_port, output, registry, shared, test,
+    BINARY, Case, Cluster, Fields, HOST, IDLE, Pod, REGISTRY, Target, Test, free_port, registry, test,
 };
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -33,12 +33,11 @@ const HELD: u64 = 8 << 20;
 const EXCEED_MEMORY: &str = "dd if=/dev/zero of=/dev/null bs=128M count=1";
 
 async fn limits_hold_and_pods_survive_under_systemd_with_cgroup_v2() -> Result<()> {
-    let cluster = shared().await?;
+    // A token comes with bindings, which other tests must not see.
+    let cluster = &Cluster::private(&[]).await?;
     registry().await?;
     let (port, registry) = (free_port(), REGISTRY.replace("localhost", HOST_LOOPBACK));
-    let credentials = cluster.user(&format!("system:node:{NODE}"), "system:nodes")?.kubeconfig;
-    let kubeconfig = format!("--kubeconfig={}", credentials.display());
-    let kubeconfig = output("kubectl", &[&kubeconfig, "config", "view", "--flatten"]).await?;
+    let kubeconfig = cluster.user(&format!("system:node:{NODE}"), "system:nodes")?.flattened().await?;
     let settings = json!({"allowPrivileged": true, "images": {"plainHttpRegistries": [registry]}}).to_string();
     let flags = format!(
         "--provider-config=/etc/outrigger/vm.yaml --client-ca-file=/etc/outrigger/ca.crt --node-ip={HOST} \
@@ -63,7 +62,8 @@ async fn limits_hold_and_pods_survive_under_systemd_with_cgroup_v2() -> Result<(
         let vm = Vm { guest, case };
         // This goes first: once the unit is loaded, systemd keeps every controller on for its sake.
         started_by_hand(&vm, &flags).await.context("started by hand")?;
-        started_by_the_unit(&vm).await.context("started by the unit")
+        started_by_the_unit(&vm).await.context("started by the unit")?;
+        joined_by_an_ordinary_user(&vm, cluster, port).await.context("joined by an ordinary user")
     })
     .await
 }
@@ -107,6 +107,38 @@ async fn started_by_the_unit(vm: &Vm<'_>) -> Result<()> {
     // Neither its pods' lack of memory nor anything else has ended the node.
     assert_eq!(vm.guest.run(&format!("systemctl show {UNIT} --value -p NRestarts")).await?, "0");
     vm.delete_pods().await
+}
+
+async fn joined_by_an_ordinary_user(vm: &Vm<'_>, cluster: &Cluster, port: u16) -> Result<()> {
+    let reset = format!("systemctl stop {UNIT}; outrigger reset --yes");
+    vm.guest.run(&format!("{reset}; useradd -m ann; systemctl start dbus.socket systemd-logind")).await?;
+    cluster.kubectl(&["delete", "node", NODE]).await?;
+    // Without polkit, only root may let her services outlast her session.
+    vm.guest.run("loginctl enable-linger ann; systemctl start user@1000").await?;
+    let in_session = async |script: &str| vm.guest.run(&format!("su -l ann -c '{script}'")).await;
+    let flags = format!("--nodename={NODE} --provider-config=/etc/outrigger/vm.yaml --node-ip={HOST} --port={port}");
+    let join = crate::joining::join_arguments(cluster, &[]).await?.join(" ");
+    let joined = in_session(&format!("outrigger {join} {flags} --startup-timeout=0s")).await?;
+    ensure!(joined.contains("is Ready"), "{joined}");
+
+    let limited = async |name: &str| {
+        let containers = [vm.limited(&format!("chown 7 /tmp; {IDLE}")), vm.limited(EXCEED_MEMORY).named("greedy")];
+        vm.start(name, vm.case.spec(containers)).await?;
+        assert_oom_killed(vm.wait(name, |pod| pod.is_terminated("greedy")).await?.end("greedy"));
+        assert_eq!(vm.exec(name, &format!("{LIMITS}; stat -c %u /tmp")).await?, format!("{EXPECTED_LIMITS}7\n"));
+        anyhow::Ok(())
+    };
+    limited("by-service").await?;
+    // Started by hand, it asks for a scope, and adopts the service's pod.
+    let by_hand = format!("outrigger {flags} --kubeconfig=.config/outrigger/{NODE}.kubeconfig --startup-timeout=0s");
+    let pid = in_session(&format!("systemctl --user stop {UNIT}; {by_hand} >log 2>&1 </dev/null & echo $!")).await?;
+    limited("by-session").await?;
+    assert!(vm.exec("by-service", LIMITS).await?.starts_with(EXPECTED_LIMITS));
+
+    in_session(&format!("kill {pid}; while kill -0 {pid}; do sleep 1; done; outrigger reset --yes")).await?;
+    let left =
+        async || vm.guest.run("find /sys/fs/cgroup -name 'pod-*'; find ~ann ! -type d -path '*outrigger*'").await;
+    vm.guest.until("all of the node to go", left, String::is_empty).await.map(drop)
 }
 
 async fn usage_is_reported(vm: &Vm<'_>) -> Result<()> {

@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from debian import apt_sources, bootstrap, release
+
 KERNELS = {"Debian": "linux-image-cloud-amd64", "Ubuntu": "linux-image-virtual"}
 PACKAGES = ["systemd", "systemd-sysv", "dbus", "udev", "kmod", "initramfs-tools", "busybox-static"]
 # What a node needs to run as an ordinary user, in a session of its own.
@@ -45,48 +47,14 @@ FILES = {
 REMOVED = ["usr/lib/systemd/system-generators", "usr/lib/systemd/system/*.wants", "etc/systemd/system/*.wants"]
 
 
-def lines(*command: str) -> list[str]:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-
-
-def apt_sources(release: str) -> tuple[str, list[str]]:
-    """The distribution's name, and those of this machine's APT sources that are the distribution's own."""
-    fields = "$(ORIGIN)\t$(RELEASE)\t$(REPO_URI)\t$(COMPONENT)"
-    suites = {release, f"{release}-updates", f"{release}-security"}
-    listed = lines("apt-get", "indextargets", "--format", fields, "Created-By: Packages")
-    targets = [line.split("\t") for line in listed]
-    targets = [target for target in targets if target[0] in KERNELS and target[1] in suites]
-    if not targets:
-        sys.exit(f"tools: APT has no package lists of Debian or Ubuntu for {release}; see `apt-get update`")
-    return targets[0][0], sorted({f"deb {uri} {suite} {component}" for _, suite, uri, component in targets})
-
-
-def apt_settings() -> list[str]:
-    """How this machine reaches its sources. mmdebstrap reads none of the machine's settings."""
-    wanted = ("acquire::http", "acquire::check-", "acquire::retries")
-    return [line for line in lines("apt-config", "dump", "--no-empty") if line.lower().startswith(wanted)]
-
-
 def build(folder: Path, work: Path) -> None:
-    [release] = lines("sh", "-c", ". /etc/os-release; echo $VERSION_CODENAME")
-    distribution, sources = apt_sources(release)
-    root, files, settings = work / "root", work / "files", work / "apt.conf"
-    settings.write_text("".join(f"{line}\n" for line in apt_settings()))
+    root, files = work / "root", work / "files"
     for name, text in FILES.items():
         (files / name).parent.mkdir(parents=True, exist_ok=True)
         (files / name).write_text(text)
         (files / name).chmod(0o755 if text.startswith("#!") else 0o644)
-    options = [
-        "--quiet",
-        "--variant=essential",
-        f"--include={','.join([*PACKAGES, KERNELS[distribution]])}",
-        f"--aptopt={settings}",
-        "--dpkgopt=force-unsafe-io",
-        f'--essential-hook=cp -r {shlex.quote(str(files))}/. "$1"',
-        # A proxy's address may hold a password.
-        '--customize-hook=rm "$1/etc/apt/apt.conf.d/99mmdebstrap"',
-    ]
-    subprocess.run(["mmdebstrap", *options, release, root, *sources], stdin=subprocess.DEVNULL, check=True)
+    kernel = KERNELS[apt_sources(release())[0]]
+    bootstrap(root, [*PACKAGES, kernel], [f'--essential-hook=cp -r {shlex.quote(str(files))}/. "$1"'])
     for unwanted in [path for pattern in REMOVED for path in root.glob(pattern)]:
         shutil.rmtree(unwanted)
     # mmdebstrap has copied this machine's.

@@ -21,7 +21,7 @@ pub(crate) async fn cluster_permit() -> Result<SemaphorePermit<'static>> {
 /// The control plane that all tests share.
 pub(crate) async fn shared() -> Result<&'static Cluster> {
     static CLUSTER: Shared<Cluster> = Shared::new();
-    CLUSTER.get(Cluster::start("shared-cluster", 6443, &[], None)).await
+    CLUSTER.get(Cluster::start("shared-cluster", 6443, [&[], &[]], None)).await
 }
 
 /// A client certificate, and a kubeconfig with it.
@@ -30,6 +30,14 @@ pub(crate) struct Identity {
     pub(crate) kubeconfig: PathBuf,
     pub(crate) certificate: PathBuf,
     pub(crate) key: PathBuf,
+}
+
+impl Identity {
+    /// The text of a kubeconfig that needs no other file.
+    pub(crate) async fn flattened(&self) -> Result<String> {
+        let kubeconfig = format!("--kubeconfig={}", self.kubeconfig.display());
+        output("kubectl", &[&kubeconfig, "config", "view", "--flatten", "--output=json"]).await
+    }
 }
 
 /// Whether the API server lets `client` read `path`.
@@ -58,18 +66,29 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// A control plane of the test's own. `{ca}` in a flag for its API server stands for [`Self::ca_file`].
     pub(crate) async fn private(api_server_flags: &[&str]) -> Result<Self> {
-        let permit = cluster_permit().await?;
-        Self::start("cluster", free_port(), api_server_flags, Some(permit)).await
+        Self::private_with(api_server_flags, &[]).await
     }
 
-    async fn start(name: &str, port: u16, flags: &[&str], permit: Option<SemaphorePermit<'static>>) -> Result<Self> {
+    pub(crate) async fn private_with(api_server_flags: &[&str], controller_manager_flags: &[&str]) -> Result<Self> {
+        let permit = cluster_permit().await?;
+        Self::start("cluster", free_port(), [api_server_flags, controller_manager_flags], Some(permit)).await
+    }
+
+    async fn start(
+        name: &str,
+        port: u16,
+        flags: [&[&str]; 2],
+        permit: Option<SemaphorePermit<'static>>,
+    ) -> Result<Self> {
+        let [api_server_flags, controller_manager_flags] =
+            flags.map(|flags| flags.iter().map(|&flag| flag.to_owned()).collect());
         let plane = ControlPlane::start(&Options {
             state: scratch(name),
             logs: log_folder(name)?,
             address: (HOST, port).into(),
             etcd_ports: [free_port(), free_port()],
-            api_server_flags: flags.iter().map(|&flag| flag.to_owned()).collect(),
-            controller_manager_flags: Vec::new(),
+            api_server_flags,
+            controller_manager_flags,
         })
         .await?;
         let ca_file = plane.issuer.authority.pair.certificate.clone();

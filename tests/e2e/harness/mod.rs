@@ -1,5 +1,6 @@
 //! Real control planes, a registry and nodes for tests, started on demand on a machine of namespaces.
 
+pub(crate) mod account;
 mod caller;
 pub(crate) mod case;
 pub(crate) mod cgroups;
@@ -7,6 +8,7 @@ mod cluster;
 mod control;
 mod disk;
 pub(crate) mod hpc;
+mod http_proxy;
 pub(crate) mod leftovers;
 mod namespaces;
 mod node;
@@ -14,20 +16,23 @@ mod proxy;
 mod registry;
 mod runner;
 
+use std::process::Stdio;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use outrigger_control_plane::{Launch, Program, connect};
 pub(crate) use rustix::process::Signal;
 
+pub(crate) use self::account::Account;
 pub(crate) use self::caller::Caller;
 pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, poll, until, within};
 pub(crate) use self::cluster::{Cluster, Identity, cluster_permit, may_get, shared};
 pub(crate) use self::control::Control;
 pub(crate) use self::disk::Disk;
+pub(crate) use self::http_proxy::HttpProxy;
 pub(crate) use self::namespaces::{HOST, free_port, is_root, log_file, scratch, tools};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
-pub(crate) use self::registry::{REGISTRY, push_images, registry};
+pub(crate) use self::registry::{REGISTRY, push_images, registry, server_images};
 pub(crate) use self::runner::{Test, main, test};
 
 /// The program under test: `E2E_BINARY`, or else the one that cargo has built.
@@ -40,6 +45,13 @@ pub(crate) async fn output(program: &str, args: &[&str]) -> Result<String> {
     let ran = ran.with_context(|| format!("cannot run {program}; `make tools` installs it"))?;
     ensure!(ran.status.success(), "{program} {}: {}", args.join(" "), String::from_utf8_lossy(&ran.stderr));
     Ok(String::from_utf8(ran.stdout)?)
+}
+
+/// A command for [`Finished::of`].
+pub(crate) fn piped(program: &str) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new(program);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    command
 }
 
 /// Something that all tests share, started by the first that needs it. A failure is not tried again.

@@ -20,6 +20,7 @@ use super::namespaces::{log_file, scratch, tools};
 use super::{Fields, Launch, Program, Shared, output};
 
 pub(crate) const REGISTRY: &str = "localhost:5000";
+const PLATFORM: &str = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
 const ADDRESS: &str = "127.0.0.1:5000";
 
 /// Waits until the registry serves the images. A `local` node does so before it starts.
@@ -60,12 +61,11 @@ pub(crate) async fn push_images(registry: &str) -> Result<()> {
         data("upper", [("data/.wh.gone", b""), ("data/opaque/.wh..wh..opq", b""), ("data/opaque/new", b"new\n")])?;
 
     let (plain, busybox) = (format!("{registry}/base:1"), format!("{registry}/busybox:1"));
-    let platform = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
     let pause = "--entrypoint=sh,-c,trap 'exit 0' TERM INT; sleep 2147483647 & wait";
     let configured =
         ["--entrypoint=echo,entry", "--cmd=default", "--env=FROM_IMAGE=image", "--workdir=/home/app", "--user=app"];
     push("base", &["append", "--oci-empty-base", "-f", &base]).await?;
-    push("busybox", &["mutate", &plain, "--set-platform", platform, "--env=PATH=/bin", "--cmd=sh"]).await?;
+    push("busybox", &["mutate", &plain, "--set-platform", PLATFORM, "--env=PATH=/bin", "--cmd=sh"]).await?;
     push("pause", &["mutate", &busybox, pause]).await?;
     push("configured", &[&["mutate", &busybox][..], &configured].concat()).await?;
     push("layered", &["append", "-b", &busybox, "-f", &lower, "-f", &upper]).await?;
@@ -74,6 +74,26 @@ pub(crate) async fn push_images(registry: &str) -> Result<()> {
     let links = layer(&folder.join("links"), &[], &links.map(|(path, to)| Entry::Link(path, to)))?;
     push("linked", &["append", "-b", &busybox, "-f", &lower, "-f", &links]).await?;
     declare_volumes(&format!("{registry}/linked:1"), json!({"/data": {}, "/absent": {}})).await
+}
+
+/// Pushes `nginx:1` and `postgres:1`, and returns the uid and gid of the user `postgres`. Only root has their layer.
+pub(crate) async fn server_images() -> Result<[u32; 2]> {
+    static IDS: Shared<[u32; 2]> = Shared::new();
+    let push = async {
+        registry().await?;
+        let (folder, base) = (tools().join("users/servers"), format!("{REGISTRY}/servers:1"));
+        let layer = folder.join("layer.tar.gz").display().to_string();
+        output("crane", &["append", "--oci-empty-base", "-f", &layer, "-t", &base]).await?;
+        for name in ["nginx", "postgres"] {
+            let (start, tag) = (format!("--entrypoint=start-{name}"), format!("{REGISTRY}/{name}:1"));
+            let path = "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin";
+            output("crane", &["mutate", &base, "--set-platform", PLATFORM, path, &start, "-t", &tag]).await?;
+        }
+        let ids = fs::read_to_string(folder.join("postgres"))?;
+        let (uid, gid) = ids.trim().split_once('\n').expect("two lines");
+        Ok([uid.parse()?, gid.parse()?])
+    };
+    IDS.get(push).await.copied()
 }
 
 async fn declare_volumes(image: &str, volumes: Value) -> Result<()> {
