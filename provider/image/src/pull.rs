@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::sync::{Arc, Weak};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, WeakShared};
@@ -15,13 +15,12 @@ use tokio::sync::{Mutex as AsyncMutex, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::credentials::logins;
 use crate::digest::Digest;
 use crate::disk::{Record, StoreDir, Workspace};
 use crate::layers::{chain_ids, install};
 use crate::manifest::ResolvedImage;
 use crate::name::{Name, Version};
-use crate::registry::{Endpoint, Refused, Registries, Session};
+use crate::registry::{Registries, Session};
 
 /// Of one pull, as containerd has it.
 const PARALLEL_DOWNLOADS: usize = 3;
@@ -56,7 +55,7 @@ impl Puller {
         }
         let (puller, secrets) = (self.clone(), secrets.clone());
         let pull = async move {
-            let record = puller.try_endpoints(&name, &secrets).await;
+            let record = puller.registries.try_each(&name, &secrets, |session| puller.fetch(&name, session)).await;
             record
                 .map(Record::into_image)
                 .map_err(|error| Error::retry(format!("cannot pull {name}: {error:#}")).with_source(error))
@@ -67,35 +66,7 @@ impl Puller {
         pull
     }
 
-    async fn try_endpoints(&self, name: &Name, secrets: &Secrets) -> Result<Record> {
-        let mut failures = Vec::new();
-        for endpoint in self.registries.endpoints(name) {
-            match self.try_logins(name, &endpoint, secrets).await {
-                Ok(record) => return Ok(record),
-                Err(error) => failures.push((endpoint, error)),
-            }
-        }
-        // Where a loopback registry has answered on one scheme, the other's failure says nothing.
-        let answered = |host: &str| failures.iter().any(|(at, error)| at.host == host && error.is::<Refused>());
-        let relevant = failures.iter().rev().filter(|(at, error)| error.is::<Refused>() || !answered(&at.host));
-        let causes: Vec<_> = relevant.map(|(at, error)| format!("{}: {error:#}", at.origin())).collect();
-        Err(anyhow!(causes.join("; ")))
-    }
-
-    /// Like the kubelet, tries each login that matches, and goes without only if none does.
-    async fn try_logins(&self, name: &Name, endpoint: &Endpoint, secrets: &Secrets) -> Result<Record> {
-        let client = self.registries.client(endpoint).await?;
-        let mut logins = logins(secrets, &endpoint.host, &endpoint.repository).into_iter();
-        loop {
-            let session = Arc::new(Session::new(client.clone(), endpoint.clone(), logins.next()));
-            match self.fetch(name, &session).await {
-                Err(error) if error.is::<Refused>() && logins.len() > 0 => {}
-                outcome => return outcome,
-            }
-        }
-    }
-
-    async fn fetch(&self, name: &Name, session: &Arc<Session>) -> Result<Record> {
+    async fn fetch(&self, name: &Name, session: Arc<Session>) -> Result<Record> {
         let (disk, wanted) = (self.disk.clone(), name.clone());
         if let Some(held) = blocking(move || disk.find(&wanted)).await?
             && held.subordinate_ids == self.disk.has_subordinate_ids()
@@ -109,11 +80,11 @@ impl Puller {
         if let Version::Digest(expected) = &name.version {
             expected.verify(&digest)?;
         }
-        let resolved = ResolvedImage::resolve(&**session, manifest).await?;
+        let resolved = ResolvedImage::resolve(&*session, manifest).await?;
         let layers = chain_ids(&resolved.config.rootfs.diff_ids, self.disk.owners);
         let (disk, claimed) = (self.disk.clone(), layers.clone());
         let workspace = Arc::new(blocking(move || disk.workspace(&claimed)).await?);
-        self.fetch_layers(name, session, &resolved, &layers, &workspace).await?;
+        self.fetch_layers(name, &session, &resolved, &layers, &workspace).await?;
 
         let process = resolved.config.process.unwrap_or_default();
         let (id, subordinate_ids) = (name.at(digest).to_string(), self.disk.has_subordinate_ids());

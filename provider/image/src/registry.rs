@@ -5,9 +5,12 @@
 mod session;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
+use outrigger_contract::Sensitive;
 use outrigger_fs::blocking;
 use reqwest::{Client, Url, redirect};
 use rustls::RootCertStore;
@@ -17,6 +20,7 @@ use rustls::pki_types::pem::PemObject;
 use tokio::sync::OnceCell;
 
 use crate::Settings;
+use crate::credentials::logins;
 use crate::name::{DOCKER_HUB, DOCKER_HUB_API, Name, is_host, is_loopback};
 pub(crate) use session::{Refused, Session};
 
@@ -99,6 +103,44 @@ impl Registries {
         let host = if name.registry == DOCKER_HUB { DOCKER_HUB_API } else { &name.registry };
         let own = |scheme| Endpoint { scheme, host: host.into(), repository: name.repository.clone(), upstream: None };
         mirrors.chain(schemes.iter().copied().map(own)).collect()
+    }
+
+    /// Runs `work` with a session for each endpoint and login in turn, until it succeeds.
+    pub(crate) async fn try_each<T, F: Future<Output = Result<T>>>(
+        &self,
+        name: &Name,
+        secrets: &[Sensitive<Bytes>],
+        work: impl Fn(Arc<Session>) -> F,
+    ) -> Result<T> {
+        let mut failures = Vec::new();
+        for endpoint in self.endpoints(name) {
+            match self.try_logins(&endpoint, secrets, &work).await {
+                Ok(outcome) => return Ok(outcome),
+                Err(error) => failures.push((endpoint, error)),
+            }
+        }
+        // Where a loopback registry has answered on one scheme, the other's failure says nothing.
+        let answered = |host: &str| failures.iter().any(|(at, error)| at.host == host && error.is::<Refused>());
+        let relevant = failures.iter().rev().filter(|(at, error)| error.is::<Refused>() || !answered(&at.host));
+        let causes: Vec<_> = relevant.map(|(at, error)| format!("{}: {error:#}", at.origin())).collect();
+        Err(anyhow!(causes.join("; ")))
+    }
+
+    /// Like the kubelet, tries each login that matches, and goes without only if none does.
+    async fn try_logins<T, F: Future<Output = Result<T>>>(
+        &self,
+        endpoint: &Endpoint,
+        secrets: &[Sensitive<Bytes>],
+        work: &impl Fn(Arc<Session>) -> F,
+    ) -> Result<T> {
+        let client = self.client(endpoint).await?;
+        let mut logins = logins(secrets, &endpoint.host, &endpoint.repository).into_iter();
+        loop {
+            match work(Arc::new(Session::new(client.clone(), endpoint.clone(), logins.next()))).await {
+                Err(error) if error.is::<Refused>() && logins.len() > 0 => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     pub(crate) async fn client(&self, endpoint: &Endpoint) -> Result<Client> {
