@@ -26,4 +26,4 @@ pub use poller::Poller;
 pub use volume_files::write_files;
 // For the Slurm backend alone, and no part of the interface.
 #[doc(hidden)]
-pub use resolve::ask_for_inputs;
+pub use resolve::{ask_for_inputs, image_request};

@@ -31,24 +31,18 @@ struct Saved {
 }
 
 /// An image that is ready to be unpacked.
-struct Found {
-    name: Name,
-    digest: Digest,
-    config: Config,
-    layers: Vec<PathBuf>,
-    size: u64,
+pub(crate) struct Found {
+    pub(crate) name: Name,
+    pub(crate) digest: Digest,
+    pub(crate) config: Config,
+    pub(crate) layers: Vec<PathBuf>,
+    pub(crate) size: u64,
 }
 
 /// Imports a folder, or a plain, gzip or zstd archive of one. Returns the images' names. Blocks.
 pub(crate) fn import(disk: &StoreDir, path: &Path, cancel: &CancellationToken) -> Result<Vec<String>> {
     let scratch = disk.workspace(&[])?;
-    let mut root = path.to_owned();
-    if !path.is_dir() {
-        root = scratch.path().join("archive");
-        unpack(File::open(path)?, &root, &[], Owners::ThisUser, cancel).context("it is not a whole tar archive")?;
-    }
-    let stem = path.file_name().and_then(|name| name.to_str()?.split('.').next()).unwrap_or_default();
-    let layout = Layout { root: root.canonicalize()?, fallback: format!("localhost/{}", stem.to_ascii_lowercase()) };
+    let layout = Layout::of(path, scratch.path(), cancel)?;
     let mut names = Vec::new();
     for Found { name, digest, config, layers: blobs, size } in layout.images()? {
         let layers = chain_ids(&config.rootfs.diff_ids, disk.owners);
@@ -68,15 +62,30 @@ pub(crate) fn import(disk: &StoreDir, path: &Path, cancel: &CancellationToken) -
     Ok(names)
 }
 
-struct Layout {
+/// The repository for an image that has none, from its file's name.
+pub(crate) fn repository_of(path: &Path) -> String {
+    let stem = path.file_name().and_then(|name| name.to_str()?.split('.').next()).unwrap_or_default();
+    format!("localhost/{}", stem.to_ascii_lowercase())
+}
+
+pub(crate) struct Layout {
     root: PathBuf,
-    /// The repository for an image that has none, from the file's name.
     fallback: String,
 }
 
 impl Layout {
+    /// An archive is unpacked into `scratch`.
+    pub(crate) fn of(path: &Path, scratch: &Path, cancel: &CancellationToken) -> Result<Self> {
+        let mut root = path.to_owned();
+        if !path.is_dir() {
+            root = scratch.join("archive");
+            unpack(File::open(path)?, &root, &[], Owners::ThisUser, cancel).context("it is not a whole tar archive")?;
+        }
+        Ok(Self { root: root.canonicalize()?, fallback: repository_of(path) })
+    }
+
     /// Docker writes both lists. Its index is preferred, for the digests that a registry would give.
-    fn images(&self) -> Result<Vec<Found>> {
+    pub(crate) fn images(&self) -> Result<Vec<Found>> {
         let has = |file| self.root.join(file).exists();
         let mut index = Vec::new();
         if has("index.json") {
@@ -128,7 +137,7 @@ impl Layout {
     }
 
     /// Links are followed, because `docker save` stores a repeated layer as one, but not out of the layout.
-    fn open(&self, path: &Path) -> Result<File> {
+    pub(crate) fn open(&self, path: &Path) -> Result<File> {
         let real = self.root.join(path).canonicalize().with_context(|| format!("cannot find {path:?} in it"))?;
         ensure!(real.starts_with(&self.root) && real.is_file(), "{path:?} is not a file inside it");
         Ok(File::open(real)?)
@@ -160,7 +169,7 @@ fn annotation<'a>(entry: &'a Descriptor, key: &str) -> Option<&'a str> {
     entry.annotations.as_ref()?.get(key).map(String::as_str)
 }
 
-fn parse_name(name: &str) -> Result<Name> {
+pub(crate) fn parse_name(name: &str) -> Result<Name> {
     Name::parse(name).with_context(|| format!("an image would be named {name:?}: tag it, or rename the file"))
 }
 

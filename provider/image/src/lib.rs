@@ -2,6 +2,7 @@
 //!
 //! [`Store`] is the entry point. It needs no daemon and no root, and hands out layers that overlayfs can stack.
 
+pub mod blobs;
 mod credentials;
 mod digest;
 mod disk;

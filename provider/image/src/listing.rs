@@ -12,7 +12,7 @@ use crate::disk::{Record, StoreDir, list, read};
 use crate::gc::{layer_bytes, list_pins};
 
 /// An image of the store.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct StoredImage {
     /// Its name by digest.

@@ -128,12 +128,12 @@ impl Store {
     }
 }
 
-fn parse_name(name: &str) -> Result<Name> {
+pub(crate) fn parse_name(name: &str) -> Result<Name> {
     Name::parse(name).map_err(|cause| {
         Error::rejected(format!("{name:?} is not an image name: {cause}")).with_reason("InvalidImageName")
     })
 }
 
-fn failed(action: String) -> impl FnOnce(anyhow::Error) -> Error {
+pub(crate) fn failed(action: String) -> impl FnOnce(anyhow::Error) -> Error {
     move |cause| Error::retry(format!("cannot {action}: {cause:#}")).with_source(cause)
 }

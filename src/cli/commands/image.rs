@@ -21,14 +21,26 @@ pub(crate) enum ImageCommand {
         /// The node's settings, needed if they set `imageDir`.
         #[arg(long, value_name = "FILE")]
         provider_config: Option<PathBuf>,
+        /// The node's backend.
+        #[arg(long, value_name = "NAME", default_value = "local", value_parser = ["local", "slurm"])]
+        provider: String,
     },
 }
 
 pub(crate) async fn run(command: ImageCommand) -> anyhow::Result<ExitCode> {
-    let ImageCommand::Import { file, nodename, root_dir, provider_config } = command;
+    let ImageCommand::Import { file, nodename, root_dir, provider_config, provider } = command;
     let root_dir = root_dir.unwrap_or_else(|| RootDir::default_path(&nodename));
     let setup = Setup::new(nodename, root_dir, provider_config);
-    for name in outrigger_local::open_images(&setup.root_dir.join("local"), &setup.settings()?)?.import(&file).await? {
+    let names = match provider.as_str() {
+        #[cfg(feature = "slurm")]
+        "slurm" => {
+            outrigger_slurm::Slurm::open(&setup.root_dir.join("slurm"), setup.settings()?, None)?
+                .import_image(&file)
+                .await?
+        }
+        _ => outrigger_local::open_images(&setup.root_dir.join("local"), &setup.settings()?)?.import(&file).await?,
+    };
+    for name in names {
         println!("{name}");
     }
     Ok(ExitCode::SUCCESS)

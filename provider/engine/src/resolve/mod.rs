@@ -35,7 +35,7 @@ pub(crate) fn find_container(pod: &Pod, name: &str) -> Option<Container> {
 }
 
 /// The request for `image`. A pull secret that cannot be read is left out, as the image may not need it.
-pub(crate) async fn image_request(
+pub async fn image_request(
     uid: &PodUid,
     pod: &Pod,
     image: &str,

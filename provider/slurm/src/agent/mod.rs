@@ -6,6 +6,8 @@ mod commands;
 mod container_edits;
 mod full_disk;
 mod gpus;
+mod image_cache;
+mod images;
 mod node_tunnel;
 mod processes;
 mod runtime;
@@ -93,7 +95,8 @@ pub(crate) async fn run(pod: PodFolder) -> Result<()> {
     status.set_tunnel_use(if joins_cluster { TunnelUse::Always } else { TunnelUse::OnDemand });
     let cluster = joins_cluster.then(|| tunnel.clone() as _);
     let open = async || {
-        JobRuntime::open(pod.clone(), &scratch, settings.clone(), state.manifest.clone(), cluster.clone()).await
+        let manifest = state.manifest.clone();
+        JobRuntime::open(pod.clone(), &scratch, settings.clone(), manifest, cluster.clone(), status.clone()).await
     };
     let runtime = tokio::select! {
         runtime = full_disk::retry(open) => runtime?,

@@ -17,6 +17,7 @@ use outrigger_contract::{
     SandboxSpec, Signal, Started, Streams, Support, UsageReport, Volume, VolumeSource,
 };
 use outrigger_fs::{blocking, remove_tree};
+use outrigger_image::blobs::Cache;
 use outrigger_local::{Local, Network};
 use outrigger_tunnel::Cluster;
 use parking_lot::Mutex;
@@ -24,7 +25,10 @@ use tokio::sync::OnceCell;
 
 use super::apptainer::Apptainer;
 use super::container_edits::ContainerEdits;
+use super::image_cache;
+use super::images::JobImages;
 use super::shared_network::{self, SharedMember};
+use super::status::StatusWriter;
 use crate::protocol::job_settings::{ContainerRuntime, JobSettings};
 use crate::protocol::logs;
 use crate::protocol::pod_folder::PodFolder;
@@ -32,6 +36,7 @@ use crate::protocol::pod_folder::PodFolder;
 #[derive(Clone)]
 pub(super) struct JobRuntime {
     runtime: Arc<dyn Runtime>,
+    images: Arc<JobImages>,
     pod: PodFolder,
     settings: Arc<JobSettings>,
     edits: Arc<ContainerEdits>,
@@ -57,11 +62,17 @@ fn has_network_namespaces(settings: &JobSettings) -> bool {
     settings.runtime == ContainerRuntime::Local && !limit.is_ok_and(|limit| limit.trim() == "0")
 }
 
-fn local(root: &Path, settings: &JobSettings, network: Network, devices: Vec<PathBuf>) -> Result<Local> {
+fn local(
+    root: &Path,
+    images: PathBuf,
+    settings: &JobSettings,
+    network: Network,
+    devices: Vec<PathBuf>,
+) -> Result<Local> {
     let mut local = outrigger_local::Settings::default();
-    (local.image_dir, local.images) = (Some(settings.image_dir.clone()), settings.images.clone());
+    (local.image_dir, local.images) = (Some(images), settings.images.clone());
     (local.network, local.allow_host_image, local.devices) = (Some(network), settings.allow_host_image, devices);
-    // Slurm assigns the devices and owns the cgroups, and a shared file system knows no subordinate ids.
+    // Slurm assigns the devices and owns the cgroups, and an account has no subordinate ids on every compute node.
     (local.cdi_spec_dirs, local.delegated_cgroup, local.subordinate_ids) = (Vec::new(), false, false);
     Local::open(root, local)
 }
@@ -73,7 +84,7 @@ async fn own_address() -> Option<IpAddr> {
 
 /// Follows the links in the part of `path` that exists.
 #[expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
-fn resolve_links(path: &Path) -> PathBuf {
+pub(super) fn resolve_links(path: &Path) -> PathBuf {
     let real =
         |above: &Path| Some(fs::canonicalize(above).ok()?.iter().chain(path.strip_prefix(above).ok()?).collect());
     path.ancestors().find_map(real).unwrap_or_else(|| path.into())
@@ -99,6 +110,7 @@ impl JobRuntime {
         settings: Arc<JobSettings>,
         manifest: Manifest,
         cluster: Option<Arc<dyn Cluster>>,
+        status: Arc<StatusWriter>,
     ) -> Result<Self> {
         let is_on_host = settings.shares_network() || (settings.joins_cluster() && cluster.is_none());
         let address = if is_on_host { own_address().await } else { None };
@@ -107,16 +119,28 @@ impl JobRuntime {
             let edits = Arc::new(ContainerEdits::discover(&settings, &manifest.parse()));
             let shared = cluster.clone().filter(|_| !has_network_namespaces(&settings));
             let shared = shared.map(|cluster| Arc::new(Joining { cluster, member: OnceCell::new() }));
+            let (cache_dir, uid) = (image_cache::folder(&scratch), manifest.id().uid.clone());
+            let cache = Arc::new(Cache::open(&cache_dir, settings.images.clone(), settings.image_cache_bytes, uid)?);
+            let images = JobImages::open(cache.clone(), pod.clone(), &manifest.parse(), settings.clone(), status);
             let runtime: Arc<dyn Runtime> = match settings.runtime {
                 ContainerRuntime::Local => {
                     let network = if shared.is_some() { Network::Host } else { settings.network };
-                    let local = local(&scratch.join("local"), &settings, network, edits.devices())?;
+                    let local = local(&scratch.join("local"), cache_dir, &settings, network, edits.devices())?;
                     cluster.into_iter().for_each(|cluster| local.set_cluster(cluster));
                     Arc::new(local)
                 }
-                ContainerRuntime::Apptainer => Arc::new(Apptainer::open(scratch.join("apptainer"), &settings)?),
+                ContainerRuntime::Apptainer => Arc::new(Apptainer::open(scratch.join("apptainer"), &settings, cache)?),
             };
-            Ok(Self { runtime, pod, settings, edits, address, shared, log_copies: Arc::default() })
+            Ok(Self {
+                runtime,
+                images: Arc::new(images),
+                pod,
+                settings,
+                edits,
+                address,
+                shared,
+                log_copies: Arc::default(),
+            })
         })
         .await
     }
@@ -190,11 +214,11 @@ impl Runtime for JobRuntime {
     }
 
     async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {
-        self.runtime.image(request).await
+        if request.name == Image::HOST { self.runtime.image(request).await } else { self.images.find(request).await }
     }
 
     async fn pull(&self, request: &ImageRequest) -> Result<Image> {
-        self.runtime.pull(request).await
+        if request.name == Image::HOST { self.runtime.pull(request).await } else { self.images.pull(request).await }
     }
 }
 

@@ -19,6 +19,7 @@ use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use super::full_disk;
+use crate::protocol::images::ImageWish;
 use crate::protocol::pod_folder::{self, PodFolder};
 use crate::protocol::records::{AgentStatus, EventOrSpan};
 use crate::protocol::tunnel::TunnelUse;
@@ -57,6 +58,13 @@ impl StatusWriter {
 
     pub(super) fn set_tunnel_use(&self, tunnel: TunnelUse) {
         self.status.send_modify(|status| status.tunnel = Some(tunnel));
+    }
+
+    pub(super) fn set_image_wish(&self, image: &str, wish: Option<ImageWish>) {
+        self.status.send_modify(|status| {
+            status.image_wishes.remove(image);
+            status.image_wishes.extend(wish.map(|wish| (image.to_owned(), wish)));
+        });
     }
 
     pub(super) fn set_signalled(&self) {

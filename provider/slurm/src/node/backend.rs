@@ -14,12 +14,14 @@ use outrigger_contract::{
     Access, AttemptId, Backend, Connection, DesiredPod, Error, Event, LogBatches, LogRequest, NodeIdentity,
     NodeProfile, PodRef, PodUid, Process, Provider, Result, Streams, Support, Timestamp, Usage, UsageReport,
 };
+use outrigger_image::StoredImage;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::RelayConnection;
+use super::image_store::ImageStore;
 use super::job_tunnel::JobTunnel;
 use super::pod_task::{Cluster, PodTask, Update};
 use super::relay_client::RelayClient;
@@ -28,6 +30,7 @@ use super::submit_limit::SubmitLimiter;
 use super::submitted::SubmittedPods;
 use super::{Settings, sbatch_options};
 use crate::protocol::frames::{self, kind};
+use crate::protocol::images::ImageCall;
 use crate::protocol::logs;
 use crate::protocol::pod_folder::{self, PodFolder};
 use crate::protocol::records::PodRecords;
@@ -82,7 +85,8 @@ impl Slurm {
         let (relay, squeue) = (RelayClient::new(connection.clone()), Arc::new(SqueuePoller::default()));
         let _polling = AbortOnDropHandle::new(tokio::spawn(squeue.clone().run(relay.clone(), period)));
         let (limiter, clock, opened) = (SubmitLimiter::new(), Box::new(Timestamp::now), Timestamp::now());
-        let cluster = Arc::new(Cluster { settings, for_jobs, relay, squeue, period, limiter, clock, opened });
+        let images = ImageStore::new(relay.clone(), for_jobs.clone(), root.join("downloads"));
+        let cluster = Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, clock, opened });
         Ok(Self {
             cluster,
             connection,
@@ -93,6 +97,22 @@ impl Slurm {
             pod_network,
             _polling,
         })
+    }
+
+    /// Copies a SIF file, an OCI layout or a `docker save` file of this machine into the cluster's store, and returns
+    /// the names that pods can now use. Like the two calls below, it works beside a node that is running.
+    pub async fn import_image(&self, path: &Path) -> Result<Vec<String>> {
+        self.cluster.images.import(path).await
+    }
+
+    /// The images in the cluster's store, in the order of their ids.
+    pub async fn list_images(&self) -> Result<Vec<StoredImage>> {
+        self.cluster.images.remote.call(ImageCall::List).await?
+    }
+
+    /// Removes the image that has this name from the cluster's store, under all its names. Fails if a pod uses it.
+    pub async fn remove_image(&self, name: &str) -> Result<()> {
+        self.cluster.images.remote.call(ImageCall::Remove(name.into())).await?
     }
 
     fn volume(&self, name: &str) -> Result<PathBuf> {

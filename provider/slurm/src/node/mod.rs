@@ -3,6 +3,7 @@
 mod backend;
 mod connection;
 mod doctor;
+mod image_store;
 mod install;
 mod job_end;
 mod job_tunnel;

@@ -7,7 +7,7 @@ use crate::protocol::job::Job;
 use crate::protocol::records::{AgentStatus, Owner, PodRecords};
 
 /// How the message of a waiting pod begins before its job is submitted, and after.
-const NOT_SUBMITTED: &str = "Waiting to submit the Slurm job";
+pub(super) const NOT_SUBMITTED: &str = "Waiting to submit the Slurm job";
 const SUBMITTED: &str = "Slurm job ";
 
 /// Whether `sbatch` has ever been called for a pod.

@@ -12,7 +12,7 @@ use crate::protocol::frames::{self, Channel};
 use crate::protocol::requests::Request;
 
 /// Longer than the relay waits for one of Slurm's commands.
-const CALL_TIMEOUT: Duration = Duration::from_secs(150);
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(150);
 
 pub(super) fn no_answer() -> Error {
     Error::retry("the login host, or its workDir, does not answer")

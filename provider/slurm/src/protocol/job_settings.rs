@@ -6,6 +6,8 @@ use std::path::{Component, Path, PathBuf};
 use outrigger_contract::{Error, Feature, Result, Support};
 use serde::{Deserialize, Serialize};
 
+use super::images::Downloader;
+
 /// A job keeps the settings that it was submitted with.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -14,6 +16,12 @@ pub(crate) struct JobSettings {
     pub(crate) scratch_dir: Option<PathBuf>,
     pub(crate) image_dir: PathBuf,
     pub(crate) images: outrigger_image::Settings,
+    #[serde(default)]
+    pub(crate) downloader: Downloader,
+    #[serde(default)]
+    pub(crate) image_store_bytes: u64,
+    #[serde(default)]
+    pub(crate) image_cache_bytes: u64,
     pub(crate) gres: BTreeMap<String, Gres>,
     pub(crate) site_folders: Vec<SiteFolder>,
     pub(crate) allow_host_path: bool,

@@ -4,6 +4,7 @@
 //! serialized name here is therefore fixed. Where the Rust name differs, `serde(rename)` holds the released one.
 
 pub(crate) mod frames;
+pub(crate) mod images;
 pub(crate) mod inputs;
 pub(crate) mod job;
 pub(crate) mod job_settings;

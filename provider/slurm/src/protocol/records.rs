@@ -1,5 +1,6 @@
 //! The JSON records in a pod's folder.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use outrigger_contract::{Event, Manifest, PastSpan, PodReport, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::images::ImageWish;
 use super::inputs::InputSnapshot;
 
 /// All that the agent needs to run the pod. The node writes it.
@@ -52,6 +54,9 @@ pub(crate) struct AgentStatus {
     pub(crate) signalled: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) tunnel: Option<super::tunnel::TunnelUse>,
+    /// By name, the images that the agent waits for.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) image_wishes: BTreeMap<String, ImageWish>,
     /// The latest events and spans, numbered from 1.
     #[serde(rename = "notes")]
     pub(crate) events_and_spans: Vec<(u64, Timestamp, EventOrSpan)>,

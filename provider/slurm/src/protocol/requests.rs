@@ -10,6 +10,7 @@ use std::time::Duration;
 use outrigger_contract::{AttemptId, LogRequest, PodRef, PodUid};
 use serde::{Deserialize, Serialize};
 
+use super::images::ImageCall;
 use super::job_settings::JobSettings;
 use super::pod_folder::PodFolder;
 use super::records::DesiredState;
@@ -18,7 +19,7 @@ use super::records::DesiredState;
 pub(crate) const GREETING: &str = "outrigger-relay";
 /// Node and relay are the same program, so the protocol between them has the program's version. The suffix counts
 /// the protocol's changes within one version.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-2");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-3");
 /// What a stream may hold unread. The connection's own window is the largest there is, so none can stall the others.
 pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = u32::MAX >> 1;
@@ -80,6 +81,8 @@ pub(crate) enum Request {
     CreateVolume(PathBuf),
     /// `()`: deletes it.
     DeleteVolume(PathBuf),
+    /// As each call says.
+    Images(Box<JobSettings>, ImageCall),
 }
 
 /// Which of a pod's jobs to cancel.

@@ -1,6 +1,7 @@
 //! Serves each kind of request.
 
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::{SinkExt, StreamExt};
@@ -8,10 +9,11 @@ use outrigger_contract::{Error, Result, Timestamp};
 use outrigger_fs::{blocking, remove_tree};
 use serde::Serialize;
 
-use super::image_gc::ImageStore;
+use super::images::SharedImages;
 use super::srun::AgentStep;
 use super::{pod_folders, slurm_commands};
 use crate::protocol::frames::{self, Channel, kind};
+use crate::protocol::job_settings::JobSettings;
 use crate::protocol::logs;
 use crate::protocol::pod_folder::{self, PodFolder};
 use crate::protocol::records::{AgentStatus, Owner};
@@ -25,7 +27,8 @@ const MIN_WATCH_PERIOD: Duration = Duration::from_millis(100);
 pub(super) struct Handler {
     /// How many pods are being watched.
     watched: AtomicU32,
-    images: ImageStore,
+    /// A relay serves one node, whose settings do not change.
+    images: OnceLock<Arc<SharedImages>>,
 }
 
 /// Resolves when the node closes the stream. Any more frames are dropped.
@@ -34,7 +37,7 @@ async fn closed(channel: &mut Channel) {
 }
 
 /// Drops `work` if the node gives up on it, so that no backlog grows while Slurm is down.
-async fn unless_closed<T>(channel: &mut Channel, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(super) async fn unless_closed<T>(channel: &mut Channel, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::select! {
         done = work => done,
         () = closed(channel) => Err(frames::connection_error("it was closed")),
@@ -100,13 +103,16 @@ impl Handler {
                 reply(channel, blocking(move || pod.delete(pod_folder::DESIRED_STATE)).await).await
             }
             Request::DeletePod(pod, uid, settings) => {
-                // A store that does not open has given the pod no image.
-                let images = self.images.open(*settings).await.ok();
+                let images = self.images(*settings);
                 let delete = move || {
-                    let released = images.map_or(Ok(()), |images| images.release(&uid));
-                    released.and(remove_tree(&pod.0).map_err(Error::from))
+                    let released = images.store.release(&uid);
+                    released.and(remove_tree(&pod.0))
                 };
                 reply(channel, blocking(delete).await?).await
+            }
+            Request::Images(settings, call) => {
+                let outcome = self.images(*settings).respond(call, channel).await;
+                reply(channel, outcome).await
             }
             Request::Logs(pod, attempt, request) => {
                 let log = pod.log(&attempt);
@@ -135,6 +141,10 @@ impl Handler {
                 Ok(())
             }
         }
+    }
+
+    fn images(&self, settings: JobSettings) -> Arc<SharedImages> {
+        self.images.get_or_init(|| SharedImages::start(settings)).clone()
     }
 
     /// Polls the folder, since a shared file system sends no notice of another host's writes.

@@ -3,7 +3,7 @@
 //! It stores nothing of its own, and ends when its standard input closes.
 
 mod handler;
-mod image_gc;
+mod images;
 mod pod_folders;
 mod program_gc;
 mod slurm_commands;

@@ -22,13 +22,12 @@ use tokio::process::Child;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::namespaces::{Joined, Namespaces};
-use super::root;
+use super::program::{self, HOST_PATHS};
+use super::root::{self, Base, Root};
 use crate::paths::AtPath;
 
 /// How long after a command's exit its output is still waited for.
 const LINGER: Duration = Duration::from_secs(1);
-/// What `image: host` shows of the compute node.
-const HOST_PATHS: &str = "/usr /bin /sbin /lib /lib64 /etc/alternatives /etc/ld.so.cache /etc/ssl /etc/pki";
 
 /// How to run any command in one container.
 pub(super) struct Invocation {
@@ -36,8 +35,8 @@ pub(super) struct Invocation {
     env: Vec<(String, String)>,
     home: String,
     working_dir: PathBuf,
-    root: PathBuf,
-    size_of_copy: TreeSize,
+    pub(super) root: Root,
+    first_size: TreeSize,
 }
 
 struct Bind {
@@ -73,19 +72,19 @@ impl Bind {
 }
 
 impl Invocation {
-    /// Fills `folder` with the container's root and its own files. No `layers` means the image `host`. Blocks.
+    /// Fills `folder` with the container's root and its own files. Blocks.
     #[expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
     pub(super) fn prepare(
         folder: &Path,
         spec: &ContainerSpec,
         hostname: &str,
-        layers: Option<&[PathBuf]>,
+        base: &Base,
+        may_overlay: bool,
         volumes: &HashMap<String, PathBuf>,
     ) -> Result<Self> {
-        let root = folder.join("root");
-        root::flatten(layers.unwrap_or_default(), &root)?;
+        let (root, is_host) = (Root::create(folder, base, may_overlay)?, matches!(base, Base::Host));
         let mut binds = Vec::new();
-        for path in HOST_PATHS.split(' ').map(PathBuf::from).filter(|path| layers.is_none() && path.exists()) {
+        for path in HOST_PATHS.split(' ').map(PathBuf::from).filter(|path| is_host && path.exists()) {
             binds.push(Bind { source: path.clone(), target: path, read_only: true });
         }
         let termination_log = spec.container.termination_message_path.as_deref().filter(|path| !path.is_empty());
@@ -112,49 +111,47 @@ impl Invocation {
         binds.sort_by_key(|bind| bind.target.components().count());
         let working_dir = Path::new("/").join(&spec.working_dir);
         for path in ["/proc", "/sys", "/dev", "/tmp", "/var/tmp"].map(Path::new).into_iter().chain([&*working_dir]) {
-            root::make_mount_point(&root::locate(&root, path)?, folder)?;
+            root.make_mount_point(path, folder)?;
         }
         for path in ["/etc/passwd", "/etc/group", "/etc/hostname"] {
-            root::make_mount_point(&root::locate(&root, Path::new(path))?, Path::new("/dev/null"))?;
+            root.make_mount_point(Path::new(path), Path::new("/dev/null"))?;
         }
         for (index, bind) in binds.iter().enumerate() {
             let within =
                 |outer: &Bind| Some(root::locate(&outer.source, bind.target.strip_prefix(&outer.target).ok()?));
-            let at = binds[..index].iter().rev().find_map(within).unwrap_or_else(|| root::locate(&root, &bind.target));
-            root::make_mount_point(&at?, &bind.source)?;
+            match binds[..index].iter().rev().find_map(within) {
+                Some(at) => root::make_mount_point(&at?, &bind.source)?,
+                None => root.make_mount_point(&bind.target, &bind.source)?,
+            }
         }
 
         let mut env: Vec<_> = spec.env.iter().filter(|(name, _)| can_set(name)).cloned().collect();
         let home = env.extract_if(.., |(name, _)| name == "HOME").last().map_or("/".into(), |(_, home)| home);
-        let fixed = ["--cleanenv", "--no-eval", "--no-umask", "--no-mount=home,cwd,tmp,hostfs,bind-paths"];
-        let mut options: Vec<String> = fixed.map(Into::into).into();
+        let mut options: Vec<String> = program::ISOLATION.map(Into::into).into();
+        options.extend(matches!(root, Root::Overlay { .. }).then(|| "--userns".into()));
         options.extend([format!("--hostname={hostname}"), format!("--home={home}")]);
         options.push(format!("--pwd={}", working_dir.display()));
         let security = spec.container.security_context.as_ref();
         if security.is_none_or(|security| security.read_only_root_filesystem != Some(true)) {
-            options.push("--writable".into());
+            options.push(if root.writable().is_some() { "--writable" } else { "--writable-tmpfs" }.into());
         }
         options.extend(binds.iter().map(Bind::option).collect::<Result<Vec<_>>>()?);
-        let (options, size_of_copy) = (options.into_iter().map(Into::into).collect(), tree_size(&root)?);
-        Ok(Self { options, env, home, working_dir, root, size_of_copy })
+        let options = options.into_iter().map(Into::into).collect();
+        Ok(Self { options, env, home, working_dir, first_size: writable_size(&root)?, root })
     }
 
-    /// What has been written to the container's root since it was copied from the image. Blocks.
+    /// What the container has written to its root. Blocks.
     pub(super) fn written(&self) -> io::Result<TreeSize> {
-        let (now, copy) = (tree_size(&self.root)?, self.size_of_copy);
-        Ok(TreeSize { bytes: now.bytes.saturating_sub(copy.bytes), inodes: now.inodes.saturating_sub(copy.inodes) })
+        let (now, first) = (writable_size(&self.root)?, self.first_size);
+        Ok(TreeSize { bytes: now.bytes.saturating_sub(first.bytes), inodes: now.inodes.saturating_sub(first.inodes) })
     }
 
     /// Starts `argv` in a new container, with a PID namespace of its own.
     pub(super) fn spawn(&self, argv: &[String], streams: Streams) -> io::Result<(Pid, Process)> {
-        let mut command = Command::new("apptainer");
-        command.args(["--silent", "exec", "--pid"]).args(&self.options).arg(&self.root).args(argv);
-        for (name, _) in std::env::vars_os() {
-            let of_the_account =
-                ["APPTAINERENV_", "SINGULARITYENV_", "APPTAINER_BIND", "SINGULARITY_BIND", "APPTAINER_MOUNT"];
-            if of_the_account.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
-                command.env_remove(name);
-            }
+        let mut command = program::command("exec");
+        command.arg("--pid").args(&self.options).arg(self.root.path()).args(argv);
+        if let Root::Overlay { overlay, .. } = &self.root {
+            overlay.mount_for(&mut command)?;
         }
         command.envs(self.env.iter().map(|(name, value)| (format!("APPTAINERENV_{name}"), value)));
         let terminal = set_streams(&mut command, streams)?;
@@ -192,6 +189,10 @@ impl Invocation {
         });
         with_streams(process, pipes, terminal, streams).map(end_output_after_exit)
     }
+}
+
+fn writable_size(root: &Root) -> io::Result<TreeSize> {
+    root.writable().map_or(Ok(TreeSize::default()), |folder| tree_size(&folder))
 }
 
 /// A process that the command has left in the background may hold its pipes open for ever.

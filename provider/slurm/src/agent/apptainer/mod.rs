@@ -3,7 +3,10 @@
 mod container;
 mod invocation;
 mod namespaces;
+mod overlay;
+mod program;
 mod root;
+pub(super) mod sif;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -18,16 +21,20 @@ use outrigger_contract::{
     Started, Streams, Usage, UsageReport, Volume, VolumeSource,
 };
 use outrigger_fs::{blocking, prepare_host_path, remove_tree, tree_size};
-use outrigger_image::{Owners, Store};
+use outrigger_image::blobs::Cache;
 use outrigger_local::SharedNetwork;
 use parking_lot::Mutex;
 use rustix::process::{Signal as Number, getpid, kill_process};
 use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
 
 use self::container::Container;
 use self::invocation::Invocation;
+use self::overlay::Overlay;
+use self::root::{Base, Root};
 use super::processes;
 use crate::paths::AtPath;
+use crate::protocol::images::site_path;
 use crate::protocol::job_settings::JobSettings;
 
 /// The file of an attempt's folder that takes its termination message.
@@ -36,7 +43,8 @@ const MESSAGE: &str = "termination-log";
 #[derive(Clone)]
 pub(crate) struct Apptainer {
     folder: PathBuf,
-    images: Store,
+    images: Arc<Cache>,
+    may_overlay: Arc<OnceCell<bool>>,
     allow_host_image: bool,
     /// By name, each container's latest attempt.
     containers: Arc<Mutex<Containers>>,
@@ -49,14 +57,14 @@ type Containers = HashMap<Arc<str>, (PodUid, u32, Arc<Container>)>;
 
 impl Apptainer {
     #[expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
-    pub(crate) fn open(folder: PathBuf, settings: &JobSettings) -> Result<Self> {
+    pub(crate) fn open(folder: PathBuf, settings: &JobSettings, images: Arc<Cache>) -> Result<Self> {
         let path = std::env::var_os("PATH").unwrap_or_default();
         if !std::env::split_paths(&path).any(|folder| folder.join("apptainer").is_file()) {
             return Err(Error::rejected("apptainer is not on the job's PATH: load it in the setting jobSetup"));
         }
-        let images = Store::open(&settings.image_dir, settings.images.clone(), Owners::for_this_process())?;
-        let (containers, empty_dirs, network) = Default::default();
-        Ok(Self { folder, images, allow_host_image: settings.allow_host_image, containers, empty_dirs, network })
+        let (may_overlay, containers, empty_dirs, network) = Default::default();
+        let allow_host_image = settings.allow_host_image;
+        Ok(Self { folder, images, may_overlay, allow_host_image, containers, empty_dirs, network })
     }
 
     fn find(&self, attempt: &AttemptId) -> Result<Arc<Container>> {
@@ -69,11 +77,10 @@ impl Apptainer {
         Some(self.find(attempt)?).filter(|it| it.runs()).ok_or_else(|| Error::not_found("the container is not running"))
     }
 
-    fn is_host(&self, request: &ImageRequest) -> Result<bool> {
-        match request.name == Image::HOST {
-            true if !self.allow_host_image => Err(Error::rejected("image \"host\" needs allowHostImage: true")),
-            is_host => Ok(is_host),
-        }
+    /// The job itself sees to every other image.
+    fn host_image(&self) -> Result<Image> {
+        let refusal = || Error::rejected("image \"host\" needs allowHostImage: true");
+        self.allow_host_image.then(|| Image::new(Image::HOST)).ok_or_else(refusal)
     }
 }
 
@@ -86,7 +93,7 @@ impl Backend for Apptainer {
     /// Processes and files are left to the job's supervisor.
     async fn remove(&self, uid: &PodUid) -> Result<()> {
         let (images, uid) = (self.images.clone(), uid.clone());
-        blocking(move || images.release(&uid)).await
+        blocking(move || images.store().release(&uid)).await
     }
 }
 
@@ -97,12 +104,12 @@ impl Runtime for Apptainer {
         Ok(Arc::new(ApptainerSandbox { runtime: self.clone(), spec: spec.clone(), volumes: Mutex::default() }))
     }
 
-    async fn image(&self, request: &ImageRequest) -> Result<Option<Image>> {
-        if self.is_host(request)? { Ok(Some(Image::new(Image::HOST))) } else { self.images.find(request).await }
+    async fn image(&self, _: &ImageRequest) -> Result<Option<Image>> {
+        self.host_image().map(Some)
     }
 
-    async fn pull(&self, request: &ImageRequest) -> Result<Image> {
-        if self.is_host(request)? { Ok(Image::new(Image::HOST)) } else { self.images.pull(request).await }
+    async fn pull(&self, _: &ImageRequest) -> Result<Image> {
+        self.host_image()
     }
 }
 
@@ -265,17 +272,35 @@ impl Sandbox for ApptainerSandbox {
         let home = self.runtime.folder.join(format!("container-{}", name.replace('/', "_")));
         let (message, images, pod) = (home.join(MESSAGE), self.runtime.images.clone(), uid.clone());
         let (wanted, hostname, volumes) = (spec.clone(), self.spec.hostname.clone(), self.volumes.lock().clone());
+        let is_host = &*spec.image.id == Image::HOST;
+        let try_overlay = || Overlay::is_usable(self.runtime.folder.join("overlay-trial"));
+        let may_overlay = !is_host && *self.runtime.may_overlay.get_or_init(try_overlay).await;
         let (invocation, signal) = blocking(move || {
-            let checkout =
-                (&*wanted.image.id != Image::HOST).then(|| images.checkout(&wanted.image.id, &pod)).transpose()?;
+            let id = &*wanted.image.id;
+            let (base, signal) = match site_path(id) {
+                _ if is_host => (Base::Host, None),
+                Some(folder) => (Base::Site(folder.into()), None),
+                None => (Base::Cached(images.flat_root(id)?), images.store().checkout(id, &pod)?.stop_signal),
+            };
             remove_tree(&home)?;
-            let layers = checkout.as_ref().map(|checkout| checkout.layers.as_slice());
-            let invocation = Invocation::prepare(&home, &wanted, &hostname, layers, &volumes)?;
-            Ok::<_, Error>((invocation, stop_signal(checkout.and_then(|checkout| checkout.stop_signal).as_deref())))
+            let invocation = Invocation::prepare(&home, &wanted, &hostname, &base, may_overlay, &volumes)?;
+            Ok::<_, Error>((invocation, stop_signal(signal.as_deref())))
         })
         .await?;
         if number == 0 {
             self.warn_not_enforced(spec);
+            let instead = match invocation.root {
+                Root::Own(_) if !is_host => Some("it is copied at each start"),
+                Root::InPlace(_) => Some("what the container writes to it is kept in Apptainer's small tmpfs"),
+                _ => None,
+            };
+            if let Some(instead) = instead {
+                let message = format!(
+                    "The job cannot put an overlay on the image, so {instead}. An overlay takes \
+                    user namespaces, Linux 5.11, and file systems that overlayfs accepts"
+                );
+                self.spec.reporter.event(Event::warning("NoOverlay", message).of(name.clone()));
+            }
         }
         let container = Container::start(invocation, spec, signal, message)
             .map_err(|error| Error::rejected(format!("cannot run apptainer: {error}")).with_source(error))?;

@@ -1,56 +1,93 @@
-//! A container's root folder: a copy of its image's layers, since stacking them takes a user namespace. All of it blocks.
+//! A container's root folder, and the mount points in it. All of it blocks.
 
 #![expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
 
 use std::fs::{self, File, Permissions};
-use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use outrigger_contract::{Error, Result};
+use outrigger_image::blobs::copy_tree;
 
+use super::overlay::Overlay;
 use crate::paths::AtPath;
 
 /// The kernel's limit.
 const MAX_LINKS: u32 = 40;
 
-/// Copies `layers`, which come top first, into the new folder `root`.
-pub(super) fn flatten(layers: &[PathBuf], root: &Path) -> Result<()> {
-    fs::create_dir_all(root).at(root)?;
-    let mut folders: Vec<_> = layers.iter().map(|layer| (layer.clone(), root.to_owned())).collect();
-    // A stack, so the bottom layer is finished before the next is begun.
-    while let Some((from, to)) = folders.pop() {
-        for entry in fs::read_dir(&from).at(&from)? {
-            let entry = entry.at(&from)?;
-            let (source, target) = (entry.path(), to.join(entry.file_name()));
-            if place(&source, &target).at(&source)? {
-                folders.push((source, target));
-            }
-        }
-    }
-    Ok(())
+/// The files that a container starts from.
+pub(super) enum Base {
+    /// None but the compute node's programs, which are mounted.
+    Host,
+    /// An image in the compute node's cache.
+    Cached(PathBuf),
+    /// An unpacked image in a site folder.
+    Site(PathBuf),
 }
 
-/// Puts one entry over what lower layers have there, and returns whether it is a folder. Follows no link.
-fn place(source: &Path, target: &Path) -> io::Result<bool> {
-    let meta = fs::symlink_metadata(source)?;
-    match fs::symlink_metadata(target) {
-        Ok(below) if below.is_dir() && meta.is_dir() => {}
-        Ok(below) if below.is_dir() => fs::remove_dir_all(target)?,
-        Ok(_) => fs::remove_file(target)?,
-        Err(_) => {}
+pub(super) enum Root {
+    /// The container's own folder: empty for `image: host`, and else a copy of its image.
+    Own(PathBuf),
+    Overlay {
+        image: PathBuf,
+        overlay: Overlay,
+    },
+    /// A site's folder that takes no overlay, and is not copied. Apptainer keeps what is written in memory.
+    InPlace(PathBuf),
+}
+
+impl Root {
+    /// Makes what it needs in `folder`.
+    pub(super) fn create(folder: &Path, base: &Base, may_overlay: bool) -> Result<Self> {
+        if let (Base::Cached(image) | Base::Site(image), true) = (base, may_overlay)
+            && let Some(overlay) = Overlay::over(image, folder).at(folder)?
+        {
+            return Ok(Self::Overlay { image: image.clone(), overlay });
+        }
+        let own = folder.join("root");
+        fs::create_dir_all(&own).at(&own)?;
+        match base {
+            Base::Host => Ok(Self::Own(own)),
+            Base::Cached(image) => copy_tree(image, &own).at(&own).map(|()| Self::Own(own)),
+            Base::Site(image) => Ok(Self::InPlace(image.clone())),
+        }
     }
-    if meta.is_dir() {
-        fs::create_dir_all(target)?;
-        fs::set_permissions(target, Permissions::from_mode(meta.mode() & 0o1777 | 0o700))?;
-    } else if meta.is_symlink() {
-        symlink(fs::read_link(source)?, target)?;
-    } else if meta.is_file() {
-        fs::copy(source, target)?;
-        fs::set_permissions(target, Permissions::from_mode(meta.mode() & 0o777))?;
+
+    /// What Apptainer is given.
+    pub(super) fn path(&self) -> PathBuf {
+        match self {
+            Self::Own(path) | Self::InPlace(path) => path.clone(),
+            Self::Overlay { overlay, .. } => overlay.root(),
+        }
     }
-    // What remains is a whiteout, which has done its work by now, or a pipe.
-    Ok(meta.is_dir())
+
+    /// The folder that takes the container's writes.
+    pub(super) fn writable(&self) -> Option<PathBuf> {
+        match self {
+            Self::Own(path) => Some(path.clone()),
+            Self::Overlay { overlay, .. } => Some(overlay.upper()),
+            Self::InPlace(_) => None,
+        }
+    }
+
+    /// Makes a file or folder at the container's `path` for `source` to be mounted on, unless there is one.
+    pub(super) fn make_mount_point(&self, path: &Path, source: &Path) -> Result<()> {
+        let (image, upper) = match self {
+            Self::Own(root) => return make_mount_point(&locate(root, path)?, source),
+            Self::Overlay { image, overlay } => (image, overlay.upper()),
+            Self::InPlace(_) => return Ok(()),
+        };
+        let lower = locate(image, path)?;
+        let inside = lower.strip_prefix(image).unwrap_or(Path::new(""));
+        // The upper copy of a folder is the one that shows. It also makes `/tmp` of another user's image writable.
+        for folder in inside.ancestors().filter(|folder| !folder.as_os_str().is_empty()) {
+            if let Some(meta) = image.join(folder).symlink_metadata().ok().filter(|meta| meta.is_dir()) {
+                let (copy, mode) = (upper.join(folder), Permissions::from_mode(meta.mode() & 0o1777 | 0o700));
+                fs::create_dir_all(&copy).and_then(|()| fs::set_permissions(&copy, mode)).at(&copy)?;
+            }
+        }
+        if lower.exists() { Ok(()) } else { make_mount_point(&upper.join(inside), source) }
+    }
 }
 
 /// Where `path` of a container lies in its `root`, with links followed as the container would.
@@ -88,26 +125,9 @@ pub(super) fn make_mount_point(at: &Path, source: &Path) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::os::unix::fs::symlink;
 
-    #[test]
-    fn an_upper_layer_replaces_a_link_instead_of_writing_through_it() {
-        let top = tempfile::tempdir().unwrap();
-        let [lower, upper, outside, root] = ["lower", "upper", "outside", "root"].map(|name| top.path().join(name));
-        for folder in [&lower.join("kept"), &upper.join("kept"), &upper.join("etc"), &outside] {
-            fs::create_dir_all(folder).unwrap();
-        }
-        symlink(&outside, lower.join("etc")).unwrap();
-        for (path, text) in [(lower.join("kept/a"), "old"), (lower.join("kept/b"), "b"), (upper.join("kept/a"), "new")]
-        {
-            fs::write(path, text).unwrap();
-        }
-        fs::write(upper.join("etc/file"), "file").unwrap();
-        flatten(&[upper, lower], &root).unwrap();
-        let read = |path| fs::read_to_string(root.join(path)).unwrap();
-        assert_eq!(["kept/a", "kept/b", "etc/file"].map(read), ["new", "b", "file"]);
-        assert!(!outside.join("file").exists());
-    }
+    use super::*;
 
     #[test]
     fn links_are_followed_within_the_root() {

@@ -4,6 +4,8 @@
 
 mod desired_state;
 mod end;
+mod first_pull;
+mod images;
 #[cfg(test)]
 mod tests;
 mod update;
@@ -22,7 +24,9 @@ use outrigger_contract::{
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use self::images::ImageWork;
 pub(super) use self::update::Update;
+use super::image_store::ImageStore;
 use super::pod_state::{self, Action, History, PodState};
 use super::relay_client::{RelayClient, no_answer};
 use super::squeue::{JobWatch, SqueuePoller};
@@ -51,6 +55,7 @@ pub(super) struct Cluster {
     pub(super) settings: Arc<Settings>,
     pub(super) for_jobs: JobSettings,
     pub(super) relay: RelayClient,
+    pub(super) images: ImageStore,
     pub(super) squeue: Arc<SqueuePoller>,
     /// The pause between two calls of `squeue`.
     pub(super) period: Duration,
@@ -96,6 +101,7 @@ pub(super) struct PodTask {
     unrecorded_since: Option<Timestamp>,
     queue: JobWatch,
     known: PodState,
+    images: ImageWork,
     /// The last report that was passed on.
     reported: Option<PodReport>,
     /// The number of the agent's last event or span that has been passed on.
@@ -141,6 +147,7 @@ impl PodTask {
             reporter: desired.reporter.clone(),
             known: PodState { began, history, is_inherited, ..PodState::default() },
             unrecorded_since: created.filter(|created| is_inherited && !submitted.covers(*created)),
+            images: ImageWork::default(),
             written_stop_at: None,
             write_failure: None,
             stop_at,
@@ -222,7 +229,11 @@ impl PodTask {
             self.known.stopping = self.desired.stop.is_some();
             self.known.overdue = deadline.is_some_and(|at| at <= self.cluster.now());
             let next_action = self.withdrawn.clone().map_or_else(|| self.known.next_action(), Action::Withdraw);
-            let submits = next_action == Action::Submit && self.write_failure.is_none();
+            let may_submit = next_action == Action::Submit && self.write_failure.is_none();
+            if may_submit || (self.images.has_begun() && !self.known.began) {
+                self.prepare_images();
+            }
+            let submits = may_submit && self.images.is_ready();
             if next_action == Action::CreateFolder {
                 let id = self.desired.manifest.id().clone();
                 cluster.relay.call::<()>(Request::CreatePodFolder(self.folder.clone(), id)).await?;
@@ -254,6 +265,7 @@ impl PodTask {
                     resend_at = Some(resend_at.map_or(at, |earlier| earlier.min(at)));
                 }
                 record = frames::receive_result(&mut records) => self.handle_records(record?),
+                changed = self.images.changed() => changed?,
                 jobs = self.queue.next(), if !submits => self.handle_jobs(jobs).await?,
                 Some(()) = OptionFuture::from(resend_at.map(sleep_until)) => {}
                 () = cluster.sleep_until(deadline), if !self.known.overdue => {}
@@ -360,12 +372,14 @@ impl PodTask {
                 status.events_and_spans.iter().filter(|(number, at, _)| *number > self.last_forwarded && is_new(*at))
             {
                 match entry.clone() {
+                    EventOrSpan::Event(event) if self.images.is_repeated(&event) => {}
                     EventOrSpan::Event(event) => self.reporter.event(event),
                     EventOrSpan::Span(span) => self.reporter.trace_past(span),
                 }
             }
             self.last_forwarded = status.events_and_spans.last().map_or(self.last_forwarded, |(number, ..)| *number);
         }
+        record.status.iter().for_each(|status| self.grant_wishes(&status.image_wishes));
         // The watch may be behind this task's own submission, and a status that is deleted has still been true.
         record.submission = self.known.record.submission.take().or(record.submission);
         record.status = record.status.or(self.known.record.status.take());
@@ -441,9 +455,13 @@ impl PodTask {
         }
         let pod = self.desired.manifest.parse();
         let containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers));
-        let waiting = ContainerState::Waiting(Some(Cause::new("ContainerCreating", message)));
+        let waiting = |image: Option<&str>| {
+            let cause = image.and_then(|image| self.images.cause(image));
+            ContainerState::Waiting(Some(cause.unwrap_or_else(|| Cause::new("ContainerCreating", message.as_str()))))
+        };
         let mut report = PodReport::default();
-        report.containers = containers.map(|one| ContainerReport::new(one.name.as_str(), waiting.clone())).collect();
+        report.containers =
+            containers.map(|one| ContainerReport::new(one.name.as_str(), waiting(one.image.as_deref()))).collect();
         self.report(report);
     }
 }

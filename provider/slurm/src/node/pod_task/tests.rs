@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
 use crate::node::relay_client::Transport;
+use crate::protocol::images::{ImageAnswer, ImageCall, ImageOutcome, ImageWish};
 use crate::protocol::job;
 use crate::protocol::records::{AgentStatus, DesiredState};
 
@@ -35,6 +36,9 @@ struct Site {
     unanswered: Option<bool>,
     panics: bool,
     signals: u32,
+    registry_fails: bool,
+    pulls: u32,
+    image_answer: Option<ImageAnswer>,
     clock_step: Duration,
     report: Option<PodReport>,
     events: Vec<Event>,
@@ -97,6 +101,16 @@ impl Site {
                 json!(())
             }
             Request::JobOutput(_) => json!(""),
+            Request::Images(_, ImageCall::Find(_)) => json!({"Ok": null}),
+            Request::Images(_, ImageCall::Pull(..)) => {
+                self.pulls += 1;
+                let image = json!({"id": "id", "process": {}, "blobs": [], "size": 1, "origin": "Pulled",
+                    "diffIds": [format!("sha256:{:064}", 0)]});
+                json!(if self.registry_fails { Err(Error::retry("denied")) } else { Ok(image) })
+            }
+            Request::Images(_, ImageCall::Answer(_, _, answer)) => {
+                json!(self.writable().map(|()| self.image_answer = Some(answer.clone())))
+            }
             _ => return Err(Error::unsupported("this request")),
         })
     }
@@ -194,11 +208,12 @@ impl World {
         let clock = Box::new(move || Timestamp::UNIX_EPOCH + began.elapsed() + site.0.lock().clock_step);
         let (relay, period, opened) = (RelayClient::new(Arc::new(self.site.clone())), Duration::from_secs(5), clock());
         let (for_jobs, squeue, limiter) = (JobSettings::default(), Arc::default(), SubmitLimiter::new());
-        let cluster = Arc::new(Cluster { settings, for_jobs, relay, squeue, period, limiter, clock, opened });
+        let images = ImageStore::new(relay.clone(), JobSettings::default(), self.root.path().into());
+        let cluster = Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, clock, opened });
         let submitted = SubmittedPods::open(self.root.path().join("record"), opened).await.unwrap();
 
         let metadata = json!({"uid": uid(), "namespace": "n", "name": "p", "creationTimestamp": Timestamp::UNIX_EPOCH});
-        let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "main"}]}});
+        let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "main", "image": "app:1"}]}});
         let manifest = Manifest::new(serde_json::from_value(pod).unwrap()).unwrap();
         let inputs = Arc::new(MemoryInputs::new(NodeFacts::default()));
         let mut pod = DesiredPod::new(manifest, Timestamp::UNIX_EPOCH, inputs, Arc::new(self.site.clone()));
@@ -424,4 +439,39 @@ async fn a_panic_neither_freezes_the_pod_nor_submits_it_again() {
     world.then(|site| assert!(!site.panics && site.desired.as_ref().unwrap().stop_by.is_some())).await;
     world.then(|site| site.end_job(3)).await;
     world.expect("3", &["COMPLETED"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_whose_pull_fails_backs_off_and_has_no_job_until_it_succeeds() {
+    let world = World::new(|site| site.registry_fails = true).await;
+    world.expect("unfinished", &[]);
+    let check = |site: &mut Site| {
+        assert_eq!(site.pulls, 4, "at 0, 10, 30 and 70 s");
+        let state = &site.report.as_ref().unwrap().containers[0].state;
+        assert!(matches!(state, ContainerState::Waiting(Some(cause)) if &*cause.reason == "ImagePullBackOff"));
+        site.registry_fails = false;
+    };
+    world.then(check).await;
+    world.expect("unfinished", &["PENDING"]);
+
+    let deleted = World::new(|site| site.registry_fails = true).await;
+    deleted.delete().await;
+    deleted.expect("never ran", &[]);
+    assert_eq!(deleted.site.0.lock().pulls, 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_agents_wish_is_granted_once_though_the_node_was_down_when_it_was_made() {
+    let mut world = World::new(|_| {}).await;
+    world.node = None;
+    let wish = |site: &mut Site| {
+        site.start_job();
+        site.folder.status.as_mut().unwrap().image_wishes.insert("other".into(), ImageWish { serial: 3, pull: true });
+    };
+    world.then(wish).await;
+    world.start_node().await;
+    world.then(|site| site.folder.status.as_mut().unwrap().started = Timestamp::MAX).await;
+    let site = world.site.0.lock();
+    assert!(matches!(site.image_answer, Some(ImageAnswer { serial: 3, outcome: ImageOutcome::Stored(_) })));
+    assert_eq!(site.pulls, 2);
 }

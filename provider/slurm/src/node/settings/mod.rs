@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
+use crate::protocol::images::Downloader;
 use crate::protocol::job_settings::{ContainerRuntime, Gres, SiteFolder};
 
 /// The provider's settings file.
@@ -56,6 +57,12 @@ pub struct Settings {
     pub(crate) container_log_max_files: u32,
     /// Registries and the collection of unused images. Paths are the cluster's.
     pub(crate) images: outrigger_image::Settings,
+    /// The machine that downloads images.
+    pub(crate) pull_images_on: Downloader,
+    /// The size, as a quantity, above which unused images leave `workDir`.
+    pub(crate) image_store_size: String,
+    /// The same for the unpacked images on each compute node.
+    pub(crate) image_cache_size: String,
 }
 
 /// The way to the login host.
@@ -102,6 +109,9 @@ impl Default for Settings {
             container_log_max_size: local.container_log_max_size,
             container_log_max_files: local.container_log_max_files,
             images: local.images,
+            pull_images_on: Downloader::default(),
+            image_store_size: "100Gi".into(),
+            image_cache_size: "50Gi".into(),
         }
     }
 }

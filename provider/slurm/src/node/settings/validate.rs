@@ -55,8 +55,10 @@ impl Settings {
             "submissionsPerSecond must be from 0.01 to 1000",
         )?;
         require((1..=MAX_PODS).contains(&self.max_pods), &format!("maxPods must be from 1 to {MAX_PODS}"))?;
-        let log_file_bytes = quantity::units(&self.container_log_max_size)
-            .map_err(|error| Error::rejected(format!("containerLogMaxSize: {error}")).with_source(error))?;
+        let bytes = |name: &str, text: &str| {
+            quantity::units(text).map_err(|error| Error::rejected(format!("{name}: {error}")).with_source(error))
+        };
+        let log_file_bytes = bytes("containerLogMaxSize", &self.container_log_max_size)?;
         let keeps_logs = log_file_bytes > 0 && self.container_log_max_files >= 2;
         require(keeps_logs, "containerLogMaxSize must be above 0, and containerLogMaxFiles at least 2")?;
         Ok(JobSettings {
@@ -64,6 +66,9 @@ impl Settings {
             scratch_dir: self.scratch_dir.clone(),
             image_dir: self.work_dir.join("images"),
             images: self.images.clone(),
+            downloader: self.pull_images_on,
+            image_store_bytes: bytes("imageStoreSize", &self.image_store_size)?,
+            image_cache_bytes: bytes("imageCacheSize", &self.image_cache_size)?,
             gres: self.gres.clone(),
             site_folders: self.site_folders.clone(),
             allow_host_path: self.allow_host_path,
@@ -99,6 +104,7 @@ mod tests {
             (json!({"allowedAnnotations": ["uid"]}), "uid"),
             (json!({"gres": {"widget": {"name": "widget"}}}), "domain"),
             (json!({"network": "none", "runtime": "apptainer"}), "network"),
+            (json!({"imageStoreSize": "much"}), "imageStoreSize"),
             (json!({"pollSeconds": 0}), "pollSeconds"),
             (json!({"submissionsPerSecond": -1}), "submissionsPerSecond"),
         ];

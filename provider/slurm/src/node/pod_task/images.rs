@@ -1,0 +1,149 @@
+//! Supplies a pod with images: all that it starts from before its job is submitted, and later those that its agent asks for.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use outrigger_contract::{Cause, DesiredPod, Error, Event, Inputs, Manifest, Reporter, Result};
+use outrigger_image::blobs::PackedImage;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::first_pull::{FirstPull, Waiting};
+use super::{Cluster, PANICKED, PodTask};
+use crate::protocol::images::{self, ImageAnswer, ImageCall, ImageOutcome, ImageWish, PodImages};
+use crate::protocol::pod_folder::PodFolder;
+
+/// The pause after a failure of the connection or of the pod's folder.
+pub(super) const RETRY: Duration = Duration::from_secs(2);
+
+/// The containers that have had the event `Pulled` from the node, and not yet from the agent.
+type Announced = Arc<Mutex<HashSet<Arc<str>>>>;
+
+pub(super) struct ImageSupplier {
+    pub(super) cluster: Arc<Cluster>,
+    pub(super) reporter: Arc<dyn Reporter>,
+    pub(super) announced: Announced,
+    folder: PodFolder,
+    manifest: Manifest,
+    inputs: Arc<dyn Inputs>,
+}
+
+impl ImageSupplier {
+    /// With the pod's own pull secrets. The outer error is the connection's.
+    pub(super) async fn pull(&self, image: &str) -> Result<Result<PackedImage>> {
+        let (uid, pod) = (&self.manifest.id().uid, self.manifest.parse());
+        let request = outrigger_engine::image_request(uid, &pod, image, &*self.inputs, &*self.reporter).await;
+        self.cluster.images.pull(&request).await
+    }
+
+    pub(super) async fn answer(&self, image: &str, serial: u64, outcome: ImageOutcome) -> Result<()> {
+        let call = ImageCall::Answer(self.folder.clone(), image.into(), ImageAnswer { serial, outcome });
+        self.cluster.images.remote.call(call).await?
+    }
+
+    async fn grant(&self, image: &str, ImageWish { serial, pull }: ImageWish) -> Result<()> {
+        self.answer(image, serial, ImageOutcome::Pending).await?;
+        let found = if pull { self.pull(image).await?.map(Some) } else { self.cluster.images.find(image).await? };
+        let stored = |image| ImageOutcome::Stored(Box::new(image));
+        let outcome = found.map_or_else(ImageOutcome::Failed, |found| found.map_or(ImageOutcome::Absent, stored));
+        self.answer(image, serial, outcome).await
+    }
+}
+
+struct FirstPulls {
+    images: PodImages,
+    waiting: watch::Receiver<Waiting>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// What is under way for one pod.
+#[derive(Default)]
+pub(super) struct ImageWork {
+    first: Option<FirstPulls>,
+    /// By image.
+    wishes: BTreeMap<String, (ImageWish, AbortOnDropHandle<()>)>,
+    announced: Announced,
+}
+
+impl ImageWork {
+    pub(super) fn has_begun(&self) -> bool {
+        self.first.is_some()
+    }
+
+    /// Whether the job would find all its images.
+    pub(super) fn is_ready(&self) -> bool {
+        self.first.as_ref().is_some_and(|first| first.waiting.borrow().is_empty())
+    }
+
+    /// What the containers of an image show while the job waits for it.
+    pub(super) fn cause(&self, image: &str) -> Option<Cause> {
+        self.first.as_ref()?.waiting.borrow().get(image)?.clone()
+    }
+
+    /// Resolves when one of the two answers above may have changed.
+    pub(super) async fn changed(&mut self) -> Result<()> {
+        let Some(first) = &mut self.first else { return std::future::pending().await };
+        match first.waiting.changed().await {
+            Ok(()) => Ok(()),
+            Err(_) if first.waiting.borrow().is_empty() => std::future::pending().await,
+            Err(_) => {
+                self.first = None;
+                Err(Error::retry(PANICKED))
+            }
+        }
+    }
+
+    /// The agent's engine tells of each container's first image too, of which the pod has heard by then.
+    pub(super) fn is_repeated(&self, event: &Event) -> bool {
+        event.container.as_ref().is_some_and(|container| match &*event.cause.reason {
+            "Pulling" => self.announced.lock().contains(container),
+            "Pulled" => self.announced.lock().remove(container),
+            _ => false,
+        })
+    }
+}
+
+impl PodTask {
+    fn image_supplier(&self) -> ImageSupplier {
+        let DesiredPod { manifest, inputs, .. } = self.desired.clone();
+        let (cluster, reporter, announced) =
+            (self.cluster.clone(), self.reporter.clone(), self.images.announced.clone());
+        ImageSupplier { cluster, reporter, announced, folder: self.folder.clone(), manifest, inputs }
+    }
+
+    /// Begins the first pulls, or begins them again if an image has been edited.
+    pub(super) fn prepare_images(&mut self) {
+        let images = images::of_pod(&self.desired.manifest.parse());
+        if self.images.first.as_ref().is_some_and(|first| first.images == images) {
+            return;
+        }
+        let (sender, waiting) = watch::channel(images.keys().map(|image| (image.clone(), None)).collect());
+        let (supplier, wanted) = (self.image_supplier(), images.clone());
+        let _task = AbortOnDropHandle::new(tokio::spawn(async move {
+            let (supplier, waiting) = (&supplier, &sender);
+            let pulls =
+                wanted.iter().map(|(image, containers)| FirstPull { supplier, image, containers, waiting }.run());
+            join_all(pulls.collect::<Vec<_>>()).await;
+        }));
+        self.images.first = Some(FirstPulls { images, waiting, _task });
+    }
+
+    /// Serves the agent's new wishes, and gives up those that it has dropped.
+    pub(super) fn grant_wishes(&mut self, wishes: &BTreeMap<String, ImageWish>) {
+        self.images.wishes.retain(|image, (wish, _)| wishes.get(image) == Some(wish));
+        for (image, &wish) in wishes {
+            if !self.images.wishes.contains_key(image) {
+                let (supplier, name) = (self.image_supplier(), image.clone());
+                let task = tokio::spawn(async move {
+                    while supplier.grant(&name, wish).await.is_err() {
+                        tokio::time::sleep(RETRY).await;
+                    }
+                });
+                self.images.wishes.insert(image.clone(), (wish, AbortOnDropHandle::new(task)));
+            }
+        }
+    }
+}

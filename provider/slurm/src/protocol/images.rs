@@ -1,0 +1,139 @@
+//! How a pod's images get from a registry to its job.
+//!
+//! The node has them put into the shared store before it submits the job, and leaves an [`ImageAnswer`] for each in the
+//! pod's folder. An agent that needs another later, or finds one damaged, adds an [`ImageWish`] to its status.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use outrigger_contract::k8s::Pod;
+use outrigger_contract::{Error, Image, Result, Sensitive};
+use outrigger_image::blobs::{Blob, PackedImage};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::job_settings::{ContainerRuntime, JobSettings};
+use super::pod_folder::PodFolder;
+
+/// How the name of each [`answer_file`] begins.
+pub(crate) const ANSWER_PREFIX: &str = "image-";
+
+/// The machine that downloads images.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Downloader {
+    /// The login host, and the node for a registry that the login host does not reach.
+    #[default]
+    Auto,
+    LoginHost,
+    Node,
+    /// Each for itself, inside a job.
+    ComputeNode,
+}
+
+/// In the order of how much they ask of a registry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum PullPolicy {
+    Never,
+    IfNotPresent,
+    Always,
+}
+
+/// By image, the containers that start from it and their policies. Ephemeral containers and `host` are left out.
+pub(crate) type PodImages = BTreeMap<String, Vec<(String, PullPolicy)>>;
+
+pub(crate) fn of_pod(pod: &Pod) -> PodImages {
+    let mut images = PodImages::new();
+    for one in pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers)) {
+        let Some(image) = one.image.as_ref().filter(|image| *image != Image::HOST) else { continue };
+        let last_part = image.rsplit('/').next().unwrap_or_default();
+        let policy = match one.image_pull_policy.as_deref() {
+            Some("Never") => PullPolicy::Never,
+            Some("Always") => PullPolicy::Always,
+            // The API server's default, for a manifest that did not come through one.
+            None if last_part.ends_with(":latest") || !last_part.contains(':') => PullPolicy::Always,
+            _ => PullPolicy::IfNotPresent,
+        };
+        images.entry(image.clone()).or_default().push((one.name.clone(), policy));
+    }
+    images
+}
+
+/// What an agent waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ImageWish {
+    /// Counts the agent's wishes from 1.
+    pub(crate) serial: u64,
+    /// Whether to ask the registry, and not only the store.
+    pub(crate) pull: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ImageAnswer {
+    /// That of the wish, or 0 before the job.
+    pub(crate) serial: u64,
+    pub(crate) outcome: ImageOutcome,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum ImageOutcome {
+    /// The node has heard the wish.
+    Pending,
+    Stored(Box<PackedImage>),
+    Absent,
+    Failed(Error),
+}
+
+/// The file in a pod's folder. While it names an image, that is not collected.
+pub(crate) fn answer_file(image: &str) -> String {
+    format!("{ANSWER_PREFIX}{}.json", hex::encode(&Sha256::digest(image)[..16]))
+}
+
+/// What the node asks of the relay's store. Each comment begins with the type of the response, which is sent as a
+/// `Result` inside the usual one.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ImageCall {
+    /// `Option<PackedImage>`, which may be one of release 0.1.
+    Find(String),
+    /// `Option<PackedImage>`, which is not.
+    FindPacked(String),
+    /// `PackedImage`: downloads it on the login host, with these pull secrets.
+    Pull(String, Vec<Sensitive<Bytes>>),
+    /// `()`: writes the [`answer_file`] of an image.
+    Answer(PodFolder, String, ImageAnswer),
+    /// `bool`: whether it is certain that a site folder has no such path.
+    IsMissing(PathBuf),
+    /// `String`: the login host's, as images name it.
+    Architecture,
+    /// `bool`.
+    HasBlob(Blob),
+    /// `()`, after the blob has followed in `STDIN` frames.
+    PutBlob(Blob),
+    /// `()`.
+    Publish(String, Box<PackedImage>),
+    /// `Vec<StoredImage>`.
+    List,
+    /// `()`.
+    Remove(String),
+}
+
+/// The path of a SIF file or an unpacked image, if that is what `image` names.
+pub(crate) fn site_path(image: &str) -> Option<&Path> {
+    image.starts_with('/').then(|| Path::new(image))
+}
+
+impl JobSettings {
+    /// Refuses a SIF file or an unpacked image that jobs cannot run.
+    pub(crate) fn admit_apptainer_image(&self) -> Result<()> {
+        let refusal = "a SIF file or an unpacked image needs runtime: apptainer in the node's provider settings";
+        if self.runtime == ContainerRuntime::Apptainer { Ok(()) } else { Err(Error::rejected(refusal)) }
+    }
+
+    /// Likewise for one at `path`. `resolve` is as for [`Self::admit_path`].
+    pub(crate) fn admit_site_image(&self, path: &Path, resolve: impl Fn(&Path) -> PathBuf) -> Result<()> {
+        self.admit_apptainer_image()?;
+        let refusal = |_| Error::rejected(format!("{} is not within the node's siteFolders", path.display()));
+        self.admit_path(path, resolve).map(drop).map_err(refusal)
+    }
+}
