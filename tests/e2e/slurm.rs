@@ -2,7 +2,9 @@
 
 mod faults;
 mod files;
+mod images;
 mod queue;
+mod registry_front;
 mod runtimes;
 
 use std::fs;
@@ -16,7 +18,7 @@ use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
     let all = faults::tests().into_iter().chain(files::tests()).chain(queue::tests()).chain(runtimes::tests());
-    let all = all.chain([test!(a_stateful_set_keeps_its_data_in_the_work_folder)]);
+    let all = all.chain(images::tests()).chain([test!(a_stateful_set_keeps_its_data_in_the_work_folder)]);
     all.map(|test| test.needs_root("slurmd and sshd switch to the account that runs the jobs")).collect()
 }
 

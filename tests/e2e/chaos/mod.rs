@@ -61,7 +61,7 @@ async fn slurm_loses_repeats_and_leaves_nothing() -> Result<()> {
         let injector = Injector::new(&cluster, &node, Some(&site), Some(&site.disk));
         let uids = Chaos::new(Backend::Slurm, c, &Control::new(c, folder), &injector).run().await?;
         site.emptied().await?;
-        let in_scratch = async || Ok(leftovers::entries(&site.path("home/scratch")).collect::<Vec<_>>());
+        let in_scratch = async || Ok(site.job_scratch());
         until("the jobs' scratch folders to go", in_scratch, Vec::is_empty).await?;
         node.cleared_of(&uids.iter().map(String::as_str).collect::<Vec<_>>()).await
     })

@@ -12,6 +12,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::leftovers::entries;
 use super::namespaces::tools;
 use super::node::NodeBuilder;
+use super::shared_fs::SharedFs;
 use super::{Backend, Cluster, Disk, Launch, Program, free_port, log_file, output, scratch, shared, until};
 
 /// The account's user and group id.
@@ -42,6 +43,7 @@ exec "$real" "$@"
 
 pub(crate) struct Site {
     folder: PathBuf,
+    _shared_fs: Option<SharedFs>,
     /// Holds `workDir`.
     pub(crate) disk: Disk,
     pub(crate) ssh_port: u16,
@@ -111,6 +113,15 @@ fn write_files(folder: &Path, ssh_port: u16) -> Result<()> {
 
 impl Site {
     pub(crate) async fn start() -> Result<Self> {
+        Self::start_with(false).await
+    }
+
+    /// With `workDir` on a [`SharedFs`].
+    pub(crate) async fn start_on_fuse() -> Result<Self> {
+        Self::start_with(true).await
+    }
+
+    async fn start_with(is_on_fuse: bool) -> Result<Self> {
         static SITES: Semaphore = Semaphore::const_new(3);
         let (_permit, folder, ssh_port) = (SITES.acquire().await?, scratch("hpc"), free_port());
         for open in folder.ancestors().take(2) {
@@ -119,6 +130,7 @@ impl Site {
         write_files(&folder, ssh_port)?;
         // Before the daemons start, since each has mounts of its own.
         let disk = Disk::mount(&folder.join("home/work"), 768).await?;
+        let _shared_fs = if is_on_fuse { Some(SharedFs::mount(&disk.path).await?) } else { None };
         let at = |name: &str| folder.join(name).display().to_string();
         for (key, gpu) in [("host", "gpu0"), ("id", "gpu1")] {
             output(&tool("ssh-keygen"), &["-q", "-t", "ed25519", "-N", "", "-f", &at(key)]).await?;
@@ -141,7 +153,7 @@ impl Site {
         for name in ["n1", "n2"] {
             daemons.push(daemon("slurmd", &["-D", "-N", name]).await?);
         }
-        let site = Self { folder, disk, ssh_port, controller, _daemons: daemons, _permit };
+        let site = Self { folder, _shared_fs, disk, ssh_port, controller, _daemons: daemons, _permit };
         let ready = async || {
             let idle = site.slurm("sinfo", &["-h", "-p", "main", "-t", "idle", "-o", "%D"]).await;
             idle.is_ok_and(|count| count == "2") && TcpStream::connect(("127.0.0.1", ssh_port)).await.is_ok()
@@ -164,6 +176,12 @@ impl Site {
     /// The pods' folders in `workDir`.
     pub(crate) fn pod_folders(&self) -> Vec<PathBuf> {
         entries(&self.path("home/work/v1")).flat_map(|node| entries(&node)).collect()
+    }
+
+    /// What jobs have left in `scratchDir`, apart from the images that they share.
+    pub(crate) fn job_scratch(&self) -> Vec<PathBuf> {
+        let cache = format!("outrigger-images-{ACCOUNT}-{ACCOUNT}");
+        entries(&self.path("home/scratch")).filter(|path| !path.ends_with(&cache)).collect()
     }
 
     /// Waits until the site has no pod's folder and no job.

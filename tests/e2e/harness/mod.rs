@@ -13,6 +13,7 @@ mod node;
 mod proxy;
 mod registry;
 mod runner;
+mod shared_fs;
 
 use std::sync::LazyLock;
 

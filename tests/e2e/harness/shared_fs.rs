@@ -23,9 +23,16 @@ impl SharedFs {
         let mut calls = vec![libc::SYS_flock, libc::SYS_mknodat, libc::SYS_statfs];
         #[cfg(target_arch = "x86_64")]
         calls.push(libc::SYS_mknod);
-        let (rules, refusal) = (calls.into_iter().map(|call| (call, Vec::new())), SeccompAction::Errno(libc::EPERM as u32));
-        let filter = SeccompFilter::new(BTreeMap::from_iter(rules), SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?;
-        let (filter, below, mut command) = (BpfProgram::try_from(filter)?, path.metadata()?.dev(), Command::new(tool("bindfs")));
+        let (rules, refusal) =
+            (calls.into_iter().map(|call| (call, Vec::new())), SeccompAction::Errno(libc::EPERM as u32));
+        let filter = SeccompFilter::new(
+            BTreeMap::from_iter(rules),
+            SeccompAction::Allow,
+            refusal,
+            std::env::consts::ARCH.try_into()?,
+        )?;
+        let (filter, below, mut command) =
+            (BpfProgram::try_from(filter)?, path.metadata()?.dev(), Command::new(tool("bindfs")));
         command.args(["-f", "--multithreaded", "--enable-lock-forwarding"]).args([path, path]);
         // A filter stays with its thread, and passes to that thread's children.
         let start = std::thread::spawn(move || {

@@ -77,7 +77,7 @@ async fn a_pod_whose_files_are_deleted_never_runs_again() -> Result<()> {
         Ok(())
     })
     .await?;
-    until("the scratch folders to go", async || entries(site.path("home/scratch")), Vec::is_empty).await.map(drop)
+    until("the scratch folders to go", async || Ok(site.job_scratch()), Vec::is_empty).await.map(drop)
 }
 
 async fn an_unwritable_folder_keeps_no_job_and_loses_no_exit_code() -> Result<()> {
@@ -112,5 +112,5 @@ async fn an_unwritable_folder_keeps_no_job_and_loses_no_exit_code() -> Result<()
         Ok(())
     })
     .await?;
-    until("the scratch folders to go", async || entries(site.path("home/scratch")), Vec::is_empty).await.map(drop)
+    until("the scratch folders to go", async || Ok(site.job_scratch()), Vec::is_empty).await.map(drop)
 }

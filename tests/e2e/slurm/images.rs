@@ -41,7 +41,8 @@ async fn image_events(c: &Case, pod: &str) -> Result<Vec<String>> {
     let reasons = c.events(pod).await?.into_iter().flat_map(|event| {
         vec![event["reason"].as_str().unwrap_or_default().to_owned(); event["count"].as_u64().unwrap_or(1) as usize]
     });
-    let mut reasons: Vec<_> = reasons.filter(|it| it.contains("Pull") || it.contains("Unpack") || it.contains("Image")).collect();
+    let mut reasons: Vec<_> =
+        reasons.filter(|it| it.contains("Pull") || it.contains("Unpack") || it.contains("Image")).collect();
     reasons.sort();
     Ok(reasons)
 }
@@ -64,7 +65,10 @@ async fn a_sweep_downloads_each_blob_once_and_holds_no_allocation() -> Result<()
         for name in &names {
             assert_eq!((c.ended(name).await?.phase(), &*c.log(name, "main").await?), ("Succeeded", "kept\n"));
             let events = image_events(c, name).await?;
-            assert!(events[..2] == ["Pulled", "Pulling"] && events[2..].iter().all(|it| it == "Unpacked"), "{events:?}");
+            assert!(
+                events[..2] == ["Pulled", "Pulling"] && events[2..].iter().all(|it| it == "Unpacked"),
+                "{events:?}"
+            );
             unpacked += events.len() - 2;
         }
         assert_eq!(front.downloads(), [1; 4], "the configuration and three layers");
@@ -107,7 +111,9 @@ async fn the_node_downloads_what_the_login_host_cannot_reach() -> Result<()> {
 
         // A running job gets further images through the node too.
         let debug = format!("--image={}", front.image("configured:1"));
-        c.kubectl(&["debug", "p", &debug, "--profile=general", "-c", "d", "--", "printenv", "FROM_IMAGE"]).await?.success()?;
+        c.kubectl(&["debug", "p", &debug, "--profile=general", "-c", "d", "--", "printenv", "FROM_IMAGE"])
+            .await?
+            .success()?;
         c.logged("p", "d", "image").await?;
         edit("p", &front.image("layered:1")).await?;
         c.wait("p", |pod| pod.restarts("main") == 1 && pod.is_running("main")).await?;
@@ -187,7 +193,9 @@ async fn build_sif(folder: &Path) -> Result<()> {
         apptainer -s build app.sif app; chmod -R a+rX .
         apptainer -s push --no-https app.sif oras://{REGISTRY}/sif:1"#
     );
-    output("sh", &["-ec", &script, &folder.to_string_lossy(), &tool(""), &scratch("sif").to_string_lossy()]).await.map(drop)
+    output("sh", &["-ec", &script, &folder.to_string_lossy(), &tool(""), &scratch("sif").to_string_lossy()])
+        .await
+        .map(drop)
 }
 
 async fn sif_files_and_unpacked_images_run() -> Result<()> {
@@ -212,7 +220,8 @@ async fn sif_files_and_unpacked_images_run() -> Result<()> {
     on(&site, &node, async |c| {
         let run = async |name: &str, image: &str, policy: &str| {
             let env = json!([{"name": "OTHER", "value": "pod"}]);
-            let main = json!({"name": "main", "image": image, "imagePullPolicy": policy, "args": ["$HOME"], "env": env});
+            let main =
+                json!({"name": "main", "image": image, "imagePullPolicy": policy, "args": ["$HOME"], "env": env});
             assert_eq!(c.output(name, c.spec([main])).await?, ["run $HOME sif pod /opt"], "{name}");
             image_events(c, name).await.map(|events| events.contains(&"Unpacked".into()))
         };
@@ -226,7 +235,9 @@ async fn sif_files_and_unpacked_images_run() -> Result<()> {
         let again = tokio::try_join!(run("again", &file, "IfNotPresent"), run("pulled", &oras, "Always"))?;
         assert_eq!(again, (false, false), "the registry's file is the imported one");
 
-        for (name, image, reason) in [("outside", "/etc", "InvalidImageName"), ("absent", &format!("{file}2"), "ErrImagePull")] {
+        for (name, image, reason) in
+            [("outside", "/etc", "InvalidImageName"), ("absent", &format!("{file}2"), "ErrImagePull")]
+        {
             c.start(name, running(c, image, "true")).await?;
             let pod = c.wait(name, |pod| pod.waiting("main") == reason || message(pod).contains(reason)).await?;
             assert_eq!(jobs(&site, &pod, "%i").await?, "");

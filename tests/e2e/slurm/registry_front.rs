@@ -16,7 +16,8 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::harness::hpc::ACCOUNT;
 use crate::harness::{REGISTRY, leftovers, registry};
 
-const CHALLENGE: &str = "HTTP/1.1 401 Unauthorized\r\nWWW-Authenticate: Basic realm=\"test\"\r\nContent-Length: 0\r\n\r\n";
+const CHALLENGE: &str =
+    "HTTP/1.1 401 Unauthorized\r\nWWW-Authenticate: Basic realm=\"test\"\r\nContent-Length: 0\r\n\r\n";
 
 /// Whose connections are closed at once.
 #[derive(Clone, Copy)]
@@ -46,7 +47,8 @@ impl Front {
     pub(super) async fn start(refuse: Refuse, login: Option<&str>) -> Result<Self> {
         registry().await?;
         let (listener, login) = (TcpListener::bind("127.0.0.1:0").await?, login.map(|login| STANDARD.encode(login)));
-        let state = Arc::new(State { refuse, login, holds_blobs: watch::Sender::new(false), downloads: Mutex::default() });
+        let state =
+            Arc::new(State { refuse, login, holds_blobs: watch::Sender::new(false), downloads: Mutex::default() });
         let (address, shared) = (listener.local_addr()?.to_string(), state.clone());
         let serving = tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
@@ -73,12 +75,15 @@ impl Front {
 
 impl State {
     fn admits(&self, client: &TcpStream) -> Result<bool> {
-        let ends = [client.peer_addr()?, client.local_addr()?].map(|end| format!("0100007F:{:04X}", end.port())).join(" ");
+        let ends =
+            [client.peer_addr()?, client.local_addr()?].map(|end| format!("0100007F:{:04X}", end.port())).join(" ");
         let sockets = fs::read_to_string("/proc/net/tcp")?;
-        let fields: Vec<_> = sockets.lines().find(|line| line.contains(&ends)).context("gone")?.split_whitespace().collect();
+        let fields: Vec<_> =
+            sockets.lines().find(|line| line.contains(&ends)).context("gone")?.split_whitespace().collect();
         let is_the_relays = || {
             let relays = leftovers::processes_with("cmdline", "slurm-relay").into_iter();
-            let mut files = relays.flat_map(|pid| leftovers::entries(Path::new(&format!("/proc/{}/fd", pid.as_raw_pid()))));
+            let mut files =
+                relays.flat_map(|pid| leftovers::entries(Path::new(&format!("/proc/{}/fd", pid.as_raw_pid()))));
             files.any(|file| file.read_link().is_ok_and(|to| to == Path::new(&format!("socket:[{}]", fields[9]))))
         };
         Ok(fields[7] != ACCOUNT.to_string() || (matches!(self.refuse, Refuse::Jobs) && is_the_relays()))

@@ -37,7 +37,7 @@ async fn pods_run_on(runtime: &str) -> Result<()> {
         Ok(())
     })
     .await?;
-    until("the scratch folders to go", async || entries(site.path("home/scratch")), Vec::is_empty).await.map(drop)
+    until("the scratch folders to go", async || Ok(site.job_scratch()), Vec::is_empty).await.map(drop)
 }
 
 async fn a_gpu_service(site: &Site, c: &Case, runtime: &str, collector: &Collector) -> Result<()> {

@@ -197,9 +197,10 @@ impl Cache {
                 }
                 fill(&workspace, index)?;
                 let staged = workspace.path().join(layer.hex());
-                Ok(if staged.is_dir() {
-                    restore(&staged, &self.disk.layer(layer))?
-                })
+                if staged.is_dir() {
+                    restore(&staged, &self.disk.layer(layer))?;
+                }
+                Ok(())
             })?;
         }
         if self.disk.pin(&record.id, &self.pod, false)?.as_ref() != Some(&record) {
