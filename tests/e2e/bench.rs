@@ -17,7 +17,7 @@ pub(crate) fn tests() -> Vec<Test> {
 
 async fn bench(flags: &[&str]) -> Result<String> {
     let tiny = "bench --runs=1 --starts=1 --pods=2 --log-lines=50 --mock-pods=4 --fleet-nodes=3 --fleet-pods=7 \
-                --settle=0.05 --idle=0.05";
+                --image-mb=2 --settle=0.05 --idle=0.05";
     let options = Options::try_parse_from(tiny.split(' ').chain(flags.iter().copied()))?;
     let mut out = Vec::new();
     outrigger_bench::run(&options, &CancellationToken::new(), &mut out).await?;
@@ -33,12 +33,13 @@ fn row(report: &str, table: &str, label: &str) -> Vec<f64> {
 
 async fn runs_every_suite() -> Result<()> {
     let _permit = cluster_permit().await?;
-    let report = bench(&["--on=", "--suites=local mock tracing fleet", "--binary", *BINARY]).await?;
+    let report = bench(&["--on=", "--suites=local first-start mock tracing fleet", "--binary", *BINARY]).await?;
     for (table, label) in [
         ("local", "Bound to Ready, host network"),
         ("local", "Reading the whole log"),
         ("local", "CPU per start"),
         ("local", "Idle memory, no pods"),
+        ("first-start", "Bound to Ready, with the pull"),
         ("mock", "API requests in a pod's life"),
         ("tracing", "Spans received per pod"),
         ("fleet", "Memory, holding the burst"),

@@ -1,5 +1,8 @@
 //! Pulls from the CNCF's registry behind each kind of guard, and imports.
 
+mod credentials;
+mod volumes;
+
 use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
@@ -20,7 +23,7 @@ use crate::harness::*;
 const HTPASSWD: &str = "pods:$2b$04$Dtmk3EcZ7ozRJSourHdSTOOmzL51jN308myQeTEfxII9mXgsGYTdu\n";
 
 pub(crate) fn tests() -> Vec<Test> {
-    vec![
+    let own = vec![
         test!(a_password_is_needed_for_every_pull_and_a_wrong_one_shows_on_the_pod),
         test!(a_token_service_admits_the_right_password_only),
         test!(a_private_authority_and_plain_http_need_a_setting),
@@ -28,8 +31,10 @@ pub(crate) fn tests() -> Vec<Test> {
         test!(an_index_leads_to_this_machines_zstd_image),
         test!(the_deepest_image_allowed_runs),
         test!(links_modes_and_owners_reach_the_container).needs_root("files have other owners only under root"),
+        test!(a_file_capability_reaches_the_container).needs_root("only root may grant one"),
         test!(imported_images_run_without_a_registry),
-    ]
+    ];
+    [own, credentials::tests(), volumes::tests()].into_iter().flatten().collect()
 }
 
 /// A registry that holds `team/app:1`.
@@ -243,6 +248,23 @@ async fn links_modes_and_owners_reach_the_container() -> Result<()> {
     let image = push_on_busybox("owned:1", &[lower, upper]).await?;
     let seen = output_of(&image, "stat -c '%n %u:%g %a' /data /data/*; cat /data/link").await?;
     assert_eq!(seen, ["/data 1234:4321 750", "/data/link 1234:4321 4711", "data/file"]);
+    Ok(())
+}
+
+async fn a_file_capability_reaches_the_container() -> Result<()> {
+    // Effective and permitted: CHOWN is left out, so DAC_OVERRIDE and FOWNER make the byte of a newline.
+    let capability = [0x0200_0001u32, 0b1010, 0, 0, 0].map(u32::to_le_bytes).concat();
+    let program = fs::read(output("sh", &["-c", "command -v busybox"]).await?.trim())?;
+    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
+    header.set_mode(0o755);
+    header.set_size(program.len() as u64);
+    archive.append_pax_extensions([("SCHILY.xattr.security.capability", &capability[..])])?;
+    archive.append_data(&mut header, "capable/grep", &program[..])?;
+    let image = push_on_busybox("capable:1", &[archive.into_inner()?]).await?;
+    let fields = json!({"image": image, "securityContext": {"runAsUser": 1000}});
+    let run =
+        async |c: &Case| c.output("p", c.spec([c.sh("/capable/grep CapEff /proc/self/status").with(fields)])).await;
+    assert_eq!(local().await?.case(run).await?, ["CapEff:\t000000000000000a"]);
     Ok(())
 }
 

@@ -137,7 +137,7 @@ impl fmt::Debug for ContainerSpec {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Mount {
-    /// The name of a volume that the sandbox has been [given](crate::Sandbox::provide).
+    /// The name of a volume that the sandbox has been [given](crate::Sandbox::provide), unless it is an image.
     pub volume: String,
     /// The part of it to mount, relative and free of `..`; empty for the whole. Created as a folder if it is missing.
     /// The pod controls the links in a volume, so resolve this beneath the volume's root.
@@ -146,6 +146,9 @@ pub struct Mount {
     pub path: PathBuf,
     /// Whether writes are refused.
     pub read_only: bool,
+    /// For an `image` volume, the [id](Image::id) of the image whose files it shows, which the runtime has just found or
+    /// pulled. Such a mount is read-only, and its `sub_path` must exist.
+    pub image: Option<Arc<str>>,
 }
 
 /// A volume of a pod.

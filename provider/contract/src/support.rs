@@ -46,7 +46,7 @@ pub enum Feature {
     SecurityProfiles,
     /// `persistentVolumeClaim` and `ephemeral` volumes.
     Claims,
-    /// Every other kind of volume (`nfs`, `csi`, `image` and so on), block devices and mount propagation.
+    /// Every other kind of volume (`nfs`, `csi` and so on), block devices and mount propagation.
     OtherVolumes,
     /// `resourceClaims`.
     ResourceClaims,
@@ -58,6 +58,9 @@ pub enum Feature {
     StopSignal,
     /// `valueFrom.fileKeyRef`.
     VariableFiles,
+    /// `image` volumes: see [`Mount::image`](crate::Mount::image). A backend that does not mention them has them with
+    /// [`OtherVolumes`](Self::OtherVolumes).
+    ImageVolumes,
 }
 
 /// The [`Feature`]s that a backend offers. Any other is refused, so that nothing in a spec is dropped silently.
@@ -125,7 +128,11 @@ impl Support {
 
     fn check_needs(&self, needs: Vec<required_features::Need>) -> Result<()> {
         const MAX_FIELDS_NAMED: usize = 8;
-        let refusal = |(feature, field): required_features::Need| match self.features.get(&feature) {
+        let verdict = |feature| {
+            let wider = (feature == Feature::ImageVolumes).then_some(Feature::OtherVolumes);
+            self.features.get(&feature).or_else(|| self.features.get(&wider?))
+        };
+        let refusal = |(feature, field): required_features::Need| match verdict(feature) {
             Some(Some(remedy)) => Some(format!("{field} is not allowed on this node: {remedy}")),
             None if !self.everything => Some(format!("{field} is not supported by this node's backend")),
             _ => None,
@@ -197,6 +204,15 @@ mod tests {
         assert!(check(json!({"emptyDir": {}}), "HostToContainer"));
         assert!(!check(json!({"emptyDir": {}}), "Bidirectional"));
         assert!(!check(json!({"hostPath": {"path": "/"}}), "HostToContainer"));
+    }
+
+    #[test]
+    fn image_volumes_come_alone_or_with_the_other_kinds() {
+        let spec = spec(json!({"volumes": [{"name": "v", "image": {"reference": "a"}}]}), json!({}));
+        let (none, others) = (Support::none(), Support::none().allow(Feature::OtherVolumes));
+        assert!(none.check(&spec).unwrap_err().to_string().contains("spec.volumes[v].image"));
+        assert_eq!((none.allow(Feature::ImageVolumes).check(&spec), others.check(&spec)), (Ok(()), Ok(())));
+        assert!(others.allow_if(false, Feature::ImageVolumes, "no").check(&spec).is_err());
     }
 
     #[test]

@@ -1,7 +1,14 @@
-//! Finds the logins for an image in a pod's pull secrets, by the kubelet's rules.
+//! Finds the logins for an image in a pod's pull secrets and among the node's own, by the kubelet's rules.
+
+mod docker_config;
+mod plugins;
+mod program;
 
 use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
 
+use anyhow::{Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bytes::Bytes;
@@ -10,34 +17,96 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::name::{DOCKER_HUB, DOCKER_HUB_API, split_port};
+use crate::{Settings, json};
+use docker_config::DockerConfig;
+use plugins::Plugin;
 
 /// Each costs a round trip when it is wrong, and counts towards a registry's lock-out.
 const MAX_LOGINS: usize = 32;
+const MAX_SETTINGS_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Login {
     pub(crate) user: String,
     pub(crate) password: Sensitive<String>,
+    /// Buys a bearer token in the password's place.
+    pub(crate) identity_token: Option<Sensitive<String>>,
+    /// A bearer token that is ready for use.
+    pub(crate) registry_token: Option<Sensitive<String>>,
+    /// Every pod of the node may use it.
+    pub(crate) is_the_nodes: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Entry {
-    username: Option<String>,
+    username: String,
     password: Option<String>,
-    auth: Option<String>,
+    auth: String,
+    identitytoken: String,
+    registrytoken: String,
+}
+
+/// Entries by the images that they are for.
+type Auths = BTreeMap<String, Value>;
+
+/// The logins that the node's settings give to every pod.
+pub(crate) struct NodeCredentials {
+    docker_config: Option<DockerConfig>,
+    plugins: Vec<Plugin>,
+}
+
+impl NodeCredentials {
+    /// Blocks.
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let docker_config = settings.docker_config.as_deref().map(DockerConfig::open).transpose()?;
+        Ok(Self { docker_config, plugins: plugins::load(settings)? })
+    }
+
+    /// The logins that match, and why any source has failed.
+    pub(crate) async fn logins(&self, host: &str, repository: &str) -> (Vec<Login>, Vec<String>) {
+        let (mut found, mut failures) = (Vec::new(), Vec::new());
+        let mut add = |outcome: Result<Auths>| match outcome {
+            Ok(auths) => found.push(auths),
+            Err(error) => {
+                tracing::warn!(registry = host, error = format!("{error:#}"), "the node has no login for a registry");
+                failures.push(format!("{error:#}"));
+            }
+        };
+        if let Some(config) = &self.docker_config {
+            add(config.auths(canonical(host)).await);
+        }
+        for plugin in &self.plugins {
+            add(plugin.auths(canonical(host), repository).await);
+        }
+        let logins = matching(&found, host, repository).into_iter();
+        (logins.map(|login| Login { is_the_nodes: true, ..login }).collect(), failures)
+    }
+}
+
+#[expect(clippy::disallowed_methods, reason = "called on blocking threads, or once as the store opens")]
+fn read_settings_file(path: &Path) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    std::fs::File::open(path)?.take(MAX_SETTINGS_FILE_BYTES + 1).read_to_end(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_SETTINGS_FILE_BYTES, "it is larger than {} MiB", MAX_SETTINGS_FILE_BYTES >> 20);
+    Ok(text)
 }
 
 /// The logins that match, the most specific key first. A secret or entry that cannot be read is passed over.
 pub(crate) fn logins(secrets: &[Sensitive<Bytes>], host: &str, repository: &str) -> Vec<Login> {
+    #[derive(Deserialize)]
+    struct File {
+        auths: Auths,
+    }
+    let read = |text: &[u8]| json::from_slice(text).map(|File { auths }| auths).or_else(|_| json::from_slice(text));
+    matching(&secrets.iter().flat_map(|secret| read(&secret.0)).collect::<Vec<_>>(), host, repository)
+}
+
+fn matching(sources: &[Auths], host: &str, repository: &str) -> Vec<Login> {
     let mut by_key: BTreeMap<String, Vec<Login>> = BTreeMap::new();
-    for secret in secrets {
-        let file: Value = serde_json::from_slice(&secret.0).unwrap_or_default();
-        for (key, entry) in file.get("auths").unwrap_or(&file).as_object().into_iter().flatten() {
-            let (key_host, prefix) = split_key(key);
-            if host_matches(key_host, canonical(host)) && repository.starts_with(prefix) {
-                by_key.entry(format!("{key_host}/{prefix}")).or_default().extend(login(entry));
-            }
-        }
+    for (key, entry) in sources.iter().flatten().filter(|(key, _)| key_matches(key, host, repository)) {
+        let (key_host, prefix) = split_key(key);
+        by_key.entry(format!("{key_host}/{prefix}")).or_default().extend(login(entry));
     }
     let mut logins = Vec::new();
     for login in by_key.into_values().rev().flatten() {
@@ -49,16 +118,23 @@ pub(crate) fn logins(secrets: &[Sensitive<Bytes>], host: &str, repository: &str)
 }
 
 fn login(entry: &Value) -> Option<Login> {
-    let entry = Entry::deserialize(entry).ok()?;
-    let (user, password) = match entry.auth.filter(|auth| !auth.is_empty()) {
-        Some(mut auth) => {
-            auth.retain(|c| c != '=' && !c.is_ascii_whitespace());
-            let pair = String::from_utf8(STANDARD_NO_PAD.decode(auth).ok()?).ok()?;
-            pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))?
-        }
-        None => (entry.username.unwrap_or_default(), entry.password?),
+    let mut entry: Entry = json::from_slice(entry.to_string().as_bytes()).ok()?;
+    let token = |token: String| (!token.is_empty()).then_some(Sensitive(token));
+    let (identity_token, registry_token) = (token(entry.identitytoken), token(entry.registrytoken));
+    let (user, password) = if entry.auth.is_empty() {
+        let has_token = identity_token.is_some() || registry_token.is_some();
+        (entry.username, entry.password.or(has_token.then(String::new))?)
+    } else {
+        entry.auth.retain(|c| c != '=' && !c.is_ascii_whitespace());
+        let pair = String::from_utf8(STANDARD_NO_PAD.decode(entry.auth).ok()?).ok()?;
+        pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))?
     };
-    Some(Login { user, password: Sensitive(password) })
+    Some(Login { user, password: Sensitive(password), identity_token, registry_token, is_the_nodes: false })
+}
+
+fn key_matches(key: &str, host: &str, repository: &str) -> bool {
+    let (key_host, prefix) = split_key(key);
+    host_matches(key_host, canonical(host)) && repository.starts_with(prefix)
 }
 
 /// A key's host and repository prefix. `docker login` writes keys such as `https://index.docker.io/v1/`.
@@ -132,5 +208,7 @@ mod tests {
             json!({"r.example": {"auth": "not base64!"}}),
         ];
         assert_eq!(found(&secrets, "r.example/team/a"), ["t q", "u p", "a b:c"]);
+        let capitals = json!({"Auths": {"r.example": {"Username": "u", "Password": "p", "auth": null}}});
+        assert_eq!(found(&[capitals], "r.example/a"), ["u p"]);
     }
 }

@@ -1,7 +1,6 @@
 //! Content digests.
 
 use std::fmt;
-use std::io::{self, Read};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -46,29 +45,5 @@ impl TryFrom<String> for Digest {
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
-    }
-}
-
-/// Hashes what is read through it.
-pub(crate) struct HashingReader<R> {
-    inner: R,
-    hasher: Sha256,
-}
-
-impl<R: Read> HashingReader<R> {
-    pub(crate) fn new(inner: R) -> Self {
-        Self { inner, hasher: Sha256::new() }
-    }
-
-    pub(crate) fn digest(self) -> Digest {
-        Digest::finish(self.hasher)
-    }
-}
-
-impl<R: Read> Read for HashingReader<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.inner.read(buffer)?;
-        self.hasher.update(&buffer[..count]);
-        Ok(count)
     }
 }

@@ -7,6 +7,7 @@
 //! | `tags/KEY` | The id of the image that a tag names |
 //! | `names/KEY` | The tag itself, for lists |
 //! | `pins/POD/KEY` | Keeps `images/KEY` from collection |
+//! | `admitted-v1/KEY/WHO` | Who may use `images/KEY`: see [`crate::access`] |
 //! | `work/RANDOM` | A [`Workspace`] |
 //! | `lock` | Exclusive while collection chooses what goes, shared while anything is claimed |
 //!
@@ -79,6 +80,7 @@ pub(crate) struct StoreDir {
     pub(crate) tags: PathBuf,
     pub(crate) names: PathBuf,
     pub(crate) pins: PathBuf,
+    pub(crate) admitted: PathBuf,
     pub(crate) work: PathBuf,
     lock: PathBuf,
     pub(crate) owners: Owners,
@@ -95,7 +97,8 @@ impl StoreDir {
         let folders = ["layers", "images", "tags", "pins", "work"].map(|name| root.join(name));
         folders.iter().try_for_each(fs::create_dir_all)?;
         let [layers, images, tags, pins, work] = folders;
-        Ok(Self { layers, images, tags, names: root.join("names"), pins, work, lock: root.join("lock"), owners })
+        let [names, admitted, lock] = ["names", "admitted-v1", "lock"].map(|name| root.join(name));
+        Ok(Self { layers, images, tags, names, pins, admitted, work, lock, owners })
     }
 
     pub(crate) fn has_subordinate_ids(&self) -> bool {

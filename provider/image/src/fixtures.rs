@@ -86,9 +86,13 @@ impl Blobs {
 
     /// Adds an image of one-entry layers, bottom first, and returns its manifest's descriptor.
     pub(crate) fn image(&mut self, layers: &[&str]) -> Value {
+        self.image_packed_by(gzip, layers)
+    }
+
+    pub(crate) fn image_packed_by(&mut self, pack: fn(&[u8]) -> Vec<u8>, layers: &[&str]) -> Value {
         let layers: Vec<_> = layers.iter().map(|entry| archive(&[entry])).collect();
         let config = self.add("oci.image.config.v1+json", config(&layers));
-        let layers: Vec<_> = layers.iter().map(|layer| self.add("oci.image.layer.v1.tar+gzip", gzip(layer))).collect();
+        let layers: Vec<_> = layers.iter().map(|layer| self.add("oci.image.layer.v1.tar+gzip", pack(layer))).collect();
         self.add("oci.image.manifest.v1+json", json!({"config": config, "layers": layers}).to_string().into())
     }
 
@@ -144,6 +148,11 @@ impl Scratch {
             store: Store::open(folder.path(), Settings::default(), crate::Owners::for_this_process()).unwrap(),
             folder,
         }
+    }
+
+    /// The same folder under other settings.
+    pub(crate) fn reopen(&self, settings: Value) -> outrigger_contract::Result<Store> {
+        Store::open(self.folder.path(), serde_json::from_value(settings).unwrap(), crate::Owners::for_this_process())
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {

@@ -94,6 +94,11 @@ fn collect_locked(
             fs::remove_file(tag)?;
         }
     }
+    for (key, folder) in list(&disk.admitted)? {
+        if !disk.images.join(key).try_exists()? {
+            trash.push(folder);
+        }
+    }
     drop(exclusive);
     for folder in trash {
         unless_missing(fs::remove_dir_all(&folder)).with_context(|| format!("cannot remove {}", folder.display()))?;

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::digest::Digest;
 use crate::disk::{Record, StoreDir};
+use crate::json;
 use crate::layers::{chain_ids, install};
 use crate::manifest::{Config, Descriptor, Document, MAX_DOCUMENT_BYTES, ResolvedImage, Source, for_this_machine};
 use crate::name::{Name, is_tag};
@@ -80,7 +81,7 @@ impl Layout {
         let has = |file| self.root.join(file).exists();
         let mut index = Vec::new();
         if has("index.json") {
-            let document: Document = serde_json::from_slice(&self.read("index.json")?).context("index.json")?;
+            let document: Document = json::from_slice(&self.read("index.json")?).context("index.json")?;
             index = document.manifests.unwrap_or_default();
         }
         if has("manifest.json") && index.iter().all(|entry| annotation(entry, FULL_NAME).is_none()) {
@@ -114,7 +115,7 @@ impl Layout {
 
     /// This form has no manifest to take a digest of, so the configuration's stands in.
     fn saved_images(&self) -> Result<Vec<Found>> {
-        let saved: Vec<Saved> = serde_json::from_slice(&self.read("manifest.json")?).context("manifest.json")?;
+        let saved: Vec<Saved> = json::from_slice(&self.read("manifest.json")?).context("manifest.json")?;
         let mut images = Vec::new();
         for Saved { config, repo_tags, layers } in saved {
             let text = self.read(config)?;

@@ -3,8 +3,9 @@
 #![expect(clippy::disallowed_methods, reason = "called on blocking threads, or once as the store opens")]
 
 use std::fs::{self, File};
-use std::io;
-use std::path::Path;
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
@@ -38,18 +39,53 @@ pub(crate) fn install(
 ) -> Result<()> {
     let (id, below) = chain.split_last().context("an image needs a layer")?;
     let below: Vec<_> = below.iter().rev().map(|layer| disk.layer_root(layer)).collect();
-    let staged = workspace.path().join(id.hex());
-    fs::create_dir(&staged)?;
-    let unpacked = unpack(blob, &staged.join("fs"), &below, disk.owners, cancel)?;
-    diff_id.verify(&unpacked.diff_id)?;
-    fs::write(staged.join("bytes"), unpacked.bytes.to_string())?;
-    if unpacked.entries > MAX_ENTRIES_SYNCED_SINGLY || sync_tree(&staged).is_err() {
-        rustix::fs::syncfs(File::open(&staged)?)?;
+    StagedLayer::unpack(disk, workspace, id, &below, diff_id, blob, cancel)?.commit()
+}
+
+/// A layer that is unpacked and verified, but neither synced nor in the store.
+pub(crate) struct StagedLayer {
+    folder: File,
+    path: PathBuf,
+    destination: PathBuf,
+    entries: u64,
+}
+
+impl StagedLayer {
+    /// `below` holds the roots of the lower layers, top first. Blocks.
+    pub(crate) fn unpack(
+        disk: &StoreDir,
+        workspace: &Workspace,
+        id: &Digest,
+        below: &[PathBuf],
+        diff_id: &Digest,
+        blob: impl Read + Send,
+        cancel: &CancellationToken,
+    ) -> Result<Self> {
+        let path = workspace.path().join(id.hex());
+        fs::create_dir(&path)?;
+        // Opened first, because `syncfs` reports only the errors of writes since then.
+        let folder = File::open(&path)?;
+        let unpacked = unpack(blob, &path.join("fs"), below, disk.owners, cancel)?;
+        diff_id.verify(&unpacked.diff_id)?;
+        fs::write(path.join("bytes"), unpacked.bytes.to_string())?;
+        Ok(Self { folder, path, destination: disk.layer(id), entries: unpacked.entries })
     }
-    match fs::rename(&staged, disk.layer(id)) {
-        // Another process has unpacked the same layer meanwhile.
-        Err(_) if disk.layer(id).is_dir() => Ok(()),
-        renamed => Ok(renamed?),
+
+    /// Leads to its files for as long as it lives, even while [`commit`](Self::commit) moves them.
+    pub(crate) fn root(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/fs", self.folder.as_raw_fd()).into()
+    }
+
+    /// Blocks.
+    pub(crate) fn commit(&self) -> Result<()> {
+        if self.entries > MAX_ENTRIES_SYNCED_SINGLY || sync_tree(&self.path).is_err() {
+            rustix::fs::syncfs(&self.folder)?;
+        }
+        match fs::rename(&self.path, &self.destination) {
+            // Another process has unpacked the same layer meanwhile.
+            Err(_) if self.destination.is_dir() => Ok(()),
+            renamed => Ok(renamed?),
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! [`Store`] is the entry point. It needs no daemon and no root, and hands out layers that overlayfs can stack.
 
+mod access;
 mod credentials;
 mod digest;
 mod disk;
@@ -9,6 +10,7 @@ mod disk;
 mod fixtures;
 mod gc;
 mod import;
+mod json;
 mod layers;
 mod listing;
 mod manifest;

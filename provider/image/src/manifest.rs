@@ -8,6 +8,7 @@ use outrigger_contract::Image;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
+use crate::json;
 
 /// Of an index, a manifest or a configuration.
 pub(crate) const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
@@ -69,7 +70,7 @@ impl ResolvedImage {
         for _ in 0..=MAX_INDEX_DEPTH {
             size += document.len() as u64;
             let Document { manifests, config, layers } =
-                serde_json::from_slice(&document).context("the manifest is malformed")?;
+                json::from_slice(&document).context("the manifest is malformed")?;
             match (manifests, config, layers) {
                 (Some(manifests), None, None) => {
                     let digest = &for_this_machine(&manifests)?.digest;
@@ -114,7 +115,16 @@ pub(crate) fn architecture() -> (&'static str, &'static str) {
 pub(crate) fn for_this_machine(manifests: &[Descriptor]) -> Result<&Descriptor> {
     let (architecture, baseline) = architecture();
     let runs = |p: &Platform| {
-        p.os == "linux" && p.architecture == architecture && (p.variant.is_empty() || p.variant == baseline)
+        // Some builders write the kernel's name for the architecture, and a variant without its `v`.
+        let named = p.architecture.to_ascii_lowercase();
+        let named = match named.as_str() {
+            "x86_64" | "x86-64" => "amd64",
+            "aarch64" => "arm64",
+            other => other,
+        };
+        p.os.eq_ignore_ascii_case("linux")
+            && named == architecture
+            && ["", baseline.trim_start_matches('v')].contains(&p.variant.trim_start_matches(['v', 'V']))
     };
     let named = manifests.iter().find(|manifest| manifest.platform.as_ref().is_some_and(runs));
     named
@@ -138,7 +148,7 @@ pub(crate) struct RootFs {
 impl Config {
     pub(crate) fn parse(text: &[u8], layers: usize) -> Result<Self> {
         ensure!((1..=MAX_LAYERS).contains(&layers), "it has {layers} layers, and must have 1 to {MAX_LAYERS}");
-        let config: Self = serde_json::from_slice(text).context("the configuration is malformed")?;
+        let config: Self = json::from_slice(text).context("the configuration is malformed")?;
         let listed = config.rootfs.diff_ids.len();
         ensure!(listed == layers, "the manifest lists {layers} layers but the configuration {listed}");
         let volumes = config.process.as_ref().and_then(|process| process.volumes.as_ref()).map_or(0, BTreeMap::len);

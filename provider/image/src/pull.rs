@@ -1,7 +1,8 @@
 //! Pulls an image, once for all who wait for it.
 
+mod downloads;
+
 use std::collections::HashMap;
-use std::fs::File;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result};
@@ -11,19 +12,16 @@ use futures::future::{BoxFuture, Shared, WeakShared};
 use outrigger_contract::{Error, Image, Sensitive};
 use outrigger_fs::blocking;
 use parking_lot::Mutex;
-use tokio::sync::{Mutex as AsyncMutex, Semaphore};
+use tokio::sync::Mutex as AsyncMutex;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
+use crate::access::Access;
 use crate::digest::Digest;
 use crate::disk::{Record, StoreDir, Workspace};
-use crate::layers::{chain_ids, install};
+use crate::layers::{StagedLayer, chain_ids};
 use crate::manifest::ResolvedImage;
 use crate::name::{Name, Version};
 use crate::registry::{Registries, Session};
-
-/// Of one pull, as containerd has it.
-const PARALLEL_DOWNLOADS: usize = 3;
 
 type Pull = BoxFuture<'static, Result<Image, Error>>;
 /// A name and the digests of pull secrets: the registry must admit each pod on its own credentials.
@@ -34,15 +32,16 @@ type Secrets = Vec<Sensitive<Bytes>>;
 
 pub(crate) struct Puller {
     disk: StoreDir,
-    registries: Registries,
+    pub(crate) registries: Registries,
+    pub(crate) access: Access,
     pulls: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
     /// Held by the pull that fetches a layer, for pulls of other names or users to wait on.
     layer_locks: Mutex<HashMap<LayerKey, Weak<AsyncMutex<()>>>>,
 }
 
 impl Puller {
-    pub(crate) fn new(disk: StoreDir, registries: Registries) -> Self {
-        Self { disk, registries, pulls: Mutex::default(), layer_locks: Mutex::default() }
+    pub(crate) fn new(disk: StoreDir, registries: Registries, access: Access) -> Self {
+        Self { disk, registries, access, pulls: Mutex::default(), layer_locks: Mutex::default() }
     }
 
     /// Joins the pull that is under way, or begins one. It runs only while someone holds it.
@@ -55,7 +54,8 @@ impl Puller {
         }
         let (puller, secrets) = (self.clone(), secrets.clone());
         let pull = async move {
-            let record = puller.registries.try_each(&name, &secrets, |session| puller.fetch(&name, session)).await;
+            let record =
+                puller.registries.try_each(&name, &secrets, |session| puller.fetch_and_admit(&name, session)).await;
             record
                 .map(Record::into_image)
                 .map_err(|error| Error::retry(format!("cannot pull {name}: {error:#}")).with_source(error))
@@ -66,7 +66,13 @@ impl Puller {
         pull
     }
 
-    async fn fetch(&self, name: &Name, session: Arc<Session>) -> Result<Record> {
+    async fn fetch_and_admit(&self, name: &Name, session: Arc<Session>) -> Result<Record> {
+        let record = self.fetch(name, &session).await?;
+        self.access.remember(&self.disk, &record, session.admitted()).await;
+        Ok(record)
+    }
+
+    async fn fetch(&self, name: &Name, session: &Arc<Session>) -> Result<Record> {
         let (disk, wanted) = (self.disk.clone(), name.clone());
         if let Some(held) = blocking(move || disk.find(&wanted)).await?
             && held.subordinate_ids == self.disk.has_subordinate_ids()
@@ -80,11 +86,11 @@ impl Puller {
         if let Version::Digest(expected) = &name.version {
             expected.verify(&digest)?;
         }
-        let resolved = ResolvedImage::resolve(&*session, manifest).await?;
+        let resolved = ResolvedImage::resolve(&**session, manifest).await?;
         let layers = chain_ids(&resolved.config.rootfs.diff_ids, self.disk.owners);
         let (disk, claimed) = (self.disk.clone(), layers.clone());
         let workspace = Arc::new(blocking(move || disk.workspace(&claimed)).await?);
-        self.fetch_layers(name, &session, &resolved, &layers, &workspace).await?;
+        self.fetch_layers(name, session, &resolved, &layers, &workspace).await?;
 
         let process = resolved.config.process.unwrap_or_default();
         let (id, subordinate_ids) = (name.at(digest).to_string(), self.disk.has_subordinate_ids());
@@ -93,7 +99,7 @@ impl Puller {
         blocking(move || disk.publish(&workspace, &record, &name).map(|()| record)).await
     }
 
-    /// Downloads run ahead while layers are unpacked in order.
+    /// Layers are unpacked in order as they arrive, each while the one before it is synced.
     async fn fetch_layers(
         &self,
         name: &Name,
@@ -102,37 +108,39 @@ impl Puller {
         chain: &[Digest],
         workspace: &Arc<Workspace>,
     ) -> Result<()> {
-        let slots = Arc::new(Semaphore::new(PARALLEL_DOWNLOADS));
         let mut missing = Vec::new();
         // Every pull locks its layers from the bottom up, so none can wait for another in a circle.
-        for (index, (id, layer)) in chain.iter().zip(&resolved.layers).enumerate() {
+        for (index, id) in chain.iter().enumerate() {
             let layer_lock = self.layer_lock((name.registry.clone(), id.clone())).lock_owned().await;
             if !tokio::fs::metadata(self.disk.layer(id)).await.is_ok_and(|found| found.is_dir()) {
-                let (session, layer, slots, workspace) =
-                    (session.clone(), layer.clone(), slots.clone(), workspace.clone());
-                let download = tokio::spawn(async move {
-                    let _slot = slots.acquire().await?;
-                    let path = workspace.path().join(index.to_string());
-                    session.download(&layer, &path).await.map(|()| path)
-                });
-                missing.push((index, layer_lock, AbortOnDropHandle::new(download)));
+                missing.push((index, layer_lock));
             }
         }
+        let wanted = missing.iter().map(|(index, _)| resolved.layers[*index].clone()).collect();
+        let (blobs, _downloads) = downloads::start(session, wanted, workspace);
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.drop_guard_ref();
-        for (index, _guard, download) in missing {
-            let layer = || format!("layer {}", resolved.layers[index].digest);
-            let path = download.await?.with_context(layer)?;
-            let (disk, workspace, cancel) = (self.disk.clone(), workspace.clone(), cancel.clone());
-            let (chain, diff_id) = (chain[..=index].to_vec(), resolved.config.rootfs.diff_ids[index].clone());
-            #[expect(clippy::disallowed_methods, reason = "inside `blocking`")]
-            let installed = blocking(move || {
-                install(&disk, &workspace, &chain, &diff_id, File::open(&path)?, &cancel)?;
-                anyhow::Ok(std::fs::remove_file(path)?)
+        let mut roots: Vec<_> = chain.iter().map(|id| self.disk.layer_root(id)).collect();
+        let (mut committing, mut staged) = (async { Ok(()) }.boxed(), Vec::new());
+        for ((index, layer_lock), download) in missing.into_iter().zip(blobs) {
+            let layer = format!("layer {}", resolved.layers[index].digest);
+            let (id, diff_id) = (chain[index].clone(), resolved.config.rootfs.diff_ids[index].clone());
+            let below: Vec<_> = roots[..index].iter().rev().cloned().collect();
+            // The thread outlives a pull that is dropped, and with it the descriptors that `below` names.
+            let (disk, shared, cancel, open) = (self.disk.clone(), workspace.clone(), cancel.clone(), staged.clone());
+            let unpacking = download.read(move |blob| {
+                let _open = open;
+                StagedLayer::unpack(&disk, &shared, &id, &below, &diff_id, blob, &cancel)
             });
-            installed.await.with_context(layer)?;
+            let ((), unpacked) = futures::try_join!(committing, unpacking.map(Ok))?;
+            let unpacked = Arc::new(unpacked.context(layer.clone())?);
+            roots[index] = unpacked.root();
+            staged.push(unpacked.clone());
+            let held = (layer_lock, workspace.clone());
+            let commit = move || unpacked.commit().context(layer).map(|()| drop(held));
+            committing = blocking(commit).boxed();
         }
-        Ok(())
+        committing.await
     }
 
     fn layer_lock(&self, key: LayerKey) -> Arc<AsyncMutex<()>> {

@@ -2,7 +2,10 @@
 //!
 //! Pods name any registry they like, so every answer is bounded in size and time, and no token outlives its pull.
 
+mod authorization;
+mod response;
 mod session;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,13 +23,16 @@ use rustls::pki_types::pem::PemObject;
 use tokio::sync::OnceCell;
 
 use crate::Settings;
-use crate::credentials::logins;
+use crate::credentials::{NodeCredentials, logins};
 use crate::name::{DOCKER_HUB, DOCKER_HUB_API, Name, is_host, is_loopback};
-pub(crate) use session::{Refused, Session};
+pub(crate) use response::Refused;
+pub(crate) use session::Session;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A transfer may take as long as it needs while it makes progress.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
+/// For anything but a layer.
+const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 10;
 
 /// One place to ask for a repository.
@@ -52,6 +58,7 @@ pub(crate) struct Registries {
     /// By registry. Each holds its path prefix in place of a repository.
     mirrors: BTreeMap<String, Vec<Endpoint>>,
     private_roots: RootCertStore,
+    node_credentials: NodeCredentials,
     /// Made at the first pull: the machine's certificates take time and memory.
     clients: OnceCell<Clients>,
 }
@@ -86,6 +93,7 @@ impl Registries {
             plain_http: settings.plain_http_registries.clone(),
             mirrors,
             private_roots,
+            node_credentials: NodeCredentials::new(settings)?,
             clients: OnceCell::new(),
         })
     }
@@ -126,7 +134,7 @@ impl Registries {
         Err(anyhow!(causes.join("; ")))
     }
 
-    /// Like the kubelet, tries each login that matches, and goes without only if none does.
+    /// Like the kubelet, tries the pod's logins that match and then the node's, and goes without only if none does.
     async fn try_logins<T, F: Future<Output = Result<T>>>(
         &self,
         endpoint: &Endpoint,
@@ -134,13 +142,26 @@ impl Registries {
         work: &impl Fn(Arc<Session>) -> F,
     ) -> Result<T> {
         let client = self.client(endpoint).await?;
-        let mut logins = logins(secrets, &endpoint.host, &endpoint.repository).into_iter();
-        loop {
-            match work(Arc::new(Session::new(client.clone(), endpoint.clone(), logins.next()))).await {
-                Err(error) if error.is::<Refused>() && logins.len() > 0 => {}
+        let attempt =
+            |login| work(Arc::new(Session::new(client.clone(), endpoint.clone(), login).with_secrets(secrets)));
+        let mut refusal = None;
+        for login in logins(secrets, &endpoint.host, &endpoint.repository) {
+            match attempt(Some(login)).await {
+                Err(error) if error.is::<Refused>() => refusal = Some(error),
                 outcome => return outcome,
             }
         }
+        let (logins, failures) = self.node_credentials.logins(&endpoint.host, &endpoint.repository).await;
+        let anonymous = (logins.is_empty() && refusal.is_none()).then_some(None);
+        for login in logins.into_iter().map(Some).chain(anonymous).collect::<Vec<_>>() {
+            match attempt(login).await {
+                Err(error) if error.is::<Refused>() => refusal = Some(error),
+                outcome => return outcome,
+            }
+        }
+        let refusal = refusal.context("no login was tried")?;
+        // A helper that fails matters only if the image turns out to need it.
+        Err(if failures.is_empty() { refusal } else { refusal.context(failures.join("; ")) })
     }
 
     pub(crate) async fn client(&self, endpoint: &Endpoint) -> Result<Client> {
@@ -176,19 +197,11 @@ impl Clients {
             .with_root_certificates(roots)
             .with_no_client_auth();
         let builder = || {
-            // reqwest itself drops the Authorization header on a redirect to another host.
-            let redirects = redirect::Policy::custom(|attempt| match attempt.previous() {
-                [.., from] if !may_redirect(from, attempt.url()) => {
-                    attempt.error("it redirects from TLS to plain HTTP")
-                }
-                previous if previous.len() > MAX_REDIRECTS => attempt.error("it redirects too often"),
-                _ => attempt.follow(),
-            });
             Client::builder()
                 .tls_backend_preconfigured(tls.clone())
                 .user_agent(concat!("outrigger/", env!("CARGO_PKG_VERSION")))
-                .redirect(redirects)
-                .referer(false)
+                // reqwest would restore `Authorization` at a second hop, whatever its host.
+                .redirect(redirect::Policy::none())
                 .connect_timeout(CONNECT_TIMEOUT)
                 .read_timeout(SILENCE_TIMEOUT)
         };

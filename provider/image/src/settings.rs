@@ -22,6 +22,37 @@ pub struct Settings {
     pub(crate) gc_low_threshold_percent: u8,
     /// An image that has not been used for this long is collected however much room there is.
     pub(crate) gc_max_unused_seconds: Option<u64>,
+    // Slurm's jobs of release 0.1 read these settings too, and refuse keys that they do not know.
+    /// A Docker `config.json` whose logins and credential helpers serve every pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) docker_config: Option<PathBuf>,
+    /// A kubelet's `CredentialProviderConfig`, or a folder of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) credential_provider_config: Option<PathBuf>,
+    /// The folder of the plugins that it names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) credential_provider_bin_dir: Option<PathBuf>,
+    /// Which stored images a pod may use only if its own credentials could pull them.
+    #[serde(skip_serializing_if = "VerificationPolicy::is_off")]
+    pub(crate) pull_credentials_verification_policy: VerificationPolicy,
+    /// For [`VerificationPolicy::NeverVerifyAllowlistedImages`]: repositories, which may end in `/*`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) preloaded_images_verification_allowlist: Vec<String>,
+}
+
+/// The kubelet's `imagePullCredentialsVerificationPolicy`. Its preloaded images are our imported ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum VerificationPolicy {
+    NeverVerify,
+    NeverVerifyPreloadedImages,
+    NeverVerifyAllowlistedImages,
+    AlwaysVerify,
+}
+
+impl VerificationPolicy {
+    pub(crate) fn is_off(&self) -> bool {
+        *self == Self::NeverVerify
+    }
 }
 
 /// The thresholds are the kubelet's.
@@ -34,6 +65,24 @@ impl Default for Settings {
             gc_high_threshold_percent: 85,
             gc_low_threshold_percent: 80,
             gc_max_unused_seconds: None,
+            docker_config: None,
+            credential_provider_config: None,
+            credential_provider_bin_dir: None,
+            pull_credentials_verification_policy: VerificationPolicy::NeverVerify,
+            preloaded_images_verification_allowlist: Vec::new(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_defaults_are_written_with_the_keys_of_release_0_1_alone() {
+        let written = serde_json::json!(super::Settings::default());
+        let mut keys: Vec<_> = written.as_object().unwrap().keys().map(String::as_str).collect();
+        keys.sort_unstable();
+        let known =
+            "caFiles gcHighThresholdPercent gcLowThresholdPercent gcMaxUnusedSeconds mirrors plainHttpRegistries";
+        assert_eq!(keys.join(" "), known);
     }
 }

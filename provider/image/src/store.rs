@@ -9,6 +9,7 @@ use outrigger_contract::{Error, Image, ImageRequest, PodUid, Result};
 use outrigger_fs::blocking;
 use tokio_util::sync::CancellationToken;
 
+use crate::access::Access;
 use crate::disk::{Record, StoreDir};
 use crate::name::Name;
 use crate::pull::Puller;
@@ -45,16 +46,22 @@ impl Store {
             return Err(invalid(anyhow::anyhow!("gcHighThresholdPercent must be from gcLowThresholdPercent to 100")));
         }
         let registries = Registries::new(&settings).map_err(invalid)?;
+        let access = Access::new(&settings).map_err(invalid)?;
         let disk = StoreDir::open(dir, owners).map_err(failed(format!("open the image store {}", dir.display())))?;
-        let puller = Arc::new(Puller::new(disk.clone(), registries));
+        let puller = Arc::new(Puller::new(disk.clone(), registries, access));
         Ok(Self { disk: Arc::new(disk), settings: Arc::new(settings), puller })
     }
 
-    /// The image if the store has it, without asking a registry. A malformed name is [rejected](Error::rejected).
+    /// The image if the store has it and the settings let this pod use it, without asking a registry. A malformed name
+    /// is [rejected](Error::rejected).
     pub async fn find(&self, request: &ImageRequest) -> Result<Option<Image>> {
         let (disk, name) = (self.disk.clone(), parse_name(&request.name)?);
-        let record = blocking(move || disk.find(&name)).await.map_err(failed(format!("look up {}", request.name)))?;
-        Ok(record.map(Record::into_image))
+        let (puller, secrets) = (self.puller.clone(), request.credentials.clone());
+        let find = move || {
+            let admits = |record: &Record| puller.access.admits(&disk, record, &name, &puller.registries, &secrets);
+            Ok(disk.find(&name)?.filter(admits))
+        };
+        Ok(blocking(find).await.map_err(failed(format!("look up {}", request.name)))?.map(Record::into_image))
     }
 
     /// Asks the registry with the request's own credentials, and fetches what the store lacks.

@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 pub(crate) enum Figure {
     ReadyOnHostNetwork,
     Ready,
+    FirstStart,
+    FirstStartCpu,
     Gone,
     AllReady,
     AllGone,
@@ -45,6 +47,8 @@ impl Figure {
         match self {
             Self::ReadyOnHostNetwork => ("Bound to Ready, host network", "ms"),
             Self::Ready => ("Bound to Ready, pod network", "ms"),
+            Self::FirstStart => ("Bound to Ready, with the pull", "s"),
+            Self::FirstStartCpu => ("CPU for that", "s"),
             Self::Gone => ("Deleted to gone", "ms"),
             Self::AllReady => ("Burst, all Ready", "s"),
             Self::AllGone => ("Burst, all gone", "s"),

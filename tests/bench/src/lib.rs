@@ -7,6 +7,7 @@ mod api_server_limit;
 mod chart;
 mod cluster;
 mod figures;
+mod first_start;
 mod heartbeats;
 mod machine;
 mod measure;

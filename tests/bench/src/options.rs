@@ -24,8 +24,8 @@ pub struct Options {
     /// The programs that make up each of those nodes on this machine, as in "a=kubelet,containerd* b=outrigger".
     #[arg(long, env = "PROCESSES", default_value = "")]
     processes: String,
-    /// The suites to run on the throw-away cluster.
-    #[arg(long, env = "SUITES", default_value = "local mock tracing fleet")]
+    /// The suites to run on the throw-away cluster. `first-start` alone also runs on given nodes.
+    #[arg(long, env = "SUITES", default_value = "local first-start mock tracing fleet")]
     suites: String,
     /// The `outrigger` that the suites measure.
     #[arg(long, env = "BINARY")]
@@ -39,6 +39,9 @@ pub struct Options {
     /// Pods in a burst on a given or `local` node.
     #[arg(long, env = "PODS", default_value_t = 100, value_parser = pod_count())]
     pub(crate) pods: u32,
+    /// Megabytes in the image of the suite `first-start`, unpacked.
+    #[arg(long, env = "IMAGE_MB", default_value_t = 1_600, value_parser = value_parser!(u32).range(1..=20_000))]
+    pub(crate) image_mb: u32,
     /// Lines of 200 bytes in the log, or 0. A kubelet would rotate a longer one.
     #[arg(long, env = "LOG_LINES", default_value_t = 40_000, value_parser = value_parser!(u32).range(..=40_000))]
     pub(crate) log_lines: u32,
@@ -74,6 +77,7 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Suite {
     Local,
+    FirstStart,
     Mock,
     Tracing,
     Fleet,
@@ -85,7 +89,8 @@ impl Options {
     }
 
     pub(crate) fn suites(&self) -> Result<Vec<Suite>> {
-        let unknown = |name| anyhow!("SUITES: there is no suite {name:?}, only local, mock, tracing and fleet");
+        let unknown =
+            |name| anyhow!("SUITES: there is no suite {name:?}, only local, first-start, mock, tracing and fleet");
         let suites = words(&self.suites).map(|name| Suite::from_str(name, false).map_err(|_| unknown(name)));
         let suites: Vec<_> = suites.collect::<Result<_>>()?;
         ensure!(!suites.is_empty(), "SUITES is empty: name a suite, or nodes in ON");

@@ -6,6 +6,7 @@ use tokio_util::sync::CancellationToken;
 use crate::api::Api;
 use crate::cluster::{self, Cluster, NodeKind};
 use crate::figures::{Figure, Run};
+use crate::first_start::FirstStart;
 use crate::measure::{LOG_LINE_BYTES, Target};
 use crate::options::Suite;
 use crate::pods::Namespace;
@@ -17,6 +18,10 @@ use crate::{Options, after_cleanup, api_server_limit, heartbeats, network, unles
 pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> Result<Table> {
     let api = Api::connect(options.kubeconfig.as_deref(), options.patience).await?;
     let versions = unless_stopped(stop, versions_of(options, &api)).await?;
+    let first_start = match options.suites() {
+        Ok(suites) if suites == [Suite::FirstStart] => Some(unless_stopped(stop, FirstStart::prepare(options)).await?),
+        _ => None,
+    };
     let namespace = Namespace::create(&api).await?;
     let compare = async {
         let mut columns: Vec<_> = options.nodes().into_iter().map(Column::new).collect();
@@ -25,6 +30,9 @@ pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> 
                 let (nodes, processes) = (vec![column.name.clone()], options.processes_of(&column.name)?);
                 let target = Target { options, namespace: &namespace, nodes, image: &options.image, processes };
                 let measure = async {
+                    if let Some(first_start) = &first_start {
+                        return first_start.measure(&target).await;
+                    }
                     let mut run = target.everything().await?;
                     run.extend(network::measure(&target).await?);
                     anyhow::Ok(run)
@@ -37,12 +45,11 @@ pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> 
     let columns = unless_stopped(stop, compare).await;
     eprintln!("Removing the benchmark's namespace...");
     let columns = after_cleanup(columns, namespace.remove().await)?;
-    Ok(Table {
-        title: options.nodes().join(" and "),
-        sizes: network::sizes(options) + &sizes_of_everything(options),
-        versions,
-        columns,
-    })
+    let sizes = match first_start {
+        Some(first_start) => format!("{} {}", first_start.sizes(), medians(options)),
+        None => network::sizes(options) + &sizes_of_everything(options),
+    };
+    Ok(Table { title: options.nodes().join(" and "), sizes, versions, columns })
 }
 
 /// Also checks that the nodes and their processes exist, before anything is created.
@@ -69,6 +76,9 @@ pub(crate) async fn own_nodes(
     if suites.contains(&Suite::Local) {
         publish(local(options, stop).await.context("suite local")?)?;
     }
+    if suites.contains(&Suite::FirstStart) {
+        publish(first_start(options, stop).await.context("suite first-start")?)?;
+    }
     let (mock, tracing) = (suites.contains(&Suite::Mock), suites.contains(&Suite::Tracing));
     if mock || tracing {
         let tables = mock_and_tracing(options, stop, mock, tracing).await.context("the burst on a mock node")?;
@@ -89,6 +99,20 @@ async fn local(options: &Options, stop: &CancellationToken) -> Result<Table> {
         }
         let (sizes, versions) = (sizes_of_everything(options), cluster.versions().await?);
         Ok(Table { title: "local".into(), sizes, versions, columns: vec![column] })
+    })
+    .await
+}
+
+async fn first_start(options: &Options, stop: &CancellationToken) -> Result<Table> {
+    let first_start = unless_stopped(stop, FirstStart::prepare(options)).await?;
+    cluster::with(options, stop, async |cluster| {
+        let mut column = Column::new("local");
+        for _ in 0..options.runs {
+            cluster.start_node(NodeKind::Local).await?;
+            column.add(first_start.measure(&cluster.target()?).await?);
+        }
+        let (sizes, versions) = (format!("{} {}", first_start.sizes(), medians(options)), cluster.versions().await?);
+        Ok(Table { title: "first-start".into(), sizes, versions, columns: vec![column] })
     })
     .await
 }

@@ -3,7 +3,7 @@
 //! The fixture is an archive, since git keeps neither empty folders nor modes.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ const FIXTURE: &str = "image-store.tar.zst";
 const IMAGES: [(&str, &str); 2] = [("pulled", "localhost:5000/pulled:1"), ("imported", "localhost:5000/imported:1")];
 
 pub(super) fn tests() -> Vec<Test> {
-    vec![test!(stored_images_run_without_a_registry)]
+    vec![test!(stored_images_run_without_a_registry), test!(a_pod_on_a_stored_image_outlives_the_node)]
 }
 
 async fn stored_images_run_without_a_registry() -> Result<()> {
@@ -88,9 +88,33 @@ async fn record(fixture: &Path) -> Result<()> {
     Ok(fs::write(fixture, zstd::encode_all(&*packed.into_inner()?, 19)?)?)
 }
 
-async fn open(fixture: &Path) -> Result<()> {
+fn unpacked(fixture: &Path) -> Result<PathBuf> {
     let store = scratch("store");
     tar::Archive::new(zstd::Decoder::new(File::open(fixture)?)?).unpack(&store)?;
+    Ok(store)
+}
+
+async fn a_pod_on_a_stored_image_outlives_the_node() -> Result<()> {
+    for_each_release(FIXTURE, async |fixture| {
+        let node = node_on(&unpacked(fixture)?).await?;
+        let run = async |c: &Case| {
+            let mut spec = printing_pod(c, IMAGES[0].1, "Never").await?.grace(1);
+            spec["containers"][0]["command"] = json!(["/busybox", "sleep", "86400"]);
+            c.start_ready("p", spec).await?;
+            node.program.kill().await;
+            node.program.start().await?;
+            let read = async || Ok(c.kubectl(&["exec", "p", "--", "/busybox", "cat", "changed"]).await?.success().ok());
+            until("its file", read, |text| text.as_deref() == Some("upper\n")).await?;
+            assert_eq!(c.pod("p").await?.restarts("main"), 0);
+            Ok(())
+        };
+        node.case(run).await
+    })
+    .await
+}
+
+async fn open(fixture: &Path) -> Result<()> {
+    let store = unpacked(fixture)?;
     let run = async |c: &Case| {
         for (name, image) in IMAGES {
             c.start(name, printing_pod(c, image, "Never").await?).await?;

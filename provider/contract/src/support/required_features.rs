@@ -105,6 +105,7 @@ impl Fields<'_> {
             match kind.as_str() {
                 "name" | "configMap" | "secret" | "downwardAPI" | "projected" | "emptyDir" => {}
                 "hostPath" => self.need(true, Feature::HostPath, kind),
+                "image" => self.need(true, Feature::ImageVolumes, kind),
                 "persistentVolumeClaim" | "ephemeral" => self.need(true, Feature::Claims, kind),
                 _ => self.need(true, Feature::OtherVolumes, kind),
             }

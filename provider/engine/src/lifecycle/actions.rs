@@ -81,6 +81,8 @@ pub(crate) enum Operation {
     Pull(Arc<str>),
     Configure {
         image: Box<Image>,
+        /// The name of each `image` volume, and the id of its image.
+        volume_images: Vec<(String, Arc<str>)>,
         target: Option<AttemptId>,
     },
     Start(Box<ContainerSpec>),

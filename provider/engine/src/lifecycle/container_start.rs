@@ -117,7 +117,7 @@ impl Container {
             Some(Creation::ImageChecked { image_result, .. }) if may_start => {
                 let image_result = std::mem::replace(image_result, ImageResult::Absent);
                 if let Some(image) = self.report_image(image_result, step) {
-                    self.configure(image, target, step);
+                    self.use_image(image, target, step);
                 }
             }
             _ => {}
@@ -142,7 +142,16 @@ impl Container {
         }
     }
 
+    fn use_image(&mut self, image: Box<Image>, target: Target, step: &mut Step) {
+        let Some(volume) = self.image_volumes().find(|volume| volume.id.is_none()) else {
+            return self.configure(image, target, step);
+        };
+        volume.id = Some(image.id);
+        self.inspect(step);
+    }
+
     fn configure(&mut self, image: Box<Image>, target: Target, step: &mut Step) {
+        let volume_images = self.image_volumes().filter_map(|it| Some((it.name.clone(), it.id.take()?))).collect();
         self.set_creation(Creation::Configuring { outdated: false });
         let target = match target {
             Target::None => None,
@@ -152,7 +161,7 @@ impl Container {
                 return self.handle_configured(Err(error), step);
             }
         };
-        self.begin(Operation::Configure { image, target }, step);
+        self.begin(Operation::Configure { image, volume_images, target }, step);
     }
 
     pub(super) fn handle_configured(&mut self, result: Result<Box<ContainerSpec>>, step: &mut Step) {

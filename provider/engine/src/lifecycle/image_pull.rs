@@ -1,5 +1,8 @@
 //! Image pulls: the pull policy, their events, and `ImagePullBackOff`.
+//!
+//! Before each attempt the images of the container's volumes take their turns, and then its own.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use outrigger_contract::{Cause, Error, ErrorKind, Image, Result};
@@ -7,7 +10,7 @@ use outrigger_contract::{Cause, Error, ErrorKind, Image, Result};
 use super::actions::Operation;
 use super::container::Container;
 use super::container_start::{Creation, ERROR_SHOWN_FOR, RECHECK_INTERVAL};
-use super::spec::PullPolicy;
+use super::spec::{ImageVolume, PullPolicy};
 use super::step::Step;
 use crate::backoff::Backoff;
 use crate::time::{Tick, go_duration};
@@ -20,19 +23,30 @@ pub(super) enum ImageResult {
 }
 
 impl Container {
+    /// The image whose turn it is.
+    fn wanted_image(&self) -> (&Arc<str>, PullPolicy) {
+        let mut volumes = self.spec.extras.iter().flat_map(|extras| &extras.image_volumes);
+        let volume = volumes.find(|volume| volume.id.is_none());
+        volume.map_or((&self.spec.image, self.spec.pull), |volume| (&volume.image, volume.pull))
+    }
+
+    pub(super) fn image_volumes(&mut self) -> impl Iterator<Item = &mut ImageVolume> {
+        self.spec.extras.iter_mut().flat_map(|extras| &mut extras.image_volumes)
+    }
+
     pub(super) fn inspect(&mut self, step: &mut Step) {
         self.set_creation(Creation::Inspecting);
-        self.begin(Operation::Inspect(self.spec.image.clone()), step);
+        self.begin(Operation::Inspect(self.wanted_image().0.clone()), step);
     }
 
     pub(super) fn handle_inspected(&mut self, result: Result<Option<Box<Image>>>, step: &mut Step) {
-        let image_result = match (result, self.spec.pull) {
+        let image_result = match (result, self.wanted_image().1) {
             (Err(error), _) => ImageResult::InspectFailed(error),
             (Ok(Some(image)), PullPolicy::IfNotPresent | PullPolicy::Never) => ImageResult::Present(image),
             (Ok(None), PullPolicy::Never) => ImageResult::Absent,
             (Ok(_), _) => {
                 self.set_creation(Creation::Pulling { since: step.now.tick, announced: false });
-                return self.begin(Operation::Pull(self.spec.image.clone()), step);
+                return self.begin(Operation::Pull(self.wanted_image().0.clone()), step);
             }
         };
         self.set_creation(Creation::ImageChecked { image_result, at: step.now.tick });
@@ -46,12 +60,12 @@ impl Container {
     }
 
     pub(super) fn announce_pull(&self, step: &mut Step) {
-        self.normal_event("Pulling", format!("Pulling image {:?}", self.spec.image), step);
+        self.normal_event("Pulling", format!("Pulling image {:?}", self.wanted_image().0), step);
     }
 
     /// Records the events and status for the image, and returns it if the container can use it.
     pub(super) fn report_image(&mut self, image_result: ImageResult, step: &mut Step) -> Option<Box<Image>> {
-        let name = self.spec.image.clone();
+        let name = self.wanted_image().0.clone();
         let recheck = Some(step.now.tick + RECHECK_INTERVAL);
         if let ImageResult::Pulled { announced: false, .. } = image_result {
             self.announce_pull(step);
@@ -102,7 +116,7 @@ impl Container {
     }
 
     pub(super) fn back_off_pull(&mut self, until: Tick, step: &mut Step) {
-        let mut message = format!("Back-off pulling image {:?}", self.spec.image);
+        let mut message = format!("Back-off pulling image {:?}", self.wanted_image().0);
         self.normal_event("BackOff", message.as_str(), step);
         if let Some(cause) = &self.waiting_cause {
             message = format!("{message}: {}: {}", cause.reason, cause.message);

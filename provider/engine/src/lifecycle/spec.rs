@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outrigger_contract::k8s::{Container, Lifecycle, LifecycleHandler, Pod, Probe};
+use outrigger_contract::k8s::{Container, Lifecycle, LifecycleHandler, Pod, PodSpec, Probe};
 use outrigger_contract::resources::is_sidecar;
 
 use super::actions::ProbeKind;
@@ -72,6 +72,17 @@ pub(super) struct Extras {
     pub(super) probes: Vec<ParsedProbe>,
     /// The container whose processes an ephemeral one joins.
     pub(super) target: Option<Box<str>>,
+    pub(super) image_volumes: Vec<ImageVolume>,
+}
+
+/// An `image` volume that the container mounts.
+#[derive(PartialEq)]
+pub(super) struct ImageVolume {
+    pub(super) name: String,
+    pub(super) image: Arc<str>,
+    pub(super) pull: PullPolicy,
+    /// Set once the image is there for the next attempt.
+    pub(super) id: Option<Arc<str>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -91,17 +102,17 @@ impl ParsedContainer {
     pub(super) fn all_of(pod: &Pod) -> Vec<Self> {
         let Some(spec) = &pod.spec else { return Vec::new() };
         let init = spec.init_containers.iter().flatten().map(|container| {
-            Self::new(container, if is_sidecar(container) { Role::Sidecar } else { Role::Init }, None)
+            Self::new(spec, container, if is_sidecar(container) { Role::Sidecar } else { Role::Init }, None)
         });
-        let regular = spec.containers.iter().map(|container| Self::new(container, Role::Regular, None));
+        let regular = spec.containers.iter().map(|container| Self::new(spec, container, Role::Regular, None));
         let ephemeral = spec.ephemeral_containers.iter().flatten().filter_map(|debug| {
             let target = debug.target_container_name.as_deref().filter(|name| !name.is_empty());
-            Some(Self::new(&resolve::find_container(pod, &debug.name)?, Role::Ephemeral, target))
+            Some(Self::new(spec, &resolve::find_container(pod, &debug.name)?, Role::Ephemeral, target))
         });
         init.chain(regular).chain(ephemeral).collect()
     }
 
-    fn new(container: &Container, role: Role, target: Option<&str>) -> Self {
+    fn new(pod: &PodSpec, container: &Container, role: Role, target: Option<&str>) -> Self {
         let image = container.image.as_deref().unwrap_or_default();
         let hook = |pick: fn(&Lifecycle) -> &Option<LifecycleHandler>| {
             let hook = pick(container.lifecycle.as_ref()?).as_ref()?;
@@ -120,6 +131,7 @@ impl ParsedContainer {
                 .filter_map(|(kind, probe)| Some(ParsedProbe::new(kind, probe.as_ref()?, container)))
                 .collect(),
             target: target.map(Into::into),
+            image_volumes: ImageVolume::all_of(pod, container),
         };
         Self {
             name: container.name.as_str().into(),
@@ -137,6 +149,19 @@ impl ParsedContainer {
 
     pub(super) fn has_probe(&self, kind: ProbeKind) -> bool {
         self.probes().iter().any(|probe| probe.kind == kind)
+    }
+}
+
+impl ImageVolume {
+    fn all_of(pod: &PodSpec, container: &Container) -> Vec<Self> {
+        let is_mounted = |name: &str| container.volume_mounts.iter().flatten().any(|mount| mount.name == name);
+        let volumes = pod.volumes.iter().flatten().filter_map(|volume| {
+            let source = volume.image.as_ref().filter(|_| is_mounted(&volume.name))?;
+            let image = source.reference.as_deref().unwrap_or_default();
+            let pull = PullPolicy::of(source.pull_policy.as_deref(), image);
+            Some(Self { name: volume.name.clone(), image: image.into(), pull, id: None })
+        });
+        volumes.collect()
     }
 }
 

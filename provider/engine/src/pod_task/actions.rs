@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use futures::FutureExt;
+use futures::{FutureExt, TryFutureExt};
 use outrigger_contract::k8s::Pod;
 use outrigger_contract::{AttemptId, Event, Sandbox};
 use tokio::sync::oneshot;
@@ -77,7 +77,7 @@ impl PodTask {
                 let pull = runtime_calls::pull(handle, self.pod(), image);
                 self.pending_calls.add(call_kind, pull.map(Outcome::Pulled).map(to_input));
             }
-            (Operation::Configure { image, target }, _) => {
+            (Operation::Configure { image, volume_images, target }, _) => {
                 let configure = runtime_calls::configure(
                     handle,
                     self.pod(),
@@ -87,6 +87,13 @@ impl PodTask {
                     target,
                     self.resolv_conf.clone(),
                 );
+                let configure = configure.map_ok(move |mut spec| {
+                    for mount in &mut spec.mounts {
+                        mount.image =
+                            volume_images.iter().find(|(name, _)| *name == mount.volume).map(|it| it.1.clone());
+                    }
+                    spec
+                });
                 self.pending_calls.add(call_kind, configure.map(Outcome::Configured).map(to_input));
             }
             (Operation::Hook(handler), Some(sandbox)) => {

@@ -19,13 +19,13 @@ const PRIVATE_MODE: i32 = 0o600;
 const MAX_VOLUME_MEBIBYTES: usize = 64;
 const VOLUMES_AT_ONCE: usize = 16;
 
-/// Each volume that some container mounts, by name, as it is now.
+/// Each volume that some container mounts, by name, as it is now. Images are pulled for each start instead.
 pub(crate) async fn volumes(pod: &Pod, inputs: &dyn Inputs) -> Vec<(String, Result<Volume>)> {
     let ephemeral = spec(pod).ephemeral_containers.iter().flatten().map(|container| &container.volume_mounts);
     let mounts = init_and_regular_containers(pod).map(|container| &container.volume_mounts).chain(ephemeral);
     let mounted: HashSet<_> = mounts.flatten().flatten().map(|mount| &mount.name).collect();
-    let mut wanted: Vec<_> =
-        spec(pod).volumes.iter().flatten().filter(|it| mounted.contains(&it.name)).enumerate().collect();
+    let wanted = spec(pod).volumes.iter().flatten().filter(|it| mounted.contains(&it.name) && it.image.is_none());
+    let mut wanted: Vec<_> = wanted.enumerate().collect();
     // Tokens count first, so that a ConfigMap that grows too large does not keep them from being renewed.
     wanted.sort_by_key(|(_, volume)| !has_token(volume));
     let (max_bytes, mut total, mut resolved) = (max_volume_files_bytes(pod), Cost::default(), Vec::new());
@@ -64,7 +64,7 @@ fn has_token(volume: &k8s::Volume) -> bool {
 
 /// Whether every mount of the volume is read-only, whatever the mount says.
 pub(super) fn is_read_only(volume: &k8s::Volume) -> bool {
-    is_files(volume) || is_read_only_claim(volume)
+    is_files(volume) || is_read_only_claim(volume) || volume.image.is_some()
 }
 
 fn is_read_only_claim(volume: &k8s::Volume) -> bool {

@@ -48,6 +48,25 @@ async fn a_failed_pull_backs_off_and_holds_no_other_container() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_volumes_image_comes_before_each_attempt_and_holds_only_those_that_mount_it() {
+    let mounting = container("a", json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
+    let volume = |name, image| json!({"name": name, "image": {"reference": image, "pullPolicy": "Always"}});
+    let volumes = [volume("v", "data:1"), volume("unused", "other:1")];
+    let spec = json!({"containers": [mounting, plain("b")], "volumes": volumes});
+    let fixture = Fixture::start_with(spec, |state| state.errors.insert("pull", Error::retry("denied"))).await;
+    assert_eq!(["a", "b"].map(|name| fixture.summary(name)), ["0 ErrImagePull", "0 ready"]);
+    fixture.advance(5.0).await;
+    assert_eq!(fixture.message("a"), "Back-off pulling image \"data:1\": ErrImagePull: denied");
+    fixture.host.state().errors.clear();
+    fixture.advance(5.0).await;
+    assert_eq!(fixture.summary("a"), "0 ready");
+    fixture.host.exit("a", 1);
+    fixture.advance(20.0).await;
+    assert_eq!(fixture.summary("a"), "1 ready");
+    assert_eq!(fixture.calls("pull"), ["pull data:1"; 3]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_invalid_image_name_waits_for_another() {
     let spec = single("Always", json!({"image": "A::1"}));
     let mut fixture =

@@ -199,7 +199,7 @@ impl Backend for FakeRuntime {
     }
 
     fn support(&self) -> Support {
-        Support::none().allow(Feature::SharedProcesses)
+        Support::none().allow(Feature::SharedProcesses).allow(Feature::ImageVolumes)
     }
 
     async fn remove(&self, _: &PodUid) -> Result<()> {

@@ -1,14 +1,19 @@
 //! Owners, modes, times and extended attributes.
 
 use std::ffi::OsStr;
-use std::fs::Metadata;
-use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{self, AtFlags, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
+
+use super::lower_layers::LowerLayers;
+
+/// The most that Linux allows for an extended attribute.
+const MAX_EXTENDED_BYTES: usize = 64 << 10;
+const ACCESS_LIST_PREFIX: &[u8] = b"system.posix_acl_";
 
 /// Who owns what is unpacked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,42 +35,25 @@ impl Owners {
 
 #[derive(Default)]
 pub(super) struct Attributes {
-    uid: u32,
-    gid: u32,
-    mode: u32,
-    pub(super) modified: i64,
-    extended: Vec<(String, Vec<u8>)>,
+    pub(super) uid: u32,
+    pub(super) gid: u32,
+    pub(super) mode: u32,
+    pub(super) modified: Timespec,
+    /// Names and values.
+    pub(super) extended: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
 impl Attributes {
-    /// Some writers leave numeric fields blank, which means 0.
-    pub(super) fn of_entry(entry: &mut tar::Entry<'_, impl Read>) -> Result<Self> {
-        let header = entry.header();
-        let id = |id: u64| u32::try_from(id).ok().filter(|id| *id != u32::MAX).context("its owner is out of range");
-        let mut attributes = Self {
-            uid: id(header.uid().unwrap_or_default())?,
-            gid: id(header.gid().unwrap_or_default())?,
-            mode: header.mode().unwrap_or_default(),
-            modified: header.mtime().ok().and_then(|time| time.try_into().ok()).unwrap_or_default(),
-            extended: Vec::new(),
-        };
-        for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
-            if let Some(name) = extension.key().ok().and_then(|key| key.strip_prefix("SCHILY.xattr."))
-                && is_kept(name)
-            {
-                attributes.extended.push((name.to_owned(), extension.value_bytes().to_vec()));
-            }
-        }
-        Ok(attributes)
-    }
-
     /// For a folder that the archive does not list: as the layers below have it, or else root's and open to all.
-    pub(super) fn of_implied_folder(below: Option<&Metadata>) -> Self {
-        match below.filter(|below| below.is_dir()) {
-            Some(below) => {
-                let (uid, gid, mode, modified) = (below.uid(), below.gid(), below.mode(), below.mtime());
-                Self { uid, gid, mode, modified, extended: Vec::new() }
-            }
+    pub(super) fn of_implied_folder(below: Option<&LowerLayers>) -> Self {
+        match below.filter(|below| below.metadata.is_dir()) {
+            Some(LowerLayers { path, metadata, .. }) => Self {
+                uid: metadata.uid(),
+                gid: metadata.gid(),
+                mode: metadata.mode(),
+                modified: Timespec { tv_sec: metadata.mtime(), tv_nsec: metadata.mtime_nsec() },
+                extended: extended_attributes(path),
+            },
             None => Self { mode: 0o755, ..Self::default() },
         }
     }
@@ -87,11 +75,13 @@ impl Attributes {
     /// The owner comes first, because changing it clears capabilities and the set-user-ID bit.
     fn set(&self, file: BorrowedFd<'_>, owners: Owners, extra_mode: u32) -> Result<()> {
         self.chown(owners, |uid, gid| fs::fchown(file, uid, gid))?;
-        for (name, value) in &self.extended {
-            match fs::fsetxattr(file, name, value, XattrFlags::empty()) {
+        for (name, value) in self.extended.iter().filter(|(name, _)| is_kept(name, owners)) {
+            match fs::fsetxattr(file, name.as_slice(), value, XattrFlags::empty()) {
                 // The file system has none, or this user may not grant capabilities.
                 Err(Errno::NOTSUP | Errno::PERM) => {}
-                result => result.with_context(|| format!("cannot set attribute {name:?}"))?,
+                // The list names a user that this user namespace lacks.
+                Err(Errno::INVAL) if name.starts_with(ACCESS_LIST_PREFIX) => {}
+                result => result.with_context(|| format!("cannot set attribute \"{}\"", name.escape_ascii()))?,
             }
         }
         Ok(fs::fchmod(file, Mode::from_raw_mode(self.mode & 0o7777 | extra_mode))?)
@@ -110,11 +100,25 @@ impl Attributes {
 }
 
 /// An image must not steer overlayfs or the machine's security modules.
-fn is_kept(name: &str) -> bool {
-    name == "security.capability" || name.starts_with("user.") && !name.starts_with("user.overlay.")
+fn is_kept(name: &[u8], owners: Owners) -> bool {
+    name == b"security.capability"
+        || name.starts_with(ACCESS_LIST_PREFIX) && owners != Owners::ThisUser
+        || name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")
 }
 
-pub(super) fn times(seconds: i64) -> Timestamps {
-    let time = Timespec { tv_sec: seconds, tv_nsec: 0 };
+/// None where the file system has none.
+fn extended_attributes(path: &Path) -> Vec<(Vec<u8>, Vec<u8>)> {
+    let mut names = vec![0; fs::llistxattr(path, &mut [0u8; 0]).unwrap_or_default()];
+    let length = fs::llistxattr(path, &mut names[..]).unwrap_or_default();
+    let read = |name: &[u8]| {
+        let mut value = vec![0; MAX_EXTENDED_BYTES];
+        let length = fs::lgetxattr(path, name, &mut value[..]).ok()?;
+        Some((name.to_vec(), value[..length].to_vec()))
+    };
+    names.truncate(length);
+    names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).filter_map(read).collect()
+}
+
+pub(super) fn times(time: Timespec) -> Timestamps {
     Timestamps { last_access: time, last_modification: time }
 }

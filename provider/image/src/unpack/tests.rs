@@ -1,5 +1,5 @@
-use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::{fs, io};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -15,13 +15,13 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec};
 use rustix::io::Errno;
 
 use super::attributes::{Attributes, Owners, times};
 use super::lower_layers::LowerLayers;
 
-/// Counts the folders that entries create_implied_folder.
+/// Counts the folders that entries imply.
 const MAX_ENTRIES: u64 = 2_000_000;
 const MAX_DEPTH: usize = 256;
 /// Leaves room for the store's own path within the kernel's 4,096.
@@ -56,7 +56,7 @@ pub(super) struct Tree<'a> {
     hidden: BTreeSet<PathBuf>,
     opaque: BTreeSet<PathBuf>,
     /// Filling a folder changes its time, so that too is set last.
-    folder_times: BTreeMap<PathBuf, i64>,
+    folder_times: BTreeMap<PathBuf, Timespec>,
     entries: u64,
     remembered_bytes: usize,
 }
@@ -102,9 +102,12 @@ impl<'a> Tree<'a> {
         fill: impl FnOnce(&File) -> Result<()>,
     ) -> Result<()> {
         let (parent, name) = self.split(path)?;
-        self.remove_existing(&parent, name)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = File::from(fs::openat(&parent.fd, name, flags, PRIVATE)?);
+        let create = || fs::openat(&parent.fd, name, flags, PRIVATE);
+        let file = File::from(match create() {
+            Err(Errno::EXIST) => self.remove_existing(&parent, name).map(|()| create())??,
+            created => created?,
+        });
         fill(&file)?;
         attributes.set_on_file(file, self.owners)
     }
@@ -193,7 +196,7 @@ impl<'a> Tree<'a> {
     /// overlayfs shows a folder's topmost copy, so one that is only implied must not reset its owner or mode.
     fn copy_lower_attributes(&mut self, folder: &Folder) -> Result<()> {
         let below = LowerLayers::find(self.below, &folder.path)?;
-        self.set_attributes(folder, &Attributes::of_implied_folder(below.as_ref().map(|below| &below.metadata)))
+        self.set_attributes(folder, &Attributes::of_implied_folder(below.as_ref()))
     }
 
     fn remember(&mut self, path: &Path) -> Result<()> {

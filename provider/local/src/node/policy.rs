@@ -26,7 +26,7 @@ pub(crate) fn support(settings: &Settings, host: &Host, maps_ports: bool) -> Sup
         (Feature::HostPid, settings.allow_host_pid, "allowHostPID", true),
         (Feature::HostIpc, settings.allow_host_ipc, "allowHostIPC", true),
     ];
-    let always = [Feature::SharedProcesses, Feature::Sysctls, Feature::Seccomp, Feature::Claims];
+    let always = [Feature::SharedProcesses, Feature::Sysctls, Feature::Seccomp, Feature::Claims, Feature::ImageVolumes];
     let mut support = always.into_iter().fold(Support::none(), Support::allow);
     for (feature, allowed, setting, needs_root) in by_setting {
         let able = !needs_root || host.cgroup.is_some() && !host.rootless;

@@ -151,15 +151,19 @@ impl LocalSandbox {
             if !pod.dir.has_memory()? || on_disk.iter().any(|path| path.try_exists().is_ok_and(|exists| !exists)) {
                 return Ok(Preparation::FilesDeleted);
             }
-            let images = &pod.node.images;
-            let checkout = if wants_owners { Store::checkout } else { Store::checkout_without_owners };
-            let checkout = (&*image != Image::HOST).then(|| checkout(images, &image, &pod.uid)).transpose();
-            // "Not found" would be taken to be about the sandbox.
-            checkout
-                .map(Preparation::Ready)
-                .map_err(|error| Error::retry(error.to_string()).with_reason("CreateContainerError").with_source(error))
+            (&*image != Image::HOST).then(|| check_out(&pod, &image, wants_owners)).transpose().map(Preparation::Ready)
         })
         .await
+    }
+
+    async fn volume_layers(&self, image: Arc<str>) -> Result<Vec<PathBuf>> {
+        if &*image == Image::HOST {
+            return Err(container_config::config_error(format!(
+                "the image {image:?} cannot be a volume: use hostPath"
+            )));
+        }
+        let (pod, wants_owners) = (self.pod.clone(), self.ids != IdRange::SINGLE);
+        Ok(blocking(move || check_out(&pod, &image, wants_owners)).await?.layers)
     }
 
     /// The container's config and the stop signal.
@@ -167,12 +171,17 @@ impl LocalSandbox {
         let (node, pod) = (&self.pod.node, spec_of(&self.manifest));
         let (mut config, mut uses_machine) = (container_config::build(&node.host, &pod, spec), false);
         for mount in &spec.mounts {
+            let (sub_path, target) = (mount.sub_path.clone(), container_config::absolute(&mount.path));
+            let bind = Bind { sub_path, target, read_only: mount.read_only, ..Bind::default() };
+            if let Some(image) = &mount.image {
+                config.binds.push(Bind { layers: self.volume_layers(image.clone()).await?, ..bind });
+                continue;
+            }
             let missing = || container_config::config_error(format!("the volume {:?} is not ready", mount.volume));
             let volume = self.volumes.lock().get(&mount.volume).cloned().ok_or_else(missing)?;
             let ProvidedVolume { path: source, is_host_path, chown_records } = volume;
-            let (sub_path, target) = (mount.sub_path.clone(), container_config::absolute(&mount.path));
             let device = node.settings.devices.contains(&source);
-            config.binds.push(Bind { source, sub_path, target, read_only: mount.read_only, device, chown_records });
+            config.binds.push(Bind { source, device, chown_records, ..bind });
             uses_machine |= is_host_path;
         }
         if devices::has_extended_resources(&spec.container) {
@@ -211,6 +220,14 @@ impl LocalSandbox {
             self.reporter.event(event.of(attempt.container.clone()));
         }
     }
+}
+
+/// Blocks.
+fn check_out(pod: &Pod, image: &str, wants_owners: bool) -> Result<Checkout> {
+    let checkout = if wants_owners { Store::checkout } else { Store::checkout_without_owners };
+    // "Not found" would be taken to be about the sandbox.
+    checkout(&pod.node.images, image, &pod.uid)
+        .map_err(|error| Error::retry(error.to_string()).with_reason("CreateContainerError").with_source(error))
 }
 
 async fn join_cluster(pod: &Arc<Pod>, address: Ipv4Addr) -> Result<()> {

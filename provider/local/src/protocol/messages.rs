@@ -262,6 +262,9 @@ pub(crate) struct Bind {
     /// Set for a claim from before the node had subordinate ids: the folder that records which have been given to a user.
     #[serde(default)]
     pub(crate) chown_records: Option<PathBuf>,
+    /// For an `image` volume, its layers in the place of `source`, top first.
+    #[serde(default)]
+    pub(crate) layers: Vec<PathBuf>,
 }
 
 /// A program of the machine that runs once the container's mounts are made, as OCI's `createContainer` hooks do.

@@ -86,7 +86,7 @@ impl Stage {
         let upper = layer.join("upper");
         make_dir(&upper, 0o755)?;
         match &container.layers {
-            Some(layers) if !layers.is_empty() => overlay(layers, &layer, launch.sandbox.rootless)?,
+            Some(layers) if !layers.is_empty() => overlay(layers, &layer, root, launch.sandbox.rootless)?,
             _ => attach(&detached(paths::handle(&upper)?.as_fd())?, root)?,
         }
         if !container.privileged {
@@ -135,7 +135,10 @@ impl Stage {
                 self.add(paths::handle(&bind.source)?.as_fd(), &bind.target, flags(bind.read_only))?;
             }
         }
-        let sources = container.binds.iter().map(open_source).collect::<io::Result<Vec<_>>>()?;
+        let open = |(index, bind): (usize, &Bind)| {
+            if bind.layers.is_empty() { open_source(bind) } else { open_image(launch, index, bind) }
+        };
+        let sources = container.binds.iter().enumerate().map(open).collect::<io::Result<Vec<_>>>()?;
         let first_volume = self.mounts.len();
         for (bind, source) in container.binds.iter().zip(&sources) {
             if !(bind.read_only || container.program.as_account || container.program.uid == 0) {
@@ -287,9 +290,19 @@ fn open_source(bind: &Bind) -> io::Result<OwnedFd> {
         .map_err(|error| io::Error::other(Failure { misconfigured: true, ..Failure::new(error) }))
 }
 
-fn overlay(layers: &[PathBuf], writable: &Path, rootless: bool) -> io::Result<()> {
+/// The container sees it read-only. It has a writable layer for the mount points of volumes that are nested in it.
+fn open_image(launch: &Launch<'_>, index: usize, bind: &Bind) -> io::Result<OwnedFd> {
+    let at = PathBuf::from(format!("image-{index}"));
+    let writable = launch.dir.layer().join(&at);
+    make_dir(&writable.join("upper"), 0o755)?;
+    overlay(&bind.layers, &writable, &at, launch.sandbox.rootless)?;
+    paths::in_root(paths::handle(&at)?.as_fd(), &Path::new(".").join(&bind.sub_path))
+        .context(format_args!("cannot find the subPath of the mount at {:?} in its image", bind.target))
+}
+
+fn overlay(layers: &[PathBuf], writable: &Path, at: &Path, rootless: bool) -> io::Result<()> {
     make_dir(&writable.join("work"), 0o700)?;
-    fs::create_dir(ROOT)?;
+    fs::create_dir(at)?;
     // By descriptor: the options must fit in a page, and a path may hold a comma or a colon.
     let own = [writable.join("upper"), writable.join("work")];
     let handles = own.iter().chain(layers).map(|path| paths::handle(path)).collect::<io::Result<Vec<_>>>()?;
@@ -298,6 +311,6 @@ fn overlay(layers: &[PathBuf], writable: &Path, rootless: bool) -> io::Result<()
     let extra = if rootless { ",userxattr" } else { ",index=off" };
     let options =
         format!("upperdir={},workdir={},lowerdir={},volatile{extra}", paths[0], paths[1], paths[2..].join(":"));
-    mount::mount("overlay", ROOT, "overlay", MountFlags::empty(), CString::new(options)?.as_c_str())
+    mount::mount("overlay", at, "overlay", MountFlags::empty(), CString::new(options)?.as_c_str())
         .context("cannot mount the image (--root-dir must be on a local file system that overlayfs can write to)")
 }
