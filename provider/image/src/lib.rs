@@ -2,6 +2,7 @@
 //!
 //! [`Store`] is the entry point. It needs no daemon and no root, and hands out layers that overlayfs can stack.
 
+mod access;
 pub mod blobs;
 mod credentials;
 mod digest;
@@ -10,6 +11,7 @@ mod disk;
 mod fixtures;
 mod gc;
 mod import;
+mod json;
 mod layers;
 mod listing;
 mod manifest;

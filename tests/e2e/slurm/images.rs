@@ -26,6 +26,7 @@ pub(super) fn tests() -> Vec<Test> {
         test!(a_sweep_downloads_each_blob_once_and_holds_no_allocation),
         test!(the_node_downloads_what_the_login_host_cannot_reach),
         test!(sif_files_and_unpacked_images_run),
+        test!(two_nodes_share_a_store_and_mount_its_images_as_volumes),
         on("local"),
         on("apptainer"),
     ]
@@ -83,7 +84,8 @@ async fn a_sweep_downloads_each_blob_once_and_holds_no_allocation() -> Result<()
 
 async fn the_node_downloads_what_the_login_host_cannot_reach() -> Result<()> {
     let (site, front) = (Site::start().await?, Front::start(Refuse::Site, Some("pods:right")).await?);
-    let node = site.node().await?.start().await?;
+    let verifying = json!({"pullCredentialsVerificationPolicy": "AlwaysVerify"});
+    let node = site.node().await?.setting("images", verifying).start().await?;
     on(&site, &node, async |c| {
         let server = format!("--docker-server={}", front.address);
         let create = ["create", "secret", "docker-registry", "s", &server, "--docker-username=pods"];
@@ -93,7 +95,7 @@ async fn the_node_downloads_what_the_login_host_cannot_reach() -> Result<()> {
         c.start_ready("p", c.spec([main(&busybox, "Always")]).with(secrets).restarting("Always")).await?;
 
         for (name, image, policy, reason, words) in [
-            ("no-secret", &*busybox, "Always", "ErrImagePull", "401"),
+            ("no-secret", &*busybox, "IfNotPresent", "ErrImagePull", "401"),
             ("never", &c.image("pause:1"), "Never", "ErrImageNeverPull", "not present"),
             ("invalid", "Upper", "Always", "InvalidImageName", "lower-case"),
             ("sif", &site.path("home/software/a.sif").to_string_lossy(), "Always", "InvalidImageName", "apptainer"),
@@ -106,8 +108,8 @@ async fn the_node_downloads_what_the_login_host_cannot_reach() -> Result<()> {
         let edit = async |pod: &str, image: &str| {
             c.kubectl(&["set", "image", &format!("pod/{pod}"), &format!("main={image}")]).await?.success()
         };
-        edit("never", &busybox).await?;
-        c.ready("never").await?;
+        edit("invalid", &c.image("busybox:1")).await?;
+        c.ready("invalid").await?;
 
         // A running job gets further images through the node too.
         let debug = format!("--image={}", front.image("configured:1"));
@@ -122,6 +124,26 @@ async fn the_node_downloads_what_the_login_host_cannot_reach() -> Result<()> {
         Ok(())
     })
     .await
+}
+
+async fn two_nodes_share_a_store_and_mount_its_images_as_volumes() -> Result<()> {
+    let (site, front) = (Site::start().await?, Front::start(Refuse::Jobs, None).await?);
+    // The feature is off by default in Kubernetes 1.34.
+    let cluster = Cluster::private(&["--feature-gates=ImageVolume=true"]).await?;
+    for runtime in ["local", "apptainer"] {
+        let node = site.node_in(&cluster).setting("runtime", json!(runtime)).start().await?;
+        let mounted = async |c: &Case| {
+            let mounts = json!([{"name": "v", "mountPath": "/v", "subPath": "data"}]);
+            let main =
+                c.sh("cat /v/kept; touch /v/new 2>/dev/null || echo read-only").with(json!({"volumeMounts": mounts}));
+            let spec = c.spec([main]).volume(json!({"image": {"reference": front.image("layered:1")}}));
+            assert_eq!(c.output("p", spec).await?, ["kept", "read-only"], "{runtime}");
+            Ok(())
+        };
+        on(&site, &node, mounted).await?;
+    }
+    assert!(front.downloads().iter().all(|count| *count == 1));
+    Ok(())
 }
 
 /// Pushes `layered:1` with a file of mode 000, as RHEL has, a hard link and old times, as `NAME:1`.

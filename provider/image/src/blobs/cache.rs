@@ -22,7 +22,7 @@ use outrigger_fs::{remove_tree, tree_size, unless_missing};
 use tokio_util::sync::CancellationToken;
 
 use super::tree::{count_entries, flatten, open_folders, restore};
-use super::{Blob, BlobStore, PackedImage, is_sif};
+use super::{Blob, BlobStore, PackedImage, is_sif, without_absent_files};
 use crate::digest::Digest;
 use crate::disk::{Record, StoreDir, Workspace, list};
 use crate::layers::{chain_ids, install};
@@ -81,7 +81,7 @@ fn is_whole(tree: &Path) -> bool {
 impl Cache {
     /// Opens or creates the cache in `dir`. Bad settings are [rejected](Error::rejected).
     pub fn open(dir: &Path, settings: Settings, max_bytes: u64, pod: PodUid) -> Result<Self, Error> {
-        let store = Store::open(dir, settings.clone(), Owners::for_this_process())?;
+        let store = Store::open(dir, without_absent_files(&settings), Owners::for_this_process())?;
         let open = || {
             let disk = StoreDir::open(dir, Owners::for_this_process())?;
             let _shared = disk.lock(File::lock_shared)?;

@@ -17,7 +17,7 @@ use serde_json::Value;
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard, Semaphore};
 
 use super::partial::Partial;
-use super::{Blob, Destination, Origin, PackedImage, parse_name};
+use super::{Blob, Destination, Origin, PackedImage, parse_name, without_absent_files};
 use crate::Settings;
 use crate::digest::Digest;
 use crate::manifest::{Descriptor, ResolvedImage, Source, architecture};
@@ -54,17 +54,14 @@ impl Fetcher {
         Ok(Self { registries, destination, download_dir, architecture: architecture().0.into(), pulls, locks })
     }
 
-    /// For another machine, which may lack the settings' `caFiles` and have another `architecture`. Blocks.
-    #[expect(clippy::disallowed_methods, reason = "it is documented to block")]
+    /// For another machine, which may lack the files that the settings name, and have another `architecture`. Blocks.
     pub fn on_behalf(
         settings: &Settings,
         download_dir: PathBuf,
         destination: Arc<dyn Destination>,
         architecture: String,
     ) -> Result<Self, Error> {
-        let mut settings = settings.clone();
-        settings.ca_files.retain(|path| path.exists());
-        Ok(Self { architecture, ..Self::new(&settings, download_dir, destination)? })
+        Ok(Self { architecture, ..Self::new(&without_absent_files(settings), download_dir, destination)? })
     }
 
     /// Asks the registry with these pull secrets, and fetches what the destination lacks.

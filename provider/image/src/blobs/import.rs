@@ -3,7 +3,6 @@
 #![expect(clippy::disallowed_methods, reason = "the calls that block are inside `blocking`")]
 
 use std::fs::{self, File};
-use std::io::Seek;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -44,10 +43,8 @@ pub async fn import(path: &Path, scratch_dir: &Path, destination: &dyn Destinati
     names
 }
 
-fn measure(mut file: File) -> Result<(Blob, File)> {
-    let blob = Blob::of(&file)?;
-    file.rewind()?;
-    Ok((blob, file))
+fn measure(file: File) -> Result<(Blob, File)> {
+    Ok((Blob::of(&file)?, file))
 }
 
 fn read(path: &Path, scratch: &Path, cancel: &CancellationToken) -> Result<Vec<Packed>> {

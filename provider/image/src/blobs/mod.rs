@@ -16,12 +16,13 @@ mod tree;
 mod unpacked_store;
 
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io;
 use std::os::unix::fs::FileExt;
 
 use async_trait::async_trait;
-use outrigger_contract::Result;
+use outrigger_contract::{Error, Result};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
 
 pub use self::cache::{Cache, Cached, ExtractSif};
 pub use self::fetch::{Fetcher, UNREACHABLE};
@@ -29,7 +30,9 @@ pub use self::gc::InUse;
 pub use self::import::import;
 pub use self::store::BlobStore;
 pub use self::tree::copy_tree;
-use crate::digest::{Digest, HashingReader};
+use crate::Settings;
+use crate::access::Access;
+use crate::digest::Digest;
 use crate::manifest::Process;
 use crate::name::Name;
 
@@ -46,9 +49,12 @@ pub struct Blob {
 impl Blob {
     /// Reads the whole file. Blocks.
     fn of(file: &File) -> io::Result<Self> {
-        let mut reader = HashingReader::new(file);
-        let size = io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, &mut reader), &mut io::sink())?;
-        Ok(Self { digest: reader.digest(), size })
+        let (mut hasher, mut buffer, mut size) = (Sha256::new(), vec![0; BUFFER_BYTES], 0);
+        while let count @ 1.. = file.read_at(&mut buffer, size)? {
+            hasher.update(&buffer[..count]);
+            size += count as u64;
+        }
+        Ok(Self { digest: Digest::finish(hasher), size })
     }
 }
 
@@ -90,6 +96,12 @@ impl PackedImage {
         self.size
     }
 
+    /// Whether the settings let a pod use it only after its registry has admitted that pod. No login is remembered.
+    pub fn needs_verification(&self, settings: &Settings) -> Result<bool> {
+        let access = Access::new(settings).map_err(|cause| Error::retry(format!("image settings: {cause:#}")))?;
+        Ok(!access.exempts(self.origin == Origin::Imported, &parse_name(&self.id)?))
+    }
+
     /// Whether it is a SIF file, and has no layers.
     pub fn is_sif(&self) -> bool {
         self.diff_ids.is_empty()
@@ -115,6 +127,18 @@ pub trait Destination: Send + Sync {
 
     /// Gives a name to an image whose blobs are stored.
     async fn publish(&self, name: &str, image: &PackedImage) -> Result<()>;
+}
+
+/// The settings without the files that they name and this machine lacks, being written for another. Blocks.
+#[expect(clippy::disallowed_methods, reason = "called on blocking threads")]
+fn without_absent_files(settings: &Settings) -> Settings {
+    let mut settings = settings.clone();
+    settings.ca_files.retain(|path| path.exists());
+    settings.docker_config.take_if(|path| !path.exists());
+    if settings.credential_provider_config.iter().chain(&settings.credential_provider_bin_dir).any(|it| !it.exists()) {
+        (settings.credential_provider_config, settings.credential_provider_bin_dir) = (None, None);
+    }
+    settings
 }
 
 /// Apptainer's users write `oras://` before the name of a SIF file in a registry.

@@ -141,10 +141,13 @@ impl ImageStore {
         Ok(Err(Error::retry(failures.join("; "))))
     }
 
-    /// The errors are as those of [`RemoteStore::call`].
+    /// The image, if any pod may use it without a pull. The errors are as those of [`RemoteStore::call`].
     pub(super) async fn find(&self, name: &str) -> Result<Result<Option<PackedImage>>> {
         let found: Result<Option<_>> = self.remote.call(ImageCall::Find(name.into())).await?;
-        Ok(found.and_then(|image| image.map(|image| self.admit(image)).transpose()))
+        Ok(found.and_then(|found| match found {
+            Some(image) if !image.needs_verification(&self.remote.settings.images)? => self.admit(image).map(Some),
+            _ => Ok(None),
+        }))
     }
 
     fn admit(&self, image: PackedImage) -> Result<PackedImage> {

@@ -40,22 +40,36 @@ pub(crate) enum PullPolicy {
     Always,
 }
 
-/// By image, the containers that start from it and their policies. Ephemeral containers and `host` are left out.
+impl PullPolicy {
+    fn of(policy: Option<&str>, image: &str) -> Self {
+        let last_part = image.rsplit('/').next().unwrap_or_default();
+        match policy {
+            Some("Never") => Self::Never,
+            Some("Always") => Self::Always,
+            // The API server's default, for a manifest that did not come through one.
+            None if last_part.ends_with(":latest") || !last_part.contains(':') => Self::Always,
+            _ => Self::IfNotPresent,
+        }
+    }
+}
+
+/// By image, the containers that run or mount it, and their policies. Ephemeral containers and `host` are left out.
 pub(crate) type PodImages = BTreeMap<String, Vec<(String, PullPolicy)>>;
 
 pub(crate) fn of_pod(pod: &Pod) -> PodImages {
     let mut images = PodImages::new();
-    for one in pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers)) {
-        let Some(image) = one.image.as_ref().filter(|image| *image != Image::HOST) else { continue };
-        let last_part = image.rsplit('/').next().unwrap_or_default();
-        let policy = match one.image_pull_policy.as_deref() {
-            Some("Never") => PullPolicy::Never,
-            Some("Always") => PullPolicy::Always,
-            // The API server's default, for a manifest that did not come through one.
-            None if last_part.ends_with(":latest") || !last_part.contains(':') => PullPolicy::Always,
-            _ => PullPolicy::IfNotPresent,
-        };
-        images.entry(image.clone()).or_default().push((one.name.clone(), policy));
+    let Some(spec) = &pod.spec else { return images };
+    for one in spec.init_containers.iter().flatten().chain(&spec.containers) {
+        let is_mounted = |name: &str| one.volume_mounts.iter().flatten().any(|mount| mount.name == name);
+        let volumes =
+            spec.volumes.iter().flatten().filter(|it| is_mounted(&it.name)).filter_map(|it| it.image.as_ref());
+        let all = volumes.map(|it| (&it.reference, &it.pull_policy)).chain([(&one.image, &one.image_pull_policy)]);
+        for (image, policy) in all {
+            if let Some(image) = image.as_ref().filter(|image| *image != Image::HOST) {
+                let policy = PullPolicy::of(policy.as_deref(), image);
+                images.entry(image.clone()).or_default().push((one.name.clone(), policy));
+            }
+        }
     }
     images
 }

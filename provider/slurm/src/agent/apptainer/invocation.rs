@@ -97,13 +97,24 @@ impl Invocation {
             fs::write(folder.join(name), text).at(folder)?;
             binds.push(Bind { source: folder.join(name), target: Path::new("/").join(target), read_only: false });
         }
+        // Other pods share an image's folder, so nothing is ever added to it.
+        let make_within = |volume: &Path, at: &Path, source: &Path| {
+            let mut images =
+                spec.mounts.iter().filter(|it| it.image.is_some()).filter_map(|it| volumes.get(&it.volume));
+            match images.find(|image| volume.starts_with(image)).and_then(|image| at.strip_prefix(image).ok()) {
+                Some(path) if !at.exists() => {
+                    Err(misconfigured(format!("an image volume has no {path:?}, to use as a subPath or to mount on")))
+                }
+                _ => root::make_mount_point(at, source),
+            }
+        };
         for mount in &spec.mounts {
             let volume = volumes.get(&mount.volume);
             let volume = volume.ok_or_else(|| misconfigured(format!("the volume {:?} is not ready", mount.volume)))?;
             let mut source = volume.clone();
             if !mount.sub_path.as_os_str().is_empty() {
                 source = root::locate(volume, &mount.sub_path)?;
-                root::make_mount_point(&source, volume)?;
+                make_within(volume, &source, volume)?;
             }
             binds.retain(|own| own.target != mount.path);
             binds.push(Bind { source, target: mount.path.clone(), read_only: mount.read_only });
@@ -117,10 +128,14 @@ impl Invocation {
             root.make_mount_point(Path::new(path), Path::new("/dev/null"))?;
         }
         for (index, bind) in binds.iter().enumerate() {
-            let within =
-                |outer: &Bind| Some(root::locate(&outer.source, bind.target.strip_prefix(&outer.target).ok()?));
-            match binds[..index].iter().rev().find_map(within) {
-                Some(at) => root::make_mount_point(&at?, &bind.source)?,
+            match binds[..index]
+                .iter()
+                .rev()
+                .find_map(|outer| Some((outer, bind.target.strip_prefix(&outer.target).ok()?)))
+            {
+                Some((outer, inside)) => {
+                    make_within(&outer.source, &root::locate(&outer.source, inside)?, &bind.source)?
+                }
                 None => root.make_mount_point(&bind.target, &bind.source)?,
             }
         }

@@ -271,7 +271,7 @@ impl Sandbox for ApptainerSandbox {
         let (uid, AttemptId { container: name, number }) = (self.spec.manifest.id().uid.clone(), spec.attempt.clone());
         let home = self.runtime.folder.join(format!("container-{}", name.replace('/', "_")));
         let (message, images, pod) = (home.join(MESSAGE), self.runtime.images.clone(), uid.clone());
-        let (wanted, hostname, volumes) = (spec.clone(), self.spec.hostname.clone(), self.volumes.lock().clone());
+        let (wanted, hostname, mut volumes) = (spec.clone(), self.spec.hostname.clone(), self.volumes.lock().clone());
         let is_host = &*spec.image.id == Image::HOST;
         let try_overlay = || Overlay::is_usable(self.runtime.folder.join("overlay-trial"));
         let may_overlay = !is_host && *self.runtime.may_overlay.get_or_init(try_overlay).await;
@@ -282,6 +282,10 @@ impl Sandbox for ApptainerSandbox {
                 Some(folder) => (Base::Site(folder.into()), None),
                 None => (Base::Cached(images.flat_root(id)?), images.store().checkout(id, &pod)?.stop_signal),
             };
+            for (mount, id) in wanted.mounts.iter().filter_map(|mount| Some((mount, mount.image.as_deref()?))) {
+                let folder = site_path(id).map_or_else(|| images.flat_root(id), |folder| Ok(folder.into()))?;
+                volumes.insert(mount.volume.clone(), folder);
+            }
             remove_tree(&home)?;
             let invocation = Invocation::prepare(&home, &wanted, &hostname, &base, may_overlay, &volumes)?;
             Ok::<_, Error>((invocation, stop_signal(signal.as_deref())))

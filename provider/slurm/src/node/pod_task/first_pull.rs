@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use outrigger_contract::{Cause, Error, ErrorKind, Event, EventKind, PastSpan, Result};
+use outrigger_contract::{Cause, Error, ErrorKind, Event, PastSpan, Result};
 use outrigger_image::blobs::PackedImage;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -135,8 +135,8 @@ impl FirstPull<'_> {
 
     fn event(&self, event: Event) {
         for (container, _) in self.containers {
-            if event.kind == EventKind::Normal && &*event.cause.reason == "Pulled" {
-                self.supplier.announced.lock().insert(container.as_str().into());
+            if &*event.cause.reason == "Pulled" {
+                self.supplier.announced.lock().push(container.as_str().into());
             }
             self.supplier.reporter.event(event.clone().of(container.as_str()));
         }

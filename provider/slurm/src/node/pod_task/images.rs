@@ -1,6 +1,6 @@
 //! Supplies a pod with images: all that it starts from before its job is submitted, and later those that its agent asks for.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,8 +19,8 @@ use crate::protocol::pod_folder::PodFolder;
 /// The pause after a failure of the connection or of the pod's folder.
 pub(super) const RETRY: Duration = Duration::from_secs(2);
 
-/// The containers that have had the event `Pulled` from the node, and not yet from the agent.
-type Announced = Arc<Mutex<HashSet<Arc<str>>>>;
+/// A container for each event `Pulled` that the node has given, and the agent has yet to repeat.
+type Announced = Arc<Mutex<Vec<Arc<str>>>>;
 
 pub(super) struct ImageSupplier {
     pub(super) cluster: Arc<Cluster>,
@@ -78,9 +78,11 @@ impl ImageWork {
         self.first.as_ref().is_some_and(|first| first.waiting.borrow().is_empty())
     }
 
-    /// What the containers of an image show while the job waits for it.
-    pub(super) fn cause(&self, image: &str) -> Option<Cause> {
-        self.first.as_ref()?.waiting.borrow().get(image)?.clone()
+    /// What a container shows while the job waits for one of its images.
+    pub(super) fn cause(&self, container: &str) -> Option<Cause> {
+        let FirstPulls { images, waiting, .. } = self.first.as_ref()?;
+        let mut own = images.iter().filter(|(_, users)| users.iter().any(|(name, _)| name == container));
+        own.find_map(|(image, _)| waiting.borrow().get(image)?.clone())
     }
 
     /// Resolves when one of the two answers above may have changed.
@@ -98,11 +100,12 @@ impl ImageWork {
 
     /// The agent's engine tells of each container's first image too, of which the pod has heard by then.
     pub(super) fn is_repeated(&self, event: &Event) -> bool {
-        event.container.as_ref().is_some_and(|container| match &*event.cause.reason {
-            "Pulling" => self.announced.lock().contains(container),
-            "Pulled" => self.announced.lock().remove(container),
-            _ => false,
-        })
+        let mut announced = self.announced.lock();
+        let Some(at) = announced.iter().position(|name| Some(name) == event.container.as_ref()) else { return false };
+        if &*event.cause.reason == "Pulled" {
+            announced.swap_remove(at);
+        }
+        matches!(&*event.cause.reason, "Pulling" | "Pulled")
     }
 }
 
@@ -120,6 +123,7 @@ impl PodTask {
         if self.images.first.as_ref().is_some_and(|first| first.images == images) {
             return;
         }
+        self.images.announced.lock().clear();
         let (sender, waiting) = watch::channel(images.keys().map(|image| (image.clone(), None)).collect());
         let (supplier, wanted) = (self.image_supplier(), images.clone());
         let _task = AbortOnDropHandle::new(tokio::spawn(async move {

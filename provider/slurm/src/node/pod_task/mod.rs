@@ -455,13 +455,12 @@ impl PodTask {
         }
         let pod = self.desired.manifest.parse();
         let containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers));
-        let waiting = |image: Option<&str>| {
-            let cause = image.and_then(|image| self.images.cause(image));
-            ContainerState::Waiting(Some(cause.unwrap_or_else(|| Cause::new("ContainerCreating", message.as_str()))))
+        let waiting = |name: &str| {
+            let cause = self.images.cause(name).unwrap_or_else(|| Cause::new("ContainerCreating", message.as_str()));
+            ContainerReport::new(name, ContainerState::Waiting(Some(cause)))
         };
         let mut report = PodReport::default();
-        report.containers =
-            containers.map(|one| ContainerReport::new(one.name.as_str(), waiting(one.image.as_deref()))).collect();
+        report.containers = containers.map(|one| waiting(&one.name)).collect();
         self.report(report);
     }
 }
