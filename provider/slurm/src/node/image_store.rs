@@ -143,7 +143,7 @@ impl ImageStore {
 
     /// The image, if any pod may use it without a pull. The errors are as those of [`RemoteStore::call`].
     pub(super) async fn find(&self, name: &str) -> Result<Result<Option<PackedImage>>> {
-        let found: Result<Option<_>> = self.remote.call(ImageCall::Find(name.into())).await?;
+        let found: Result<Option<PackedImage>> = self.remote.call(ImageCall::Find(name.into())).await?;
         Ok(found.and_then(|found| match found {
             Some(image) if !image.needs_verification(&self.remote.settings.images)? => self.admit(image).map(Some),
             _ => Ok(None),
