@@ -173,6 +173,19 @@ impl Site {
         Ok(output("env", &[&[&*configuration, &tool(command)], args].concat()).await?.trim().into())
     }
 
+    /// Runs a command as the account, through ssh.
+    pub(crate) async fn as_account(&self, words: &[&str]) -> Result<String> {
+        let quoted: Vec<_> = words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
+        let args = [self.ssh_args(), vec!["user@127.0.0.1".into(), quoted.join(" ")]].concat();
+        output(&tool("ssh"), &args.iter().map(String::as_str).collect::<Vec<_>>()).await
+    }
+
+    fn ssh_args(&self) -> Vec<String> {
+        let fixed = "-Fnone -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null -oLogLevel=ERROR -i".split(' ');
+        let own = [self.path("id").display().to_string(), "-p".into(), self.ssh_port.to_string()];
+        fixed.map(String::from).chain(own).collect()
+    }
+
     /// The pods' folders in `workDir`.
     pub(crate) fn pod_folders(&self) -> Vec<PathBuf> {
         entries(&self.path("home/work/v1")).flat_map(|node| entries(&node)).collect()
@@ -207,22 +220,12 @@ impl Site {
 
     /// The same in a cluster of the test's own.
     pub(crate) fn node_in<'a>(&self, cluster: &'a Cluster) -> NodeBuilder<'a> {
-        let args = json!([
-            "-Fnone",
-            "-oStrictHostKeyChecking=no",
-            "-oUserKnownHostsFile=/dev/null",
-            "-oLogLevel=ERROR",
-            "-i",
-            self.path("id"),
-            "-p",
-            self.ssh_port.to_string(),
-        ]);
         let gpu = json!({
             "name": "gpu", "variables": ["CUDA_VISIBLE_DEVICES"], "devices": [self.path("gpu*")], "libraries": ["libm.so"],
         });
         let folders = json!([{"path": self.path("home/data")}, {"path": self.path("home/software"), "readOnly": true}]);
         let node = cluster.node(Backend::Slurm).env("PATH", format!("{}:/usr/bin:/bin", tool("")));
-        node.setting("ssh", json!({"destination": "user@127.0.0.1", "args": args}))
+        node.setting("ssh", json!({"destination": "user@127.0.0.1", "args": self.ssh_args()}))
             .setting("workDir", json!(self.path("home/work")))
             .setting("scratchDir", json!(self.path("home/scratch")))
             .setting("siteFolders", folders)

@@ -108,8 +108,8 @@ async fn resume_job(site: &Site, pod: &Pod) -> Result<()> {
         store.display()
     );
     let (name, folder) = (format!("--job-name=outrigger-{}", pod.uid()), format!("--chdir={}", folder.display()));
-    let id = site.slurm("sbatch", &["--parsable", &format!("--uid={ACCOUNT}"), &name, &folder, &script]).await?;
-    assert_eq!(id, "1", "the id in the fixture");
+    let id = site.as_account(&["sbatch", "--parsable", &name, &folder, &script]).await?;
+    assert_eq!(id.trim(), "1", "the id in the fixture");
     until("the job to run", async || site.slurm("squeue", &["-h", "-o", "%T"]).await, |it| it == "RUNNING")
         .await
         .map(drop)
@@ -140,7 +140,7 @@ async fn open_with_images(fixture: &Path) -> Result<()> {
         assert!(c.pod("job").await?.is_running("main"));
         fs::write(folder.join("go"), "")?;
         assert_eq!(c.ended("job").await?.end("main")["exitCode"], 42);
-        assert_eq!(site.calls("sbatch"), 2);
+        assert_eq!(site.calls("sbatch"), 3, "the test's own, and one for each new pod");
         Ok(())
     })
     .await?;

@@ -113,10 +113,8 @@ async fn the_node_downloads_what_the_login_host_cannot_reach() -> Result<()> {
 
         // A running job gets further images through the node too.
         let debug = format!("--image={}", front.image("configured:1"));
-        c.kubectl(&["debug", "p", &debug, "--profile=general", "-c", "d", "--", "printenv", "FROM_IMAGE"])
-            .await?
-            .success()?;
-        c.logged("p", "d", "image").await?;
+        c.kubectl(&["debug", "p", &debug, "--profile=general", "-c", "d", "--", "env"]).await?.success()?;
+        c.logged("p", "d", "FROM_IMAGE=image").await?;
         edit("p", &front.image("layered:1")).await?;
         c.wait("p", |pod| pod.restarts("main") == 1 && pod.is_running("main")).await?;
         assert_eq!(c.exec("p", "cat /data/kept").await?, "kept\n");

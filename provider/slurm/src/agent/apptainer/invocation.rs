@@ -87,6 +87,11 @@ impl Invocation {
         for path in HOST_PATHS.split(' ').map(PathBuf::from).filter(|path| is_host && path.exists()) {
             binds.push(Bind { source: path.clone(), target: path, read_only: true });
         }
+        // Apptainer's own overlay cannot write to another user's folders.
+        for (name, target) in [("tmp", "/tmp"), ("var-tmp", "/var/tmp")].iter().filter(|_| root.writable().is_none()) {
+            fs::create_dir_all(folder.join(name)).at(folder)?;
+            binds.push(Bind { source: folder.join(name), target: target.into(), read_only: false });
+        }
         let termination_log = spec.container.termination_message_path.as_deref().filter(|path| !path.is_empty());
         // `/dev` is the compute node's, where no file can be added.
         let termination_log =
@@ -166,7 +171,7 @@ impl Invocation {
         let mut command = program::command("exec");
         command.arg("--pid").args(&self.options).arg(self.root.path()).args(argv);
         if let Root::Overlay { overlay, .. } = &self.root {
-            overlay.mount_for(&mut command)?;
+            overlay.show_to(&mut command);
         }
         command.envs(self.env.iter().map(|(name, value)| (format!("APPTAINERENV_{name}"), value)));
         let terminal = set_streams(&mut command, streams)?;

@@ -40,7 +40,7 @@ impl Root {
     /// Makes what it needs in `folder`.
     pub(super) fn create(folder: &Path, base: &Base, may_overlay: bool) -> Result<Self> {
         if let (Base::Cached(image) | Base::Site(image), true) = (base, may_overlay)
-            && let Some(overlay) = Overlay::over(image, folder).at(folder)?
+            && let Some(overlay) = Overlay::mount(image, folder).at(folder)?
         {
             return Ok(Self::Overlay { image: image.clone(), overlay });
         }
