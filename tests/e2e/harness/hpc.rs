@@ -12,6 +12,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::leftovers::entries;
 use super::namespaces::tools;
 use super::node::NodeBuilder;
+use super::shared_fs::SharedFs;
 use super::{Backend, Cluster, Disk, Launch, Program, free_port, log_file, output, scratch, shared, until};
 
 /// The account's user and group id.
@@ -42,6 +43,7 @@ exec "$real" "$@"
 
 pub(crate) struct Site {
     folder: PathBuf,
+    _shared_fs: Option<SharedFs>,
     /// Holds `workDir`.
     pub(crate) disk: Disk,
     pub(crate) ssh_port: u16,
@@ -111,6 +113,15 @@ fn write_files(folder: &Path, ssh_port: u16) -> Result<()> {
 
 impl Site {
     pub(crate) async fn start() -> Result<Self> {
+        Self::start_with(false).await
+    }
+
+    /// With `workDir` on a [`SharedFs`].
+    pub(crate) async fn start_on_fuse() -> Result<Self> {
+        Self::start_with(true).await
+    }
+
+    async fn start_with(is_on_fuse: bool) -> Result<Self> {
         static SITES: Semaphore = Semaphore::const_new(3);
         let (_permit, folder, ssh_port) = (SITES.acquire().await?, scratch("hpc"), free_port());
         for open in folder.ancestors().take(2) {
@@ -119,6 +130,7 @@ impl Site {
         write_files(&folder, ssh_port)?;
         // Before the daemons start, since each has mounts of its own.
         let disk = Disk::mount(&folder.join("home/work"), 768).await?;
+        let _shared_fs = if is_on_fuse { Some(SharedFs::mount(&disk.path).await?) } else { None };
         let at = |name: &str| folder.join(name).display().to_string();
         for (key, gpu) in [("host", "gpu0"), ("id", "gpu1")] {
             output(&tool("ssh-keygen"), &["-q", "-t", "ed25519", "-N", "", "-f", &at(key)]).await?;
@@ -141,7 +153,7 @@ impl Site {
         for name in ["n1", "n2"] {
             daemons.push(daemon("slurmd", &["-D", "-N", name]).await?);
         }
-        let site = Self { folder, disk, ssh_port, controller, _daemons: daemons, _permit };
+        let site = Self { folder, _shared_fs, disk, ssh_port, controller, _daemons: daemons, _permit };
         let ready = async || {
             let idle = site.slurm("sinfo", &["-h", "-p", "main", "-t", "idle", "-o", "%D"]).await;
             idle.is_ok_and(|count| count == "2") && TcpStream::connect(("127.0.0.1", ssh_port)).await.is_ok()
@@ -161,9 +173,28 @@ impl Site {
         Ok(output("env", &[&[&*configuration, &tool(command)], args].concat()).await?.trim().into())
     }
 
+    /// Runs a command as the account, through ssh.
+    pub(crate) async fn as_account(&self, words: &[&str]) -> Result<String> {
+        let quoted: Vec<_> = words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
+        let args = [self.ssh_args(), vec!["user@127.0.0.1".into(), quoted.join(" ")]].concat();
+        output(&tool("ssh"), &args.iter().map(String::as_str).collect::<Vec<_>>()).await
+    }
+
+    fn ssh_args(&self) -> Vec<String> {
+        let fixed = "-Fnone -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null -oLogLevel=ERROR -i".split(' ');
+        let own = [self.path("id").display().to_string(), "-p".into(), self.ssh_port.to_string()];
+        fixed.map(String::from).chain(own).collect()
+    }
+
     /// The pods' folders in `workDir`.
     pub(crate) fn pod_folders(&self) -> Vec<PathBuf> {
         entries(&self.path("home/work/v1")).flat_map(|node| entries(&node)).collect()
+    }
+
+    /// What jobs have left in `scratchDir`, apart from the images that they share.
+    pub(crate) fn job_scratch(&self) -> Vec<PathBuf> {
+        let cache = format!("outrigger-images-{ACCOUNT}-{ACCOUNT}");
+        entries(&self.path("home/scratch")).filter(|path| !path.ends_with(&cache)).collect()
     }
 
     /// Waits until the site has no pod's folder and no job.
@@ -189,22 +220,12 @@ impl Site {
 
     /// The same in a cluster of the test's own.
     pub(crate) fn node_in<'a>(&self, cluster: &'a Cluster) -> NodeBuilder<'a> {
-        let args = json!([
-            "-Fnone",
-            "-oStrictHostKeyChecking=no",
-            "-oUserKnownHostsFile=/dev/null",
-            "-oLogLevel=ERROR",
-            "-i",
-            self.path("id"),
-            "-p",
-            self.ssh_port.to_string(),
-        ]);
         let gpu = json!({
             "name": "gpu", "variables": ["CUDA_VISIBLE_DEVICES"], "devices": [self.path("gpu*")], "libraries": ["libm.so"],
         });
         let folders = json!([{"path": self.path("home/data")}, {"path": self.path("home/software"), "readOnly": true}]);
         let node = cluster.node(Backend::Slurm).env("PATH", format!("{}:/usr/bin:/bin", tool("")));
-        node.setting("ssh", json!({"destination": "user@127.0.0.1", "args": args}))
+        node.setting("ssh", json!({"destination": "user@127.0.0.1", "args": self.ssh_args()}))
             .setting("workDir", json!(self.path("home/work")))
             .setting("scratchDir", json!(self.path("home/scratch")))
             .setting("siteFolders", folders)

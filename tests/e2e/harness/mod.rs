@@ -15,6 +15,7 @@ mod node;
 mod proxy;
 mod registry;
 mod runner;
+mod shared_fs;
 
 use std::process::Stdio;
 use std::sync::LazyLock;
