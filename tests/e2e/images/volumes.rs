@@ -41,9 +41,8 @@ async fn an_image_is_mounted_read_only_whole_or_in_part() -> Result<()> {
         let refusals = "touch: /v/x: Read-only file system\ntouch: /part/new: Read-only file system\n";
         assert_eq!(c.exec("p", script).await?, format!("{files}{refusals}"));
 
-        let root = format!("--root-dir={}", node.root.display());
-        let refusal = output(*BINARY, &["image", "remove", &root, &image]).await.unwrap_err().to_string();
-        assert!(refusal.contains("in use by the pod"), "{refusal}");
+        let pins = node.root.join("local/images/v1/pins").join(c.pod("p").await?.uid());
+        assert_eq!(pins.read_dir()?.count(), 2, "both images are kept from collection");
 
         let missing = json!({"volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": "absent"}]});
         c.start("missing", c.spec([c.sh("true").with(missing)]).volume(source(&image, "Never"))).await?;

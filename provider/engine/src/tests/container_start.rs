@@ -57,12 +57,12 @@ async fn a_volumes_image_comes_before_each_attempt_and_holds_only_those_that_mou
     assert_eq!(["a", "b"].map(|name| fixture.summary(name)), ["0 ErrImagePull", "0 ready"]);
     fixture.advance(5.0).await;
     assert_eq!(fixture.message("a"), "Back-off pulling image \"data:1\": ErrImagePull: denied");
-    fixture.host.state().errors.clear();
+    fixture.state().errors.clear();
     fixture.advance(5.0).await;
     assert_eq!(fixture.summary("a"), "0 ready");
-    fixture.host.exit("a", 1);
+    fixture.exit("a", 1).await;
     fixture.advance(20.0).await;
-    assert_eq!(fixture.summary("a"), "1 ready");
+    assert_eq!(fixture.summary("a"), "1 ready, last Error 1");
     assert_eq!(fixture.calls("pull"), ["pull data:1"; 3]);
 }
 

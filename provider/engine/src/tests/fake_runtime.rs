@@ -318,7 +318,7 @@ impl Sandbox for FakeSandbox {
             if state.attempts.contains_key(&spec.attempt) {
                 state.violations.push(format!("{container}/{number} is started again"));
             }
-            if spec.mounts.iter().any(|mount| !state.volumes.contains_key(&mount.volume)) {
+            if spec.mounts.iter().any(|mount| mount.image.is_none() && !state.volumes.contains_key(&mount.volume)) {
                 state.violations.push(format!("{container}/{number} starts without its volume"));
             }
             Ok(Started::at(state.begin(spec).started_at))

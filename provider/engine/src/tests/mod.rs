@@ -140,7 +140,8 @@ impl Fixture {
     /// Lets simulated time go by, and one millisecond more for what is due just then.
     async fn advance(&self, seconds: f64) {
         tokio::time::sleep(Duration::from_secs_f64(seconds) + Duration::from_millis(1)).await;
-        assert_eq!(self.state().violations, [""; 0], "after {:#?}", self.timeline(""));
+        let violations = self.state().violations.clone();
+        assert_eq!(violations, [""; 0], "after {:#?}", self.timeline(""));
     }
 
     async fn apply(&self) {

@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures::StreamExt;
 use outrigger_fs::blocking;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
@@ -24,7 +24,7 @@ use crate::registry::Session;
 const PARALLEL_DOWNLOADS: usize = 3;
 const PIECE_BYTES: usize = 256 << 10;
 /// How many pieces may be in memory for the layer that is being read, and as many for all later ones together.
-const PIECES: usize = 16;
+const PIECES: usize = 8;
 /// A server hangs up on a client that takes nothing for a minute or so.
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 
@@ -87,10 +87,11 @@ impl Writer {
         let session = self.shared.session.clone();
         let (mut transfer, mut piece) = (session.transfer(layer).await?, Vec::new());
         while let Some(chunk) = transfer.next_chunk().await? {
-            piece.extend_from_slice(&chunk);
-            if piece.len() >= PIECE_BYTES {
+            if piece.len() + chunk.len() > PIECE_BYTES && !piece.is_empty() {
                 self.send(std::mem::take(&mut piece)).await?;
             }
+            piece.reserve(PIECE_BYTES.min(layer.size as usize).saturating_sub(piece.len()));
+            piece.extend_from_slice(&chunk);
         }
         self.send(piece).await?;
         Ok(self.sender.send(Piece::End)?)
@@ -132,7 +133,7 @@ pub(super) struct Download {
 }
 
 impl Download {
-    /// Runs `read` on a blocking thread once the first bytes are there. A failed download's own error comes first.
+    /// Runs `read` on a thread once the first bytes are there. A failed download's own error comes first.
     pub(super) async fn read<T: Send + 'static>(
         self,
         read: impl FnOnce(Blob) -> Result<T> + Send + 'static,
@@ -143,12 +144,20 @@ impl Download {
         blob.first = blob.pieces.recv().await;
         blob.reader_waits.send_replace(false);
         // A thread is taken only if there is something to read.
-        let outcome = if blob.first.is_some() { blocking(move || read(blob)).await } else { Err(broken_off().into()) };
+        let outcome =
+            if blob.first.is_some() { on_own_thread(move || read(blob)).await } else { Err(broken_off().into()) };
         outcome.map_err(|error| match failure.try_recv() {
             Ok(cause) if !cause.is::<mpsc::error::SendError<Piece>>() => cause,
             _ => error,
         })
     }
+}
+
+/// Not one of the runtime's blocking threads: they may be few, and the download that it waits for needs them.
+async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (sender, outcome) = oneshot::channel();
+    std::thread::Builder::new().name("unpack".into()).spawn(move || drop(sender.send(work())))?;
+    outcome.await.context("its unpacking has panicked")?
 }
 
 /// A layer as it arrives. It ends without an error only if its digest is right. Reading blocks.

@@ -108,7 +108,7 @@ fn is_kept(name: &[u8], owners: Owners) -> bool {
 
 /// None where the file system has none.
 fn extended_attributes(path: &Path) -> Vec<(Vec<u8>, Vec<u8>)> {
-    let mut names = vec![0; fs::llistxattr(path, &mut [0u8; 0]).unwrap_or_default()];
+    let mut names = vec![0; fs::llistxattr_query(path).unwrap_or_default()];
     let length = fs::llistxattr(path, &mut names[..]).unwrap_or_default();
     let read = |name: &[u8]| {
         let mut value = vec![0; MAX_EXTENDED_BYTES];

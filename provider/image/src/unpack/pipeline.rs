@@ -14,7 +14,7 @@ use crate::digest::Digest;
 const BUFFER_BYTES: usize = 256 << 10;
 /// They go round from stage to stage, which bounds the memory. Small files are slow to write and large ones to
 /// decompress, so there must be enough to even that out.
-const BUFFERS: usize = 32;
+const BUFFERS: usize = 16;
 
 type Filled = io::Result<Vec<u8>>;
 

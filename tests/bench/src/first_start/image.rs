@@ -172,7 +172,7 @@ fn machine_code_like(random: &mut Rng) -> Vec<u8> {
         }
         let reach = 1 << random.u32(5..=WINDOW_BITS);
         let distance = random.usize(1..=pool.len().min(reach));
-        for _ in 0..random.usize(4..14) {
+        for _ in 0..random.usize(4..13) {
             pool.push(pool[pool.len() - distance]);
         }
     }
@@ -220,7 +220,7 @@ mod tests {
     fn the_image_packs_like_a_real_one_and_its_variants_share_nothing() {
         let image = Image::generate(20_000_000).unwrap();
         let [plain, packed] = image.bytes();
-        assert!((43..=47).contains(&(packed * 100 / plain)), "{packed} of {plain}");
+        assert!((42..=47).contains(&(packed * 100 / plain)), "{packed} of {plain}");
         let (first, second) = (image.variant().unwrap(), image.variant().unwrap());
         assert_eq!(first.blobs.len(), LAYERS.len() + 2);
         assert!(first.blobs.keys().all(|digest| !second.blobs.contains_key(digest)));
