@@ -1,11 +1,12 @@
 //! `outrigger image`: a node's images.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use outrigger_fs::blocking;
+use outrigger_image::StoredImage;
 
 use crate::cli::backends::BackendName;
 use crate::cli::stored_node::{NodeSelection, StoredNode};
@@ -15,7 +16,7 @@ use crate::cli::table;
 pub(crate) enum ImageCommand {
     /// Adds images to a node, and prints their names.
     Import {
-        /// A `docker save` file, or an OCI layout as a folder or an archive.
+        /// A `docker save` file, an OCI layout as a folder or an archive, or for Slurm a SIF file.
         file: PathBuf,
         #[command(flatten)]
         node: NodeSelection,
@@ -46,32 +47,70 @@ impl ImageCommand {
     }
 }
 
-pub(crate) async fn run(command: ImageCommand, node: StoredNode) -> Result<ExitCode> {
-    ensure!(node.backend == BackendName::Local, "the backend {} keeps no images", node.backend.name());
-    let (root, settings) = (node.setup.root_dir.join("local"), node.setup.settings()?);
-    let images = blocking(move || outrigger_local::open_images(&root, &settings)).await?;
-    match command {
-        ImageCommand::Import { file, .. } => images.import(&file).await?.iter().for_each(|name| println!("{name}")),
-        ImageCommand::List(_) => {
-            let rows = images.list().await?.into_iter().map(|image| {
-                let tags = if image.tags.is_empty() { "<none>".into() } else { image.tags.join(",") };
-                let used = Timestamp::try_from(image.last_used).unwrap_or_default().strftime("%Y-%m-%dT%H:%MZ");
-                [
-                    tags,
-                    format!("{}Mi", image.bytes.div_ceil(1 << 20)),
-                    image.pods.to_string(),
-                    used.to_string(),
-                    image.id,
-                ]
-            });
-            table::print(["TAGS", "SIZE", "PODS", "LAST USED", "ID"], rows);
+enum Store {
+    Local(outrigger_image::Store),
+    #[cfg(feature = "slurm")]
+    Slurm(Box<outrigger_slurm::Slurm>),
+}
+
+impl Store {
+    async fn open(node: &StoredNode) -> Result<Self> {
+        let (setup, root) = (&node.setup, node.setup.root_dir.join(node.backend.name()));
+        match node.backend {
+            BackendName::Local => {
+                let settings = setup.settings()?;
+                Ok(Self::Local(blocking(move || outrigger_local::open_images(&root, &settings)).await?))
+            }
+            #[cfg(feature = "slurm")]
+            BackendName::Slurm => Ok(Self::Slurm(outrigger_slurm::Slurm::open(&root, setup.settings()?, None)?.into())),
+            other => bail!("the backend {} keeps no images", other.name()),
         }
-        ImageCommand::Remove { images: names, .. } => {
-            for name in names {
-                images.remove(&name).await?;
+    }
+
+    async fn import(&self, file: &Path) -> outrigger_contract::Result<Vec<String>> {
+        match self {
+            Self::Local(store) => store.import(file).await,
+            #[cfg(feature = "slurm")]
+            Self::Slurm(slurm) => slurm.import_image(file).await,
+        }
+    }
+
+    async fn list(&self) -> outrigger_contract::Result<Vec<StoredImage>> {
+        match self {
+            Self::Local(store) => store.list().await,
+            #[cfg(feature = "slurm")]
+            Self::Slurm(slurm) => slurm.list_images().await,
+        }
+    }
+
+    async fn remove(&self, name: &str) -> outrigger_contract::Result<()> {
+        match self {
+            Self::Local(store) => store.remove(name).await,
+            #[cfg(feature = "slurm")]
+            Self::Slurm(slurm) => slurm.remove_image(name).await,
+        }
+    }
+}
+
+pub(crate) async fn run(command: ImageCommand, node: StoredNode) -> Result<ExitCode> {
+    let store = Store::open(&node).await?;
+    match command {
+        ImageCommand::Import { file, .. } => store.import(&file).await?.iter().for_each(|name| println!("{name}")),
+        ImageCommand::List(_) => {
+            table::print(["TAGS", "SIZE", "PODS", "LAST USED", "ID"], store.list().await?.into_iter().map(row));
+        }
+        ImageCommand::Remove { images, .. } => {
+            for name in images {
+                store.remove(&name).await?;
                 println!("removed {name}");
             }
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn row(image: StoredImage) -> [String; 5] {
+    let tags = if image.tags.is_empty() { "<none>".into() } else { image.tags.join(",") };
+    let used = Timestamp::try_from(image.last_used).unwrap_or_default().strftime("%Y-%m-%dT%H:%MZ");
+    [tags, format!("{}Mi", image.bytes.div_ceil(1 << 20)), image.pods.to_string(), used.to_string(), image.id]
 }
