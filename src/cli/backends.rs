@@ -145,7 +145,7 @@ impl BackendName {
             #[cfg(feature = "local")]
             Self::Local => outrigger_fs::blocking(move || outrigger_local::remove_all_but_volumes(&root)).await?,
             #[cfg(feature = "slurm")]
-            Self::Slurm => outrigger_fs::blocking(move || outrigger_fs::remove_all_but(&root, "volumes")).await?,
+            Self::Slurm => outrigger_fs::blocking(move || outrigger_fs::remove_all_but(&root, "volumes", &[])).await?,
             _ => {}
         }
         Ok(())

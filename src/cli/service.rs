@@ -6,21 +6,25 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
+use outrigger_fs::unless_missing;
 use tokio::process::Command;
 
 use crate::client::signing_request::store;
 use crate::config::account;
+use crate::node::host_name;
 
 const SYSTEM_UNIT: &str = include_str!("../../examples/outrigger@.service");
 const USER_UNIT: &str = include_str!("../../examples/user/outrigger@.service");
 /// systemd waits 90 s for a service to stop.
 const TIMEOUT: Duration = Duration::from_secs(300);
 /// A service has none of the variables of the shell that installs it, and the node may need these.
-const KEPT_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "SSL_CERT_", "OTEL_", "VKUBELET_TAINT_"];
+const KEPT_VARIABLES: [&str; 5] = ["HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "PATH", "SLURM_CONF"];
+const KEPT_PREFIXES: [&str; 3] = ["SSL_CERT_", "OTEL_", "VKUBELET_TAINT_"];
 
 pub(super) struct Service {
     unit: String,
     pub(super) path: PathBuf,
+    variables: PathBuf,
 }
 
 async fn run(command: &mut Command) -> Result<()> {
@@ -54,27 +58,35 @@ pub(super) fn root_dir_flag(root: &Path) -> OsString {
     [OsStr::new("--root-dir"), root.as_os_str()].join(OsStr::new("="))
 }
 
-/// The shipped unit, with the node's own command line and variables.
-fn unit_text(template: &str, command: &[OsString], variables: &[OsString], folder: &Path) -> String {
-    let words = |words: &[OsString]| words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ");
-    let own = format!(
-        "WorkingDirectory=-{}\nEnvironment={}\nExecStart={} $OUTRIGGER_FLAGS",
-        folder.to_string_lossy().replace('%', "%%").replace('\n', " "),
-        words(variables),
-        words(command).replace('$', "$$"),
-    );
-    let lines = template.lines().skip(1).map(|line| if line.starts_with("ExecStart=") { &own } else { line });
-    ["# Written by `outrigger join`, and deleted by `outrigger reset`."]
-        .into_iter()
-        .chain(lines)
-        .flat_map(|it| [it, "\n"])
-        .collect()
+/// The shipped unit, with the node's own command line and variables. `hosts` name this machine.
+fn unit_text(template: &str, command: &[OsString], variables: &Path, folder: &Path, hosts: &[String]) -> String {
+    let plain = |text: &str| text.replace('%', "%%").replace('\n', " ");
+    let [variables, folder] = [variables, folder].map(|path| plain(&path.to_string_lossy()));
+    let command = command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ").replace('$', "$$");
+    let edit = |line: &str| match line {
+        "[Unit]" => hosts.iter().fold(line.into(), |text, host| format!("{text}\nConditionHost=|{}", plain(host))),
+        "[Service]" => format!("{line}\nWorkingDirectory=-{folder}\nEnvironmentFile=-{variables}"),
+        _ if line.starts_with("ExecStart=") => format!("ExecStart={command} $OUTRIGGER_FLAGS"),
+        _ => line.into(),
+    };
+    let header = "# Written by `outrigger join`, and deleted by `outrigger reset`.\n";
+    template.lines().skip(1).fold(header.into(), |text, line| format!("{text}{}\n", edit(line)))
+}
+
+fn environment_file(variables: impl Iterator<Item = (OsString, OsString)>) -> String {
+    let line = |(name, value): (OsString, OsString)| {
+        let (name, upper) = (name.to_str()?, name.to_str()?.to_uppercase());
+        let is_kept = KEPT_VARIABLES.contains(&&*upper) || KEPT_PREFIXES.iter().any(|kept| upper.starts_with(kept));
+        is_kept.then_some(format!("{name}=\"{}\"\n", value.to_str()?.replace('\\', "\\\\").replace('"', "\\\"")))
+    };
+    variables.filter_map(line).collect()
 }
 
 impl Service {
     pub(super) fn new(node: &str) -> Self {
-        let unit = format!("outrigger@{node}.service");
-        Self { path: account::config_dir().join("systemd").join(scope()).join(&unit), unit }
+        let (unit, folder) = (format!("outrigger@{node}.service"), account::config_dir());
+        let variables = folder.join(format!("outrigger/{node}.join.env"));
+        Self { path: folder.join("systemd").join(scope()).join(&unit), variables, unit }
     }
 
     /// Fails unless a systemd runs that would take the service.
@@ -91,14 +103,16 @@ impl Service {
 
     /// Starts `command` now and at each boot.
     pub(super) async fn install(&self, command: &[OsString]) -> Result<()> {
-        let is_kept =
-            |name: &OsStr| KEPT_VARIABLES.iter().any(|kept| name.to_string_lossy().to_uppercase().starts_with(kept));
-        let variables = std::env::vars_os()
-            .filter(|(name, _)| is_kept(name))
-            .map(|(name, value)| [name, value].join(OsStr::new("=")));
-        let template = if account::is_root() { SYSTEM_UNIT } else { USER_UNIT };
-        let text = unit_text(template, command, &variables.collect::<Vec<_>>(), &std::env::current_dir()?);
-        // Private, since a proxy's URL may hold a password.
+        let (template, hosts) = if account::is_root() {
+            (SYSTEM_UNIT, Vec::new())
+        } else {
+            // Other machines may share the home folder.
+            let id = tokio::fs::read_to_string("/etc/machine-id").await.unwrap_or_default();
+            (USER_UNIT, id.lines().map(String::from).chain([host_name()]).collect())
+        };
+        // Anyone may ask systemd for a unit's own variables, and a proxy's URL may hold a password.
+        store(&self.variables, environment_file(std::env::vars_os()).into()).await?;
+        let text = unit_text(template, command, &self.variables, &std::env::current_dir()?, &hosts);
         store(&self.path, text.into()).await?;
         systemctl(&["enable", &self.unit]).await?;
         systemctl(&["restart", &self.unit]).await?;
@@ -120,7 +134,10 @@ impl Service {
     /// Stops the node's process, and leaves its pods.
     pub(super) async fn remove(self) -> Result<()> {
         systemctl(&["disable", "--now", &self.unit]).await?;
-        tokio::fs::remove_file(&self.path).await.with_context(|| format!("cannot delete {}", self.path.display()))?;
+        for file in [&self.variables, &self.path] {
+            unless_missing(tokio::fs::remove_file(file).await)
+                .with_context(|| format!("cannot delete {}", file.display()))?;
+        }
         systemctl(&["daemon-reload"]).await
     }
 }
@@ -133,13 +150,21 @@ mod tests {
     fn a_flag_stays_one_word_of_the_unit_whatever_it_holds() {
         let command = ["/bin/outrigger".into(), "--x=a \"b\" $HOME %h \\\nExecStop=/bin/x".into()];
         for template in [SYSTEM_UNIT, USER_UNIT] {
-            let text = unit_text(template, &command, &["A=$b%".into()], Path::new("/a b"));
-            let expected = r#"
-WorkingDirectory=-/a b
-Environment="A=$b%%"
-ExecStart="/bin/outrigger" "--x=a \x22b\x22 $$HOME %%h \x5c\x0aExecStop=/bin/x" $OUTRIGGER_FLAGS
-"#;
-            assert!(text.contains(expected) && text.matches("ExecStart=").count() == 1, "{text}");
+            let text = unit_text(template, &command, Path::new("/v%"), Path::new("/a b"), &["one".into()]);
+            for expected in [
+                "\nConditionHost=|one\n",
+                "\nWorkingDirectory=-/a b\nEnvironmentFile=-/v%%\n",
+                r#"ExecStart="/bin/outrigger" "--x=a \x22b\x22 $$HOME %%h \x5c\x0aExecStop=/bin/x" $OUTRIGGER_FLAGS"#,
+            ] {
+                assert!(text.contains(expected) && text.matches("ExecStart=").count() == 1, "{text}");
+            }
         }
+    }
+
+    #[test]
+    fn only_the_variables_that_a_node_needs_are_kept() {
+        let all = [("https_proxy", r#"a"\"#), ("PATHS", "b"), ("OTEL_X", "c"), ("OUTRIGGER_TOKEN", "d")];
+        let text = environment_file(all.into_iter().map(|(name, value)| (name.into(), value.into())));
+        assert_eq!(text, "https_proxy=\"a\\\"\\\\\"\nOTEL_X=\"c\"\n");
     }
 }

@@ -51,10 +51,21 @@ impl StoredNode {
 impl NodeSelection {
     /// Blocks.
     pub(crate) fn find(&self) -> Result<StoredNode> {
+        self.find_with_default(only_node())
+    }
+
+    /// In release 0.1 an import never went to another node unasked. Only one that has joined is new since. Blocks.
+    #[cfg(feature = "local")]
+    pub(crate) fn find_for_import(&self) -> Result<StoredNode> {
+        let record = |name: &String| NodeRecord::read(&RootDir::default_path(name)).ok().flatten();
+        self.find_with_default(only_node().filter(|name| record(name).is_some_and(|it| it.own_kubeconfig.is_some())))
+    }
+
+    fn find_with_default(&self, default: Option<String>) -> Result<StoredNode> {
         let root = match (&self.root_dir, &self.nodename) {
             (Some(root), _) => std::path::absolute(root)?,
             (None, Some(name)) => RootDir::default_path(name),
-            (None, None) => RootDir::default_path(only_node().as_deref().unwrap_or(DEFAULT_NAME)),
+            (None, None) => RootDir::default_path(default.as_deref().unwrap_or(DEFAULT_NAME)),
         };
         let (identity, record) = (RootDir::owner(&root), NodeRecord::read(&root)?);
         let recorded = record.as_ref().map(|it| &it.node).or(identity.as_ref().map(|it| &it.node));

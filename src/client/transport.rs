@@ -116,6 +116,11 @@ impl Connections {
         let is_sendable = |token: &String| http::HeaderValue::from_str(token).is_ok();
         ensure!(token.iter().all(is_sendable), "its token has a character that no header can hold");
         let user = &mut config.auth_info;
+        if let Some(name) = user.auth_provider.as_ref().map(|provider| &provider.name) {
+            let remedy = "use a credential plugin, under exec";
+            ensure!(name == "oidc", "its auth-provider {name} is not supported, by kubectl either: {remedy}");
+            tracing::warn!("the id-token of the auth-provider oidc is not refreshed: {remedy}");
+        }
         (user.token, user.token_file, user.exec) = (token.map(Into::into), None, None);
         let agent = http::HeaderValue::from_static(concat!("outrigger/", env!("CARGO_PKG_VERSION")));
         config.headers.push((http::header::USER_AGENT, agent));

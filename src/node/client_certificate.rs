@@ -94,9 +94,13 @@ impl ClientCertificate {
             sleep_until(renewal_time(validity.clone())).await;
             validity = loop {
                 // Someone may have replaced the kubeconfig meanwhile.
-                let end = self.validity(&server).map_or(validity.end, |current| current.end.max(validity.end));
-                let renewed =
-                    if Timestamp::now() < end { self.request(&server).await } else { self.bootstrap(None).await };
+                let current = self.validity(&server).context("the kubeconfig is no longer the node's alone");
+                let end = current.as_ref().map_or(validity.end, |current| current.end.max(validity.end));
+                let renewed = match current {
+                    Ok(_) if Timestamp::now() < end => self.request(&server).await,
+                    Ok(_) => self.bootstrap(None).await,
+                    Err(error) => Err(error),
+                };
                 match renewed {
                     // Signers backdate, which would make a short-lived certificate due at once.
                     Ok(new) => break Timestamp::now()..new.end,

@@ -31,7 +31,9 @@ pub(crate) async fn user_name(client: &Client) -> kube::Result<String> {
 }
 
 /// The addresses given, else the one from which this machine reaches `server`, the API server or its proxy.
-pub(crate) async fn node_ips(given: &[IpAddr], server: &http::Uri) -> anyhow::Result<Vec<IpAddr>> {
+///
+/// A proxy on loopback says nothing of the machine's address, so the default route does then.
+pub(crate) async fn node_ips(given: &[IpAddr], server: &http::Uri, is_proxy: bool) -> anyhow::Result<Vec<IpAddr>> {
     ensure!(!given.iter().any(IpAddr::is_unspecified), "--node-ip must be an address that the API server can reach");
     match given {
         [] => {}
@@ -42,13 +44,26 @@ pub(crate) async fn node_ips(given: &[IpAddr], server: &http::Uri) -> anyhow::Re
     let find = async {
         let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
         let remote = tokio::net::lookup_host((host, 443)).await?.next().context("it has no address")?;
-        let any: IpAddr = if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        // Connecting a UDP socket picks a route and sends nothing.
-        let socket = UdpSocket::bind((any, 0)).await?;
-        socket.connect(remote).await?;
-        anyhow::Ok(vec![socket.local_addr()?.ip()])
+        if is_proxy
+            && remote.ip().is_loopback()
+            && let Ok(address) = source_address((DOCUMENTATION_ADDRESS, 443).into()).await
+        {
+            return Ok(vec![address]);
+        }
+        anyhow::Ok(vec![source_address(remote).await?])
     };
     find.await.with_context(|| format!("cannot find the route to {server}; pass --node-ip"))
+}
+
+/// Of RFC 5737. Only a default route covers it.
+const DOCUMENTATION_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+
+async fn source_address(remote: std::net::SocketAddr) -> std::io::Result<IpAddr> {
+    let any: IpAddr = if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    // Connecting a UDP socket picks a route and sends nothing.
+    let socket = UdpSocket::bind((any, 0)).await?;
+    socket.connect(remote).await?;
+    Ok(socket.local_addr()?.ip())
 }
 
 /// The machine's host name, hosts file and resolver file.
@@ -57,7 +72,7 @@ pub(crate) async fn machine_facts(node: &str, resolv_conf: Option<&Path>) -> any
         async |path: &Path| tokio::fs::read(path).await.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let mut facts = NodeFacts::default();
     facts.name = node.to_owned();
-    facts.hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    facts.hostname = super::host_name();
     facts.hosts = read(Path::new(HOSTS)).await.unwrap_or_default();
     facts.resolv_conf = match resolv_conf {
         None => read(Path::new(RESOLV_CONF)).await.unwrap_or_default(),

@@ -18,6 +18,12 @@ pub(crate) struct NodeRecord {
     pub(crate) provider_config: Option<PathBuf>,
     /// The kubeconfig, if the node writes it.
     pub(crate) own_kubeconfig: Option<PathBuf>,
+    /// Where the node last ran. Other machines may share the folder.
+    pub(crate) host: String,
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
 }
 
 impl NodeRecord {
@@ -30,7 +36,7 @@ impl NodeRecord {
         own_kubeconfig: Option<PathBuf>,
     ) -> Self {
         let provider_config = provider_config.and_then(|path| std::path::absolute(path).ok());
-        Self { version: FORMAT, node: node.into(), provider: provider.into(), provider_config, own_kubeconfig }
+        Self { version: FORMAT, node: node.into(), provider: provider.into(), provider_config, own_kubeconfig, host: host_name() }
     }
 
     /// `None` for a folder of release 0.1. Blocks.

@@ -48,7 +48,7 @@ target, link = sys.argv[3].split("::")
 os.symlink(target, root + link)
 "#;
 const SEEN: &str = "for f in /dev/nvidia* /dev/kfd /dev/dri/*; do head -c1 $f >/dev/null 2>&1 && echo $f; done
-    cat /usr/lib/libcuda.so.1 2>/dev/null; printenv NVIDIA_VISIBLE_DEVICES; true";
+    cat /usr/lib/libcuda.so.1 2>/dev/null; env | sed -n s/^NVIDIA_VISIBLE_DEVICES=//p";
 
 async fn as_root_a_gpu_has_one_pod() -> Result<()> {
     a_gpu_has_one_pod(shared().await?.node(Backend::Local)).await

@@ -71,7 +71,7 @@ async fn the_archive_runs_the_hello_pod_outside_the_checkout() -> Result<()> {
         ("share/man/man1/outrigger.1", r"\-\-nodename"),
         ("share/man/man1/outrigger-failover.1", r"\-\-dry\-run"),
         ("lib/systemd/system/outrigger@.service", "\nKillMode=process\n"),
-        ("lib/systemd/user/outrigger@.service", "\nDelegate=yes\n"),
+        ("share/systemd/user/outrigger@.service", "\nDelegate=yes\n"),
     ] {
         assert!(fs::read_to_string(prefix.join(file))?.contains(text), "{file}");
     }

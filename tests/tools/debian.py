@@ -5,9 +5,13 @@ from __future__ import annotations
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 DISTRIBUTIONS = ("Debian", "Ubuntu")
+# Large, and used by no test.
+LEFT_OUT = [f"./usr/share/{name}" for name in ("doc", "man", "locale", "i18n", "perl")]
+LEFT_OUT += ["./dev/*", "libLLVM*", "libz3*", "libperl*", "bitcode", "gconv", "./usr/lib/*/perl", "./var/cache/*"]
 
 
 def lines(*command: str) -> list[str]:
@@ -51,3 +55,15 @@ def bootstrap(root: Path, packages: list[str], options: list[str]) -> None:
         ]
         command = ["mmdebstrap", *fixed, *options, release(), root, *apt_sources(release())[1]]
         subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+
+
+def build_layer(folder: Path, build: Callable[[Path, Path], None]) -> None:
+    """Calls `build` with `folder` and a root folder to make, and packs that into `folder/layer.tar.gz`."""
+    folder = folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        root = Path(temporary) / "root"
+        build(folder, root)
+        excluded = [f"--exclude={pattern}" for pattern in LEFT_OUT]
+        packed = ["--use-compress-program=gzip -1", "--numeric-owner", "-cf", folder / "layer.tar.gz"]
+        subprocess.run(["tar", "-C", root, *excluded, *packed, "."], check=True)

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from debian import bootstrap
+from debian import bootstrap, build_layer
 
 NGINX = """\
 #!/bin/sh -e
@@ -33,10 +32,9 @@ test -s $PGDATA/PG_VERSION || initdb --no-sync --locale=C --auth=trust
 exec postgres -c jit=off -c fsync=off -c shared_buffers=16MB -c ssl=off
 """
 IDS = "id -u postgres; id -g postgres"
-NO_CLUSTER = "mkdir -p /etc/postgresql-common; echo create_main_cluster = false >/etc/postgresql-common/createcluster.conf"
-# Large, and used by neither server here.
-LEFT_OUT = ["./dev/*", "./usr/share/doc", "./usr/share/man", "./usr/share/locale", "./usr/share/i18n", "./usr/share/perl"]
-LEFT_OUT += ["libLLVM*", "libz3*", "libperl*", "bitcode", "gconv", "./usr/lib/*/perl", "./var/cache/*"]
+COMMON = "/etc/postgresql-common"
+NO_CLUSTER = f"mkdir -p {COMMON}; echo create_main_cluster = false >{COMMON}/createcluster.conf"
+SOCKETS = "install -d -m 3777 -o postgres -g postgres /run/postgresql"
 
 
 def build(folder: Path, root: Path) -> None:
@@ -45,14 +43,9 @@ def build(folder: Path, root: Path) -> None:
     for name, script in (("start-nginx", NGINX), ("start-postgres", POSTGRES)):
         (root / "usr/bin" / name).write_text(script)
         (root / "usr/bin" / name).chmod(0o755)
-    excluded = [f"--exclude={pattern}" for pattern in LEFT_OUT]
-    packed = ["--use-compress-program=gzip -1", "--numeric-owner", "-cf", folder / "layer.tar.gz"]
-    subprocess.run(["tar", "-C", root, *excluded, *packed, "."], check=True)
-    (folder / "postgres").write_text(subprocess.check_output(["chroot", root, "sh", "-c", IDS], text=True))
+    ids = subprocess.check_output(["chroot", root, "sh", "-ec", f"{SOCKETS}; {IDS}"], text=True)
+    (folder / "postgres").write_text(ids)
 
 
 if __name__ == "__main__":
-    destination = Path(sys.argv[1]).resolve()
-    destination.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination) as temporary:
-        build(destination, Path(temporary) / "root")
+    build_layer(Path(sys.argv[1]), build)

@@ -23,12 +23,13 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     remove().context(format_args!("cannot delete {}", path.display()))
 }
 
-/// Deletes all that is in a folder but its folder `kept`. Then it deletes those two if they are empty.
-pub fn remove_all_but(path: &Path, kept: &str) -> io::Result<()> {
+/// Deletes all that is in a folder but its folder `kept` and the `records` about that. If `kept` is empty, all goes.
+pub fn remove_all_but(path: &Path, kept: &str, records: &[&str]) -> io::Result<()> {
+    let keeps = unless_missing(fs::rmdir(path.join(kept))).is_err();
     for entry in unless_missing(path.read_dir()).context(path.display())?.into_iter().flatten() {
         let entry = entry?;
         match entry.file_type()? {
-            _ if entry.file_name() == kept => drop(fs::rmdir(entry.path())),
+            _ if keeps && records.iter().chain([&kept]).any(|name| entry.file_name() == *name) => {}
             kind if kind.is_dir() => remove_tree(&entry.path())?,
             _ => fs::unlink(entry.path()).context(entry.path().display())?,
         }

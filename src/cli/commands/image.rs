@@ -37,7 +37,7 @@ impl ImageCommand {
     /// Blocks.
     pub(crate) fn find_node(&self) -> Result<StoredNode> {
         match self {
-            Self::Import { node, .. } => node.find(),
+            Self::Import { node, .. } => node.find_for_import(),
             Self::List(node) | Self::Remove { node, .. } => {
                 let found = node.find()?;
                 // An import may come before the node's first start.

@@ -106,7 +106,7 @@ impl JoinOptions {
 
 pub(crate) async fn run(mut options: JoinOptions) -> Result<ExitCode> {
     if options.given.0.iter().all(|(name, _)| name != "nodename") {
-        let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+        let host = crate::node::host_name().to_lowercase();
         options.node.nodename =
             dns_name(&host).map_err(|rule| anyhow!("pass --nodename for the host {host:?}: {rule}"))?;
     }

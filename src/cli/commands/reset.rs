@@ -4,13 +4,13 @@ use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use futures::{StreamExt, TryStreamExt};
 use outrigger_fs::{blocking, remove_tree, unless_missing};
 
 use crate::cli::service::Service;
 use crate::cli::stored_node::{NodeSelection, StoredNode};
-use crate::node::{GuardedProvider, NodeRecord, RootDir, pending_key};
+use crate::node::{GuardedProvider, NodeRecord, RootDir, host_name, pending_key};
 
 const REMOVALS_AT_ONCE: usize = 16;
 /// What the node itself keeps in its root folder. Anything else there is someone's own, and stays.
@@ -31,6 +31,9 @@ pub(crate) struct ResetOptions {
 pub(crate) async fn run(options: ResetOptions, node: StoredNode) -> Result<ExitCode> {
     let StoredNode { backend, setup, identity, record } = &node;
     let (name, root) = (&setup.node_name, &setup.root_dir);
+    if let Some(host) = record.as_ref().map(|record| &record.host).filter(|host| **host != host_name()) {
+        bail!("node {name} last ran on {host}: reset it there, or start it here once if this machine has been renamed");
+    }
     let service = Service::of_node(name, root).await;
     let lock = async || {
         let locked = RootDir::lock(root, name).await;

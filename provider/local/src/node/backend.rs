@@ -120,15 +120,19 @@ impl Local {
             _ => None,
         };
         let folders = Folders::open(root, &settings, host.ids).map_err(fatal)?;
+        if let Some(refusal) = crate::node::process::refusal().filter(|_| settings.subordinate_ids) {
+            if folders.had_subordinate_ids() {
+                let remedy = "or set subordinateIds: false, and lose the use of those files";
+                return Err(Error::rejected(format!("pods' files have subordinate ids, but {refusal}; {remedy}")));
+            }
+            tracing::info!("each container has a single user, because {refusal}");
+        }
         folders.record_ids().map_err(fatal)?;
         let Folders { root, images: image_dir, .. } = &folders;
         let pods = private_folder(&root.join(records::PODS)).map_err(fatal)?;
         let images = folders.open_store(&settings)?;
         let has_shim = |uid: &PodUid| !PodDir(pods.join(uid.as_str())).open_shims().is_ok_and(|all| all.is_empty());
         let devices = Devices::open(root, settings.cdi_spec_dirs.clone(), has_shim).map_err(fatal)?;
-        if let Some(refusal) = crate::node::process::refusal().filter(|_| settings.subordinate_ids) {
-            tracing::info!("each container has a single user, because {refusal}");
-        }
         let tag = fs::metadata(&pods).map(|meta| format!("{:x}.{:x}", meta.dev(), meta.ino()))?;
         // The node keeps its keys beside the backend's folder.
         let whole = root.parent().filter(|_| root.ends_with("local")).unwrap_or(root).to_owned();

@@ -121,6 +121,12 @@ impl Device {
         self.own.device_files().map(|(source, _)| source).collect()
     }
 
+    /// Whether `id` is this device's, or was before its file was written with more or fewer device files.
+    pub(crate) fn is(&self, id: &str, is_same_resource: bool) -> bool {
+        let [own, other] = [&*self.id, id].map(|id| id.split(' ').collect::<BTreeSet<_>>());
+        (is_same_resource || id.starts_with('/')) && (own.is_subset(&other) || other.is_subset(&own))
+    }
+
     fn missing_file(&self) -> Option<&Path> {
         self.common.device_files().chain(self.own.device_files()).map(|(source, _)| source).find(|path| !path.exists())
     }

@@ -1,6 +1,6 @@
 //! Assigns the machine's devices to pods, each to one pod at a time. Everything here blocks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use outrigger_fs::{Context, Durability, WriteOptions, write_atomic};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::node::cdi::{self, Catalog};
+use crate::node::cdi::{self, Catalog, Device};
 use crate::node::container_config::config_error;
 use crate::protocol::{ContainerConfig, records};
 
@@ -21,10 +21,13 @@ const VERSION: u32 = 1;
 type Assignment = BTreeMap<String, Vec<String>>;
 
 /// One file outside the pods' folders, which someone may delete while the pods run.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Record {
     version: u32,
     pods: BTreeMap<PodUid, Assignment>,
+    /// Every resource that a pod has had. After a boot, its CDI file may come later than its pods.
+    #[serde(default)]
+    resources: BTreeSet<String>,
 }
 
 pub(crate) struct Devices {
@@ -38,6 +41,7 @@ struct State {
     files: cdi::Files,
     catalog: Catalog,
     pods: BTreeMap<PodUid, Assignment>,
+    resources: BTreeSet<String>,
 }
 
 fn count(container: &Container, resource: &str) -> usize {
@@ -66,13 +70,13 @@ impl Devices {
     /// Reads what the pods hold that are still running.
     pub(crate) fn open(root: &Path, folders: Vec<PathBuf>, is_running: impl Fn(&PodUid) -> bool) -> io::Result<Self> {
         let path = root.join("devices.json");
-        let Record { version, mut pods } =
-            records::read(&path)?.unwrap_or(Record { version: VERSION, pods: BTreeMap::new() });
+        let Record { version, mut pods, resources } =
+            records::read(&path)?.unwrap_or(Record { version: VERSION, ..Record::default() });
         if version != VERSION {
             return Err(io::Error::other(format!("{} has format {version}: upgrade this program", path.display())));
         }
         pods.retain(|uid, _| is_running(uid));
-        Ok(Self { path, folders, state: Mutex::new(State { pods, ..State::default() }) })
+        Ok(Self { path, folders, state: Mutex::new(State { pods, resources, ..State::default() }) })
     }
 
     /// The state, with the CDI files as they are now.
@@ -95,11 +99,14 @@ impl Devices {
     pub(crate) fn assign(&self, uid: &PodUid, pod: &PodSpec) -> Result<()> {
         let mut state = self.current();
         let mut assignment = Assignment::new();
-        for (resource, devices) in state.catalog.resources.iter().filter(|_| !state.pods.contains_key(uid)) {
+        let known: BTreeSet<_> = state.resources.iter().chain(state.catalog.resources.keys()).collect();
+        for resource in known.into_iter().filter(|_| !state.pods.contains_key(uid)) {
             let needed = usize::try_from(peak(pod, |it| count(it, resource) as u128)).unwrap_or(usize::MAX);
+            let held = || state.pods.values().flatten().chain(&assignment);
             let is_held =
-                |id: &String| state.pods.values().filter_map(|held| held.get(resource)).any(|ids| ids.contains(id));
-            let free = devices.iter().filter(|device| device.is_present() && !is_held(&device.id));
+                |device: &Device| held().any(|(kind, ids)| ids.iter().any(|id| device.is(id, kind == resource)));
+            let devices = state.catalog.resources.get(resource).into_iter().flatten();
+            let free = devices.filter(|device| device.is_present() && !is_held(device));
             let ids: Vec<_> = free.take(needed).map(|device| device.id.clone()).collect();
             if ids.len() < needed {
                 let free = ids.len();
@@ -112,10 +119,9 @@ impl Devices {
         if assignment.is_empty() {
             return Ok(());
         }
-        let mut pods = state.pods.clone();
-        pods.insert(uid.clone(), assignment);
-        state.pods = self.save(pods)?;
-        Ok(())
+        state.resources.extend(assignment.keys().cloned());
+        state.pods.insert(uid.clone(), assignment);
+        Ok(self.save(&state).inspect_err(|_| drop(state.pods.remove(uid)))?)
     }
 
     /// Call it once nothing of the pod runs.
@@ -123,17 +129,17 @@ impl Devices {
         let mut state = self.state.lock();
         // The next assignment writes the file too, so a failure shares no device.
         if state.pods.remove(uid).is_some()
-            && let Err(error) = self.save(state.pods.clone())
+            && let Err(error) = self.save(&state)
         {
             tracing::warn!(%error, "a pod's devices are free, but still recorded as its own");
         }
     }
 
-    fn save(&self, pods: BTreeMap<PodUid, Assignment>) -> io::Result<BTreeMap<PodUid, Assignment>> {
-        let record = Record { version: VERSION, pods };
+    fn save(&self, state: &State) -> io::Result<()> {
+        let record = Record { version: VERSION, pods: state.pods.clone(), resources: state.resources.clone() };
         write_atomic(&self.path, &serde_json::to_vec(&record)?, WriteOptions::private(Durability::Full))
-            .context(self.path.display())?;
-        Ok(record.pods)
+            .map(drop)
+            .context(self.path.display())
     }
 
     /// Adds the container's share of its pod's devices to `config`.
@@ -150,7 +156,7 @@ impl Devices {
             for id in ids.iter().skip(offset(pod, &container.name, resource)).take(count(container, resource)) {
                 let mut all = state.catalog.resources.get(resource).into_iter().flatten();
                 let gone = || config_error(format!("the {resource} {id} is no longer there: see `outrigger doctor`"));
-                all.find(|device| device.id == *id && device.is_present()).ok_or_else(gone)?.apply(config, rootless);
+                all.find(|device| device.is(id, true) && device.is_present()).ok_or_else(gone)?.apply(config, rootless);
             }
         }
         Ok(())
@@ -196,5 +202,28 @@ mod tests {
         assert!(devices.assign(&second, &pod).unwrap_err().to_string().contains("only 1 are free"));
         devices.release(&first);
         devices.assign(&second, &pod).unwrap();
+    }
+
+    #[test]
+    fn a_device_stays_held_under_any_name_and_a_pod_waits_for_a_missing_cdi_file() {
+        let top = tempfile::tempdir().unwrap();
+        let describe = |kind: &str, files: &[&str]| {
+            let files = Vec::from_iter(files.iter().map(|path| json!({"path": path})));
+            let spec = json!({"kind": kind, "devices": [{"name": "0", "containerEdits": {"deviceNodes": files}}]});
+            std::fs::write(top.path().join("gpu.yaml"), spec.to_string()).unwrap();
+        };
+        let assign = |uid: &str, resource: &str, are_running: bool| {
+            let pod = json!({"containers": [{"name": "a", "resources": {"limits": {resource: "1"}}}]});
+            let devices = Devices::open(top.path(), vec![top.path().into()], |_| are_running).unwrap();
+            devices.assign(&PodUid::new(uid).unwrap(), &serde_json::from_value(pod).unwrap())
+        };
+        describe("example.com/gpu", &["/dev/null"]);
+        assign("first", "example.com/gpu", true).unwrap();
+        for kind in ["example.com/gpu", "example.com/other"] {
+            describe(kind, &["/dev/null", "/dev/zero"]);
+            assert!(assign("second", kind, true).is_err());
+        }
+        assert!(assign("second", "example.com/gpu", false).is_err());
+        assign("second", "example.com/licence", false).unwrap();
     }
 }

@@ -4,7 +4,7 @@
 
 use std::fs;
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use outrigger_contract::Result;
@@ -17,9 +17,17 @@ use crate::protocol::records;
 
 pub(super) const VOLUMES: &str = "volumes";
 /// Exists while the node has subordinate ids.
-const SUBORDINATE_IDS: &str = "subordinate-ids";
+pub(super) const SUBORDINATE_IDS: &str = "subordinate-ids";
 /// In that folder, if the node ran without them before. It was last modified when it got them.
 const SINCE: &str = "since";
+
+#[derive(Clone)]
+pub(super) enum Migration {
+    /// For a volume that the node has made: its [`chown_records`](crate::protocol::Bind::chown_records).
+    Chown(PathBuf),
+    /// Any other folder is someone's own, and keeps its owners.
+    RunAsAccount,
+}
 
 pub(super) struct Folders {
     pub(super) root: PathBuf,
@@ -53,6 +61,10 @@ impl Folders {
         Store::open(&self.images, settings.images.clone(), owners)
     }
 
+    pub(super) fn had_subordinate_ids(&self) -> bool {
+        self.root.join(SUBORDINATE_IDS).exists()
+    }
+
     /// Records whether pods have subordinate ids from now on.
     pub(super) fn record_ids(&self) -> io::Result<()> {
         let folder = self.root.join(SUBORDINATE_IDS);
@@ -68,13 +80,34 @@ impl Folders {
         Ok(())
     }
 
-    /// For a claim that pods may have written to without subordinate ids, its [`chown_records`].
-    ///
-    /// [`chown_records`]: crate::protocol::Bind::chown_records
-    pub(super) fn chown_records(&self, claim: &Path) -> Option<PathBuf> {
+    /// How a claim stays usable that pods may have written to without subordinate ids.
+    pub(super) fn migration(&self, claim: &Path) -> Option<Migration> {
         let folder = self.root.join(SUBORDINATE_IDS);
         let since = folder.join(SINCE).metadata().and_then(|meta| meta.modified()).ok()?;
-        let is_newer = claim.metadata().and_then(|meta| meta.created()).is_ok_and(|created| created > since);
-        (!is_newer).then_some(folder)
+        let meta = claim.metadata().ok()?;
+        match claim.starts_with(self.root.join(VOLUMES)) {
+            _ if meta.created().is_ok_and(|created| created > since) => None,
+            true => Some(Migration::Chown(folder)),
+            false => (meta.uid() == 0).then_some(Migration::RunAsAccount),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_nodes_own_older_volumes_are_chowned_even_after_a_reset() {
+        let top = tempfile::tempdir().unwrap();
+        let open = |ids| {
+            let folders = Folders::open(&top.path().join("local"), &Settings::default(), ids).unwrap();
+            folders.record_ids().map(|()| folders).unwrap()
+        };
+        let own = private_folder(&open(IdRange::SINGLE).root.join("volumes/claim")).unwrap();
+        crate::remove_all_but_volumes(&top.path().join("local")).unwrap();
+        let folders = open(IdRange { users: 65536, groups: 65536 });
+        assert!(matches!(folders.migration(&own), Some(Migration::Chown(_))));
+        assert!(!matches!(folders.migration(top.path()), Some(Migration::Chown(_))));
     }
 }

@@ -9,7 +9,7 @@ use outrigger_contract::{ContainerReport, ContainerState, Exit, PodRef, Result};
 use outrigger_fs::{Context, remove_all_but, unless_missing};
 use outrigger_image::Store;
 
-use crate::node::folders::{Folders, VOLUMES};
+use crate::node::folders::{Folders, SUBORDINATE_IDS, VOLUMES};
 use crate::node::host::own_ids;
 use crate::node::settings::Settings;
 use crate::protocol::records::{self, PodDir};
@@ -54,5 +54,5 @@ pub fn remove_all_but_volumes(root: &Path) -> Result<()> {
     if let Some(uid) = unless_missing(records::uids(&root.join(records::PODS)))?.unwrap_or_default().first() {
         return Err(io::Error::other(format!("the CNI plugins have not released the address of pod {uid}")).into());
     }
-    Ok(remove_all_but(root, VOLUMES)?)
+    Ok(remove_all_but(root, VOLUMES, &[records::VERSION_FILE, SUBORDINATE_IDS])?)
 }

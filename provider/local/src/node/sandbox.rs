@@ -24,6 +24,7 @@ use tokio::sync::futures::Notified;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::ids::IdRange;
 use crate::linux::{paths, pids};
+use crate::node::folders::Migration;
 use crate::node::backend::Node;
 use crate::node::cluster_network::ClusterNetwork;
 use crate::node::container_config::{self, pod_wide};
@@ -55,7 +56,7 @@ struct ProvidedVolume {
     /// Where the shim finds it.
     path: PathBuf,
     is_host_path: bool,
-    chown_records: Option<PathBuf>,
+    migration: Option<Migration>,
 }
 
 /// Whether an attempt can be started.
@@ -120,9 +121,7 @@ impl LocalSandbox {
     }
 
     /// Gives a claim's folder to `group`. Once containers have run, the modes that they have set stay.
-    ///
-    /// Returns its [`Bind::chown_records`].
-    async fn prepare_claim(&self, path: &Path, group: Option<u32>) -> Result<Option<PathBuf>> {
+    async fn prepare_claim(&self, path: &Path, group: Option<u32>) -> Result<Option<Migration>> {
         let policy = spec_of(&self.manifest).security_context.and_then(|context| context.fs_group_change_policy);
         let has_begun = group.is_some() && self.pod.attempts().await?.iter().any(|attempt| !attempt.sandbox_gone);
         let group = group.filter(|_| !has_begun);
@@ -130,10 +129,10 @@ impl LocalSandbox {
         let only_on_mismatch = was_in_use || policy.as_deref() == Some("OnRootMismatch");
         let walk = if only_on_mismatch { ChangePolicy::OnMismatch } else { ChangePolicy::Always };
         let node = self.pod.node.clone();
-        let share = move || volumes::share(&hold, group, walk).map(|()| (node.folders.chown_records(&hold), hold));
-        let (chown_records, hold) = blocking(share).await?;
+        let share = move || volumes::share(&hold, group, walk).map(|()| (node.folders.migration(&hold), hold));
+        let (migration, hold) = blocking(share).await?;
         self.claims.lock().push(hold);
-        Ok(chown_records)
+        Ok(migration)
     }
 
     /// Does all the file work that comes before a start, in one go.
@@ -179,7 +178,9 @@ impl LocalSandbox {
             }
             let missing = || container_config::config_error(format!("the volume {:?} is not ready", mount.volume));
             let volume = self.volumes.lock().get(&mount.volume).cloned().ok_or_else(missing)?;
-            let ProvidedVolume { path: source, is_host_path, chown_records } = volume;
+            let ProvidedVolume { path: source, is_host_path, migration } = volume;
+            config.program.as_account |= !mount.read_only && matches!(migration, Some(Migration::RunAsAccount));
+            let chown_records = if let Some(Migration::Chown(records)) = migration { Some(records) } else { None };
             let device = node.settings.devices.contains(&source);
             config.binds.push(Bind { source, device, chown_records, ..bind });
             uses_machine |= is_host_path;
@@ -373,7 +374,7 @@ impl Sandbox for LocalSandbox {
                 blocking(move || outrigger_fs::prepare_host_path(&path, &kind).map(|()| path)).await?
             }
             VolumeSource::Claim(path) => {
-                provided.chown_records = self.prepare_claim(&path, group).await?;
+                provided.migration = self.prepare_claim(&path, group).await?;
                 path
             }
             _ => return Err(Error::unsupported("this kind of volume")),

@@ -34,10 +34,11 @@ const MESSAGE_BYTES: u64 = 4096;
 const SHORT_MESSAGE_CHARS: usize = 1024;
 const SHIM: &str = "shim.json";
 const NETWORK: &str = "network.json";
+pub(crate) const VERSION_FILE: &str = "version";
 
 /// Marks a new folder with the format's version, and refuses one of another version. Returns whether it is new.
 pub(crate) fn check_format(root: &Path) -> io::Result<bool> {
-    let path = root.join("version");
+    let path = root.join(VERSION_FILE);
     match unless_missing(fs::read_to_string(&path)).context(path.display())?.as_deref().map(str::trim) {
         None | Some("") => fs::write(&path, format!("{FORMAT}\n")).map(|()| true).context(path.display()),
         Some(FORMAT) => Ok(false),

@@ -20,7 +20,7 @@ use crate::telemetry::error_chain;
 const REACH: &str = "reach";
 
 pub(super) async fn check(connection: &Connection, options: &NodeOptions, report: &Report) {
-    let ips = match facts::node_ips(&options.node_ip, &connection.next_hop).await {
+    let ips = match facts::node_ips(&options.node_ip, &connection.next_hop, connection.next_hop != connection.server).await {
         Ok(ips) => ips,
         Err(error) => return report.record("port", Err(error)),
     };

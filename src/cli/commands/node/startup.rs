@@ -91,7 +91,8 @@ pub(super) async fn start(
     if let Some(root) = &root {
         root.set_owner(&identity).await?;
     }
-    facts.ips = facts::node_ips(&options.node_ip, &api.transport.current().next_hop).await?;
+    let next_hop = api.transport.current().next_hop.clone();
+    facts.ips = facts::node_ips(&options.node_ip, &next_hop, next_hop != api.url()).await?;
     let events = Arc::new(Events::start(&client, "kubelet", &name, &metrics));
     let runs = RunTracker::open(&options.reports, &client, &setup.root_dir, &name, &events, &metrics).await?;
 

@@ -1,16 +1,20 @@
 //! Asks the user's systemd for a cgroup that the node may divide among its pods.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
+
+use nix::unistd::{Uid, User};
 
 use super::{TIMEOUT, run};
 use crate::linux::cgroup::Cgroup;
 
 /// Moves this process from a login session into a delegated scope, if systemd grants one. Call it before threads start.
 ///
-/// It stays in any other cgroup, such as a service's or a batch job's, whose limits it must not leave.
+/// It stays in any other cgroup, such as a service's or a batch job's, whose limits it must not leave. It also
+/// stays unless the user lingers: a logout would end the user's systemd, and all pods with it.
 pub fn request_delegated_scope() {
-    if rustix::process::geteuid().is_root() || !is_in_session() {
+    if rustix::process::geteuid().is_root() || !is_in_session() || !lingers() {
         return;
     }
     let pid = std::process::id().to_string();
@@ -37,6 +41,11 @@ pub fn request_delegated_scope() {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
+}
+
+fn lingers() -> bool {
+    let user = User::from_uid(Uid::effective()).ok().flatten();
+    user.is_some_and(|user| Path::new("/var/lib/systemd/linger").join(user.name).exists())
 }
 
 fn is_in_session() -> bool {

@@ -42,7 +42,8 @@ pub(super) fn apply(request: &UserRequest, accounts: &Accounts, ids: IdRange, pr
     if !program.env.iter().any(|(name, _)| name == "HOME") {
         program.env.push(("HOME".into(), column(5).filter(|home| !home.is_empty()).unwrap_or("/").into()));
     }
-    program.as_account = ids == IdRange::SINGLE || !ids.has_user(program.uid) || !ids.has_group(program.gid);
+    program.as_account &= program.uid != 0;
+    program.as_account |= ids == IdRange::SINGLE || !ids.has_user(program.uid) || !ids.has_group(program.gid);
     program.owns_all_files &= program.uid != 0 && !program.as_account;
     program.groups.retain(|group| ids.has_group(*group));
     Ok(())
