@@ -89,7 +89,10 @@ impl<'a> Reading<'a> {
 impl PodReading<'_> {
     fn usage(&self) -> Usage {
         self.containers.iter().fold(Usage::default(), |sum, ContainerReading { usage, .. }| {
-            Usage::new(sum.cpu.saturating_add(usage.cpu), sum.working_set_bytes.saturating_add(usage.working_set_bytes))
+            let bytes = sum.working_set_bytes.saturating_add(usage.working_set_bytes);
+            let mut total = Usage::new(sum.cpu.saturating_add(usage.cpu), bytes);
+            total.time = sum.time.max(usage.time);
+            total
         })
     }
 }
@@ -126,6 +129,17 @@ mod tests {
             r#"pod_cpu_usage_seconds_total{namespace="n",pod="p"} 3 20000"#,
         ] {
             assert_eq!(text.lines().filter(|found| *found == line).count(), 1, "{line} in {text}");
+        }
+    }
+
+    #[test]
+    fn a_sample_keeps_its_own_time_so_a_steady_pod_has_a_steady_rate() {
+        let (cpu_rates, pods) = (CpuRates::new(), [pod()]);
+        for (scraped, sampled) in [(25, 20), (40, 40), (55, 50)] {
+            let mut reading = reading(&pods, scraped, 0, sampled as u64 - 10);
+            reading.pods[0].containers[0].usage.time = Timestamp::from_second(sampled).ok();
+            assert_eq!(cpu_rates.summarize("node", &reading)["pods"][0]["cpu"]["usageNanoCores"], 1_000_000_000);
+            assert!(prometheus::resource(&reading).contains(&format!(r#"pod="p"}} {} {sampled}000"#, sampled - 10)));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use outrigger_contract::Usage;
+use outrigger_contract::{Timestamp, Usage};
 
 use super::{ContainerReading, PodReading, Reading};
 
@@ -36,19 +36,19 @@ fn labels(pairs: &[(&str, &str)]) -> String {
 
 struct Exposition {
     text: String,
-    millisecond: i64,
+    time: Timestamp,
 }
 
 impl Exposition {
     fn new(reading: &Reading) -> Self {
-        Self { text: String::new(), millisecond: reading.time.as_millisecond() }
+        Self { text: String::new(), time: reading.time }
     }
 
     fn containers(&mut self, reading: &Reading, label: impl Fn(&PodReading, &ContainerReading) -> String) {
         let all = || reading.pods.iter().flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)));
         let used: Vec<_> = all().map(|(pod, container)| (label(pod, container), container.usage)).collect();
         self.usage("container", &used);
-        let starts = used.iter().zip(all()).map(|((labels, _), (_, it))| (labels, it.start_time.as_second() as f64));
+        let starts = used.iter().zip(all()).map(|(used, (_, it))| (used, it.start_time.as_second() as f64));
         self.family("container_start_time_seconds", "gauge", "When the container started, in Unix time.", starts);
     }
 
@@ -57,21 +57,21 @@ impl Exposition {
             &format!("{subject}_cpu_usage_seconds_total"),
             "counter",
             &format!("CPU time that the {subject} has used, over all cores."),
-            used.iter().map(|(labels, usage)| (labels, usage.cpu.as_secs_f64())),
+            used.iter().map(|used| (used, used.1.cpu.as_secs_f64())),
         );
         self.family(
             &format!("{subject}_memory_working_set_bytes"),
             "gauge",
             &format!("Memory of the {subject} that cannot readily be reclaimed."),
-            used.iter().map(|(labels, usage)| (labels, usage.working_set_bytes as f64)),
+            used.iter().map(|used| (used, used.1.working_set_bytes as f64)),
         );
     }
 
-    fn family<'a>(&mut self, name: &str, kind: &str, help: &str, samples: impl Iterator<Item = (&'a String, f64)>) {
+    fn family<'a>(&mut self, name: &str, kind: &str, help: &str, samples: impl Iterator<Item = (&'a (String, Usage), f64)>) {
         // Writing to a string cannot fail.
         let _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
-        for (labels, value) in samples {
-            let _ = writeln!(self.text, "{name}{labels} {value} {}", self.millisecond);
+        for ((labels, usage), value) in samples {
+            let _ = writeln!(self.text, "{name}{labels} {value} {}", usage.time.unwrap_or(self.time).as_millisecond());
         }
     }
 }

@@ -50,12 +50,12 @@ impl CpuRates {
         let mut samples = self.samples.lock();
         let earlier = std::mem::take(&mut *samples);
         let mut rate = |key, first: Sample, usage: Usage| {
-            let sample = earlier.get(&key).unwrap_or(&first).followed_by(reading.time, usage.cpu);
+            let sample = earlier.get(&key).unwrap_or(&first).followed_by(usage.time.unwrap_or(reading.time), usage.cpu);
             samples.insert(key, sample);
             sample.nano_cores
         };
         let entry = |mut entry: Value, start_time: Option<Timestamp>, usage: Usage, nano_cores: u64| {
-            let time = format!("{:.0}", reading.time);
+            let time = format!("{:.0}", usage.time.unwrap_or(reading.time));
             let total = u64::try_from(usage.cpu.as_nanos()).unwrap_or(u64::MAX);
             entry["startTime"] = json!(start_time.map(|start| format!("{start:.0}")));
             entry["cpu"] = json!({"time": time, "usageNanoCores": nano_cores, "usageCoreNanoSeconds": total});
@@ -77,7 +77,7 @@ impl CpuRates {
             names["containers"] = containers.into();
             pods.push(entry(names, pod.start_time, pod.usage(), pod_cores));
         }
-        let node_cores = rate(None, Sample::first(reading.time, reading.node.cpu), reading.node);
+        let node_cores = rate(None, Sample::first(reading.node.time.unwrap_or(reading.time), reading.node.cpu), reading.node);
         let node = entry(json!({"nodeName": node_name}), Some(self.start_time), reading.node, node_cores);
         Value::from_iter([("node", node), ("pods", pods.into())])
     }

@@ -78,6 +78,12 @@ pub struct PodReport {
     /// What is wrong with the pod as a whole. With `finished`, the pod has failed for this reason, whatever its
     /// containers report. Without it, the backend is still trying.
     pub fault: Option<Cause>,
+    /// The pod did not cause its `fault`. It ends with the condition `DisruptionTarget`, which a Job can choose not to count.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_disrupted: bool,
+    /// Where the backend runs the pod. It is the pod's `status.message` unless there is a `fault`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub location: Option<Box<str>>,
 }
 
 /// A CamelCase reason with a message for people.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, PodUid};
+use crate::{AttemptId, PodUid, Timestamp};
 
 /// CPU and memory at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,12 +15,15 @@ pub struct Usage {
     pub cpu: Duration,
     /// Memory in use that the kernel cannot readily reclaim.
     pub working_set_bytes: u64,
+    /// When it was read, if that was before the node asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<Timestamp>,
 }
 
 impl Usage {
     /// A reading.
     pub fn new(cpu: Duration, working_set_bytes: u64) -> Self {
-        Self { cpu, working_set_bytes }
+        Self { cpu, working_set_bytes, time: None }
     }
 }
 

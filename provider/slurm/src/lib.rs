@@ -29,7 +29,7 @@ use std::process::ExitCode;
 
 use outrigger_contract::{Error, Result};
 
-pub use self::node::{Settings, Slurm, diagnose, list_volumes};
+pub use self::node::{Settings, Slurm, diagnose, diagnose_with_job, list_volumes};
 use self::protocol::mode;
 use self::protocol::pod_folder::PodFolder;
 
@@ -38,10 +38,14 @@ use self::protocol::pod_folder::PodFolder;
 /// Call it in a synchronous `main`, and exit with the code if there is one.
 pub fn dispatch() -> Option<ExitCode> {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
-    let (mode, path) = (arguments.first()?.to_str()?, arguments.get(1).map(PathBuf::from));
+    let (mode, arguments) = arguments.split_first()?;
+    let (mode, path) = (mode.to_str()?, arguments.first().map(PathBuf::from));
     Some(match (mode, path) {
         (mode::RELAY, None) => run(relay::run()),
         (mode::JOB, Some(pod)) => run(agent::supervise(PodFolder(pod))),
+        (mode::GANG, Some(_)) => run(agent::gang::launch(arguments)),
+        (mode::MEMBER, Some(_)) => run(agent::gang::supervise(arguments)),
+        (mode::MEMBER_CLEANUP, Some(_)) => run(agent::gang::clean_up(arguments)),
         (mode::AGENT, Some(pod)) => run(agent::run(PodFolder(pod))),
         (mode::BRIDGE, Some(scratch)) => run(agent::bridge(scratch)),
         _ => return None,

@@ -215,8 +215,10 @@ impl PodState {
         if let Some(ip) = overrides.pod_ip.map(|ip| ip.to_string()) {
             (status.pod_ips, status.pod_ip) = (Some(vec![PodIP { ip: ip.clone() }]), Some(ip));
         }
-        if let Some((cause, at)) = self.eviction().filter(|_| self.is_terminated()) {
-            let condition = status::disruption_target(cause, self.start_time.max(*at), status.observed_generation);
+        let by_backend = self.report.fault.as_ref().filter(|_| self.report.is_disrupted).map(|cause| (cause, now.wall));
+        let disruption = self.eviction().map(|(cause, at)| (cause, *at)).or(by_backend);
+        if let Some((cause, at)) = disruption.filter(|_| self.is_terminated()) {
+            let condition = status::disruption_target(cause, self.start_time.max(at), status.observed_generation);
             status.conditions.get_or_insert_default().push(condition);
         }
         self.transitions = transitions;

@@ -20,6 +20,7 @@ pub(crate) fn report_from_status(status: &core::PodStatus) -> Option<PodReport> 
     report.finished =
         is_terminal && !report.containers.iter().any(|one| matches!(one.state, ContainerState::Running { .. }));
     report.fault = cause(&status.reason, &status.message).filter(|_| is_terminal);
+    report.location = status.message.as_deref().filter(|_| status.reason.is_none()).map(Into::into);
     Some(report)
 }
 

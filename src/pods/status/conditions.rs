@@ -24,7 +24,7 @@ impl ExtensionCondition {
     }
 }
 
-/// The mark of a pod that the node has evicted. Others set this condition too, so the node never clears or restores it.
+/// The mark of a pod that the node or its backend has ended. Others set this condition too, so the node never clears or restores it.
 pub(crate) fn disruption_target(cause: &Cause, at: Timestamp, observed_generation: Option<i64>) -> PodCondition {
     PodCondition {
         type_: "DisruptionTarget".into(),

@@ -146,7 +146,7 @@ pub(crate) fn generate(
     let mut status = PodStatus {
         phase: Some(inputs.phase.name().into()),
         reason: fault.map(|cause| cause.reason.to_string()),
-        message: fault.and_then(|cause| non_empty(&cause.message)),
+        message: fault.map(|cause| &cause.message).or(inputs.report.location.as_ref()).and_then(|it| non_empty(it)),
         start_time: Some(api_time(inputs.start_time)),
         observed_generation: pod.metadata.generation,
         ..PodStatus::default()

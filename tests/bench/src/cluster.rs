@@ -30,6 +30,8 @@ pub(crate) enum NodeKind<'a> {
     Mock,
     TracedMock(&'a SpanCounter),
     Fleet,
+    /// With its `workDir`.
+    Slurm(&'a Path),
 }
 
 pub(crate) struct Cluster<'a> {
@@ -113,6 +115,7 @@ impl<'a> Cluster<'a> {
                 let pods = options.pods + 1;
                 ("local", json!({"network": "none", "allowHostNetwork": true, "allowHostImage": true, "maxPods": pods}))
             }
+            NodeKind::Slurm(folder) => ("slurm", json!({"workDir": folder, "allowHostImage": true})),
             _ => ("mock", json!({&name: {"pods": options.mock_pods.max(options.fleet_pods) + 1}})),
         };
         let settings_file = self.folder.join(format!("{name}.json"));
@@ -149,7 +152,7 @@ impl<'a> Cluster<'a> {
         let direct =
             ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"].map(|name| (name, ""));
         launch.env = variables.into_iter().chain(direct).map(|(name, value)| (name.into(), value.into())).collect();
-        let (program, has_real_pods) = (launch.start().await?, matches!(kind, NodeKind::Local));
+        let (program, has_real_pods) = (launch.start().await?, matches!(kind, NodeKind::Local | NodeKind::Slurm(_)));
         let node = self.node.insert(Node { program, names, has_real_pods });
         ControlPlane::node_ready(&self.plane.client, &node.names[0], &node.program).await
     }

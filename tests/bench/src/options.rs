@@ -60,6 +60,9 @@ pub struct Options {
     /// Pods in the larger burst on the fleet.
     #[arg(long, env = "FLEET_PODS", default_value_t = 20_000, value_parser = pod_count())]
     pub(crate) fleet_pods: u32,
+    /// On a Slurm login host, a folder that the compute nodes share. The suite `slurm` needs it.
+    #[arg(long, env = "SLURM_DIR")]
+    pub(crate) slurm_dir: Option<PathBuf>,
     /// Seconds that a node is left alone before its use of CPU, memory and requests is read.
     #[arg(long, env = "SETTLE", default_value = "3", value_parser = seconds)]
     pub(crate) settle: Duration,
@@ -81,6 +84,7 @@ pub(crate) enum Suite {
     Mock,
     Tracing,
     Fleet,
+    Slurm,
 }
 
 impl Options {
@@ -90,7 +94,7 @@ impl Options {
 
     pub(crate) fn suites(&self) -> Result<Vec<Suite>> {
         let unknown =
-            |name| anyhow!("SUITES: there is no suite {name:?}, only local, first-start, mock, tracing and fleet");
+            |name| anyhow!("SUITES: there is no suite {name:?}, only local, first-start, mock, tracing, fleet and slurm");
         let suites = words(&self.suites).map(|name| Suite::from_str(name, false).map_err(|_| unknown(name)));
         let suites: Vec<_> = suites.collect::<Result<_>>()?;
         ensure!(!suites.is_empty(), "SUITES is empty: name a suite, or nodes in ON");

@@ -87,6 +87,9 @@ pub(crate) async fn own_nodes(
     if suites.contains(&Suite::Fleet) {
         publish(fleet(options, stop).await.context("suite fleet")?)?;
     }
+    if suites.contains(&Suite::Slurm) {
+        publish(crate::slurm::compare(options, stop).await.context("suite slurm")?)?;
+    }
     Ok(())
 }
 
@@ -231,6 +234,6 @@ fn sizes_of_everything(options: &Options) -> String {
     format!("Pods: {starts} singly on each network, {pods} in a burst. Log: {megabytes} MB. {}", medians(options))
 }
 
-fn medians(options: &Options) -> String {
+pub(crate) fn medians(options: &Options) -> String {
     if options.runs == 1 { "One run.".into() } else { format!("Medians of {} runs.", options.runs) }
 }

@@ -25,6 +25,7 @@ use tokio::sync::OnceCell;
 
 use super::apptainer::Apptainer;
 use super::container_edits::ContainerEdits;
+use super::gang::MemberEdits;
 use super::image_cache;
 use super::images::JobImages;
 use super::shared_network::{self, SharedMember};
@@ -40,6 +41,7 @@ pub(super) struct JobRuntime {
     pod: PodFolder,
     settings: Arc<JobSettings>,
     edits: Arc<ContainerEdits>,
+    member: Option<Arc<MemberEdits>>,
     /// The compute node's, for a pod that shares its network.
     address: Option<IpAddr>,
     /// For a pod that joins the cluster's network with no network namespace.
@@ -77,7 +79,7 @@ fn local(
     Local::open(root, local)
 }
 
-async fn own_address() -> Option<IpAddr> {
+pub(super) async fn own_address() -> Option<IpAddr> {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     tokio::net::lookup_host((name, 0)).await.ok()?.map(|found| found.ip()).find(|ip| ip.is_ipv4() && !ip.is_loopback())
 }
@@ -137,12 +139,18 @@ impl JobRuntime {
                 pod,
                 settings,
                 edits,
+                member: None,
                 address,
                 shared,
                 log_copies: Arc::default(),
             })
         })
         .await
+    }
+
+    pub(super) fn in_gang(self, member: Option<Arc<MemberEdits>>) -> Self {
+        let address = member.as_ref().and_then(|member| member.address).filter(|address| !address.is_loopback());
+        Self { address: address.or(self.address), member, ..self }
     }
 
     pub(super) fn shares_network_in_cluster(&self) -> bool {
@@ -305,7 +313,8 @@ impl Sandbox for JobSandbox {
         let mut spec = spec.clone();
         self.job.shared_member().inspect(|member| member.edit(&mut spec));
         spec.mounts.iter_mut().for_each(|mount| mount.read_only |= self.read_only.lock().contains(&mount.volume));
-        for bind in self.job.edits.apply(&mut spec) {
+        let for_gang = self.job.member.as_ref().and_then(|member| member.apply(&mut spec));
+        for bind in self.job.edits.apply(&mut spec).into_iter().chain(for_gang) {
             if spec.mounts.iter().all(|own| own.path != bind.target) {
                 let mut mount = Mount::default();
                 // No volume of a pod has capitals in its name.

@@ -2,11 +2,12 @@
 
 use std::fmt::Debug;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use outrigger_contract::{Event, PastSpan, PodReport, Reporter, Result, Timestamp};
+use outrigger_contract::k8s::PodSpec;
+use outrigger_contract::{Cause, Event, PastSpan, PodReport, Reporter, Result, Timestamp};
 use outrigger_fs::blocking;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -19,6 +20,7 @@ use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use super::full_disk;
+use crate::protocol::gang;
 use crate::protocol::images::ImageWish;
 use crate::protocol::pod_folder::{self, PodFolder};
 use crate::protocol::records::{AgentStatus, EventOrSpan};
@@ -26,6 +28,9 @@ use crate::protocol::tunnel::TunnelUse;
 
 const MAX_EVENTS_AND_SPANS: usize = 128;
 const WRITE_PAUSE: Duration = Duration::from_millis(50);
+/// The pause before the first few writes and during a stop, which someone is waiting for.
+const SHORT_WRITE_PAUSE: Duration = Duration::from_millis(3);
+const FIRST_WRITES: u32 = 12;
 /// How often it is checked that the status file is still there.
 const CHECK_PERIOD: Duration = Duration::from_secs(10);
 /// Slurm signals a job's processes one by one, so a container can end of it before the agent has heard.
@@ -36,12 +41,15 @@ pub(super) struct StatusWriter {
     status: watch::Sender<AgentStatus>,
     reported: watch::Sender<()>,
     is_job_ending: AtomicBool,
+    /// Set once the pod is told to stop: by its gang, with a cause, or else by the node.
+    stop: OnceLock<Option<Cause>>,
 }
 
 impl StatusWriter {
     /// Also makes it the collector of this process's spans.
     pub(super) fn start(scratch: PathBuf) -> Arc<Self> {
-        let status = watch::Sender::new(AgentStatus { started: Timestamp::now(), scratch, ..AgentStatus::default() });
+        let (started, compute_node) = (Timestamp::now(), std::env::var("SLURMD_NODENAME").ok());
+        let status = watch::Sender::new(AgentStatus { started, scratch, compute_node, ..AgentStatus::default() });
         let writer = Arc::new(Self { status, ..Self::default() });
         let ours = filter_fn(|meta| *meta.level() <= Level::INFO && meta.target().starts_with("outrigger"));
         // Reporting a line that a full disk has not taken would panic.
@@ -71,6 +79,20 @@ impl StatusWriter {
         self.status.send_modify(|status| status.signalled = true);
     }
 
+    /// Returns whether it is the first call, which alone counts. A pod that has already ended keeps its result.
+    pub(super) fn set_stopping(&self, cause: Option<Cause>) -> bool {
+        !self.status.borrow().report.finished && self.stop.set(cause).is_ok()
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stop.get().is_some()
+    }
+
+    pub(super) fn has_succeeded(&self, spec: Option<&PodSpec>) -> bool {
+        let status = self.status.borrow();
+        !self.is_stopping() && !status.signalled && gang::has_succeeded(spec, &status.report)
+    }
+
     fn push(&self, entry: EventOrSpan) {
         self.status.send_modify(|AgentStatus { events_and_spans, .. }| {
             events_and_spans.push((
@@ -89,10 +111,17 @@ impl StatusWriter {
 
     /// Keeps the status file current, and returns once it holds the pod's end. Fails if that cannot be written in time.
     pub(super) async fn publish(&self, pod: &PodFolder) -> Result<()> {
-        let (mut versions, mut held_since) = (self.status.subscribe(), None);
+        let (mut versions, mut held_since, mut writes) = (self.status.subscribe(), None, 0u32);
         loop {
             let finished = versions.borrow().report.finished;
-            sleep(if finished { SIGNAL_DELAY } else { WRITE_PAUSE }).await;
+            writes = writes.saturating_add(1);
+            sleep(match self.stop.get() {
+                Some(None) if finished => Duration::ZERO,
+                _ if finished => SIGNAL_DELAY,
+                None if writes > FIRST_WRITES => WRITE_PAUSE,
+                _ => SHORT_WRITE_PAUSE,
+            })
+            .await;
             let (folder, status) = (pod.clone(), versions.borrow_and_update().clone());
             if status.report.finished != finished {
                 continue;
@@ -121,7 +150,10 @@ async fn is_deleted(pod: &PodFolder) -> bool {
 }
 
 impl Reporter for StatusWriter {
-    fn report(&self, report: PodReport) {
+    fn report(&self, mut report: PodReport) {
+        if report.finished {
+            report.fault = report.fault.or_else(|| self.stop.get()?.clone());
+        }
         self.status.send_modify(|status| status.report = report);
         self.reported.send_replace(());
     }

@@ -1,7 +1,7 @@
 //! The contract's calls: pods, volumes, capacity, logs and exec.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use futures::future::{BoxFuture, Shared};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use outrigger_contract::{
     Access, AttemptId, Backend, Connection, DesiredPod, Error, Event, LogBatches, LogRequest, NodeIdentity,
-    NodeProfile, PodRef, PodUid, Process, Provider, Result, Streams, Support, Timestamp, Usage, UsageReport,
+    NodeProfile, PodRef, PodUid, Process, Provider, Result, Streams, Support, Timestamp, UsageReport,
 };
 use outrigger_image::StoredImage;
 use parking_lot::Mutex;
@@ -21,6 +21,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::RelayConnection;
+use super::gangs::Gangs;
 use super::image_store::ImageStore;
 use super::job_tunnel::JobTunnel;
 use super::pod_task::{Cluster, PodTask, Update};
@@ -28,6 +29,7 @@ use super::relay_client::RelayClient;
 use super::squeue::SqueuePoller;
 use super::submit_limit::SubmitLimiter;
 use super::submitted::SubmittedPods;
+use super::usage::NodeUsage;
 use super::{Settings, inspect, sbatch_options};
 use crate::protocol::frames::{self, kind};
 use crate::protocol::images::ImageCall;
@@ -51,6 +53,7 @@ pub struct Slurm {
     /// A finished pod stays until it is removed, so that it never runs again.
     pods: Mutex<HashMap<PodUid, TrackedPod>>,
     cached_capacity: Mutex<Option<(Instant, Capacity)>>,
+    usage: Mutex<NodeUsage>,
     pod_network: Option<Arc<dyn outrigger_tunnel::Cluster>>,
     _polling: AbortOnDropHandle<()>,
 }
@@ -86,7 +89,8 @@ impl Slurm {
         let _polling = AbortOnDropHandle::new(tokio::spawn(squeue.clone().run(relay.clone(), period)));
         let (limiter, clock, opened) = (SubmitLimiter::new(), Box::new(Timestamp::now), Timestamp::now());
         let images = ImageStore::new(relay.clone(), for_jobs.clone(), root.join("downloads"));
-        let cluster = Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, clock, opened });
+        let gangs = Gangs::default();
+        let cluster = Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, gangs, clock, opened });
         Ok(Self {
             cluster,
             connection,
@@ -94,6 +98,7 @@ impl Slurm {
             listed: OnceCell::new(),
             pods: Mutex::default(),
             cached_capacity: Mutex::default(),
+            usage: Mutex::default(),
             pod_network,
             _polling,
         })
@@ -133,7 +138,7 @@ impl Slurm {
             return Err(Error::rejected("network: cluster needs a node in a cluster: use host or none"));
         }
         let pod = pod.manifest.parse();
-        sbatch_options::for_pod(&pod, &self.cluster.settings).map_err(|error| error.with_reason("Unsupported"))?;
+        sbatch_options::for_pods(&[&pod], &self.cluster.settings).map_err(|error| error.with_reason("Unsupported"))?;
         let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
         let mut paths = volumes.filter_map(|volume| volume.host_path.as_ref());
         paths.try_for_each(|host| self.cluster.for_jobs.admit_path(Path::new(&host.path), Path::to_owned).map(drop))
@@ -146,7 +151,7 @@ impl Slurm {
             return Ok(capacity);
         }
         let pods_choose = settings.allowed_annotations.iter().any(|name| name == "partition");
-        let partitions = settings.sbatch.get("partition").filter(|_| !pods_choose).cloned();
+        let partitions = settings.site_options().remove("partition").filter(|_| !pods_choose);
         let capacity: Capacity = relay.call(Request::Sinfo(partitions)).await?;
         *self.cached_capacity.lock() = Some((Instant::now(), capacity.clone()));
         Ok(capacity)
@@ -161,15 +166,23 @@ impl Slurm {
             record.ok()
         };
         let record = timeout(WITHDRAW_TIMEOUT, withdraw).await.ok().flatten();
-        let is_recorded = self.listed()?.submitted.contains(uid);
+        let submitted = &self.listed()?.submitted;
+        let (is_recorded, membership) = (submitted.contains(uid), submitted.membership(uid));
+        let in_folder = || Some(record.as_ref()?.submission.as_ref()?.gang.as_ref()?.key.clone());
+        let gang_job = membership.as_ref().map(|membership| membership.job.clone()).or_else(in_folder);
         let has_no_job = |record: &PodRecords| match &record.submission {
-            Some(submission) => !submission.repeated && record.status.as_ref().is_some_and(|it| it.report.finished),
+            // The other members of a gang run on without one that has ended.
+            Some(submission) => {
+                (gang_job.is_some() || !submission.repeated) && record.status.as_ref().is_some_and(|it| it.report.finished)
+            }
             None => !is_recorded && record.owning_job().is_none(),
         };
-        if !record.as_ref().is_some_and(has_no_job) {
-            relay.call::<()>(Request::Scancel(uid.clone(), JobFilter::All)).await?;
+        if !record.as_ref().is_some_and(has_no_job) && !membership.is_some_and(|it| it.has_ended()) {
+            let key = gang_job.as_ref().unwrap_or(uid);
+            submitted.abandon_gang(uid).await;
+            relay.call::<()>(Request::Scancel(key.clone(), JobFilter::All)).await?;
             if !record.is_some_and(|record| record.is_withdrawn_unstarted()) {
-                squeue.watch_pod(uid).ended().await;
+                squeue.watch_pod(key).ended().await;
             }
         }
         Ok(())
@@ -322,15 +335,13 @@ impl Access for Slurm {
         session::connection(self.open_session(uid, Call::Dial { host: host.map(Into::into), port }).await?)
     }
 
-    /// The node's own figures are the sum of its pods': the rest of the cluster is other people's.
     async fn usage(&self) -> Result<UsageReport> {
         let live = |(uid, pod): (&PodUid, &TrackedPod)| pod.ended.clone().now_or_never().is_none().then(|| uid.clone());
-        let uids: Vec<_> = self.pods.lock().iter().filter_map(live).collect();
-        let pods = uids.into_iter().map(|uid| self.folder(&uid).map(|folder| (uid, folder))).collect::<Result<_>>()?;
+        let uids: HashSet<_> = self.pods.lock().iter().filter_map(live).collect();
+        let pods = uids.iter().map(|uid| self.folder(uid).map(|folder| (uid.clone(), folder))).collect::<Result<_>>()?;
         let mut report = UsageReport::default();
         report.pods = self.cluster.relay.call(Request::Usage(pods)).await?;
-        let all = || report.pods.iter().flat_map(|pod| &pod.containers).map(|container| container.usage);
-        report.node = Usage::new(all().map(|one| one.cpu).sum(), all().map(|one| one.working_set_bytes).sum());
+        report.node = self.usage.lock().add(&report.pods, |uid| uids.contains(uid), Timestamp::now());
         Ok(report)
     }
 }

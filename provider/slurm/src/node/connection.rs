@@ -10,18 +10,20 @@ use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use outrigger_contract::Result;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::relay_client::Transport;
-use super::{Settings, install};
+use super::{Settings, install, ssh};
 use crate::protocol::frames::{self, Channel};
 use crate::protocol::requests::{self, Request};
 
 const PING_PERIOD: Duration = Duration::from_secs(30);
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
-/// Sites ban addresses that keep failing to log in.
 const MAX_BACKOFF: Duration = Duration::from_secs(120);
+/// Sites lock an account or ban an address after a few refused logins, but one refusal may be a passing fault.
+const PAUSES_AFTER_REFUSAL: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(3600)];
+const CONTROL_MASTER_PERIOD: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 struct Connected {
@@ -68,15 +70,21 @@ impl Transport for RelayConnection {
 }
 
 async fn keep_connected(settings: Arc<Settings>, state: watch::Sender<State>) {
-    let mut backoff = MIN_BACKOFF;
+    let (mut backoff, mut was_refused) = (MIN_BACKOFF, false);
     loop {
-        let began = Instant::now();
+        let (began, had_master) = (Instant::now(), was_refused && ssh::has_control_master(&settings).await);
         match connect_until_closed(&settings, &state).await {
             Ok(()) => {
                 tracing::warn!("the connection to the login host has ended; making another");
                 state.send_replace(None);
-                backoff = MIN_BACKOFF;
+                (backoff, was_refused) = (MIN_BACKOFF, false);
                 sleep_until(began + backoff).await;
+            }
+            Err(error) if error.reason() == Some(ssh::LOGIN_NEEDED) => {
+                tracing::warn!("{error}");
+                state.send_replace(Some(Err(error)));
+                let pause = PAUSES_AFTER_REFUSAL[usize::from(std::mem::replace(&mut was_refused, true))];
+                let _ = timeout(pause, new_control_master(&settings, had_master)).await;
             }
             Err(error) => {
                 tracing::warn!("{error}");
@@ -85,6 +93,18 @@ async fn keep_connected(settings: Arc<Settings>, state: watch::Sender<State>) {
                 backoff = MAX_BACKOFF.min(backoff * 2);
             }
         }
+    }
+}
+
+/// `had_master` says that one was there during the last try, and did not help.
+async fn new_control_master(settings: &Settings, mut had_master: bool) {
+    loop {
+        sleep(CONTROL_MASTER_PERIOD).await;
+        let has_master = ssh::has_control_master(settings).await;
+        if has_master && !had_master {
+            return;
+        }
+        had_master = has_master;
     }
 }
 

@@ -13,7 +13,8 @@ use tokio::process::Child;
 use tokio::time::timeout;
 
 use super::Settings;
-use super::ssh::{LOGIN_TIMEOUT, shell, stderr_tail};
+use super::site_options::CLUSTERS;
+use super::ssh::{LOGIN_TIMEOUT, login_error, shell, stderr_tail};
 use crate::paths::{AtPath, quoted};
 use crate::protocol::pod_folder::PODS;
 use crate::protocol::{frames, mode, requests};
@@ -61,8 +62,10 @@ impl Program {
 }
 
 /// One compound command, so that the shell has read all of it before anything follows on its input.
-fn script(work_dir: &Path, program: &Program) -> String {
-    let (work_dir, Program { name, length, architecture, .. }, relay) = (quoted(work_dir), program, mode::RELAY);
+fn script(settings: &Settings, program: &Program) -> String {
+    let cluster = settings.site_options().remove(CLUSTERS).map(|name| quoted(Path::new(&name)));
+    let cluster = cluster.map(|name| format!("export {}={name}; ", requests::CLUSTER_VARIABLE)).unwrap_or_default();
+    let (work_dir, Program { name, length, architecture, .. }, relay) = (quoted(&settings.work_dir), program, mode::RELAY);
     format!(
         r#"{{
 umask 077; work={work_dir}; agent="$work/bin/{name}"
@@ -75,7 +78,7 @@ if [ ! -x "$agent" ]; then
         mv -f "$agent.$$" "$agent" || {{ rm -f "$agent.$$"; exit 1; }}
 fi
 echo outrigger-step start
-exec "$agent" {relay}
+{cluster}exec "$agent" {relay}
 }}
 "#
     )
@@ -107,9 +110,9 @@ pub(super) async fn start(settings: &Settings) -> Result<RunningRelay> {
     let mut expect = async |marker| timeout(LOGIN_TIMEOUT, frames::skip_to(marker, &mut output)).await.ok().flatten();
 
     // If this fails, so does the next step, which says why.
-    let _ = input.write_all(script(&settings.work_dir, &program).as_bytes()).await;
+    let _ = input.write_all(script(settings, &program).as_bytes()).await;
     let Some(machine) = expect("outrigger-step").await else {
-        return Err(Error::retry(format!("cannot reach the login host: {}", last_errors().await)));
+        return Err(login_error(&last_errors().await));
     };
     let Some((architecture, library)) = machine.split_once(' ') else {
         return Err(Error::rejected(format!("workDir cannot be made the account's own: {}", last_errors().await)));

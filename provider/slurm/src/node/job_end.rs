@@ -2,7 +2,13 @@
 
 use outrigger_contract::{Cause, ContainerState, Exit, PodReport, Timestamp};
 
+use crate::protocol::gang::MEMBER_LOST;
 use crate::protocol::job::{Job, JobEnd, JobState};
+
+pub(super) const CANCELLED: &str = "SlurmCancelled";
+pub(super) const JOB_FAILED: &str = "SlurmJobFailed";
+const NODE_FAILURE: &str = "SlurmNodeFailure";
+const PREEMPTED: &str = "SlurmPreempted";
 
 /// How a job has ended.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,10 +26,10 @@ pub(super) fn of(job: &Job) -> Option<End> {
         JobEnd::Exited => return Some(End::Exited),
         JobEnd::Timeout => ("SlurmTimeLimit", "reached its time limit: raise activeDeadlineSeconds or the option time"),
         JobEnd::OutOfMemory => ("SlurmOutOfMemory", "ran out of memory: raise the pod's memory limit"),
-        JobEnd::NodeFail => ("SlurmNodeFailure", "lost its compute node"),
+        JobEnd::NodeFail => (NODE_FAILURE, "lost its compute node"),
         JobEnd::BootFail => ("SlurmBootFailure", "was given a compute node that did not boot"),
-        JobEnd::Preempted => ("SlurmPreempted", "was preempted"),
-        JobEnd::Cancelled => ("SlurmCancelled", "was cancelled from outside Kubernetes"),
+        JobEnd::Preempted => (PREEMPTED, "was preempted"),
+        JobEnd::Cancelled => (CANCELLED, "was cancelled from outside Kubernetes"),
         JobEnd::Deadline => ("SlurmDeadline", "could not be run before its deadline"),
     };
     Some(End::BySlurm(Cause::new(reason, format!("Slurm job {} {what}", job.id))))
@@ -38,10 +44,13 @@ pub(super) fn files_lost() -> Cause {
 }
 
 pub(super) fn unwritable() -> Cause {
-    Cause::new("SlurmCancelled", "the job was cancelled to stop the pod, whose folder in workDir cannot be written")
+    Cause::new(CANCELLED, "the job was cancelled to stop the pod, whose folder in workDir cannot be written")
 }
 
-pub(super) const JOB_FAILED: &str = "SlurmJobFailed";
+/// Whether the pod is ended for no fault of its own.
+pub(super) fn disrupts(cause: &Cause) -> bool {
+    [NODE_FAILURE, PREEMPTED, MEMBER_LOST].contains(&&*cause.reason)
+}
 
 pub(super) fn failed(id: u64) -> Cause {
     Cause::new(JOB_FAILED, format!("Slurm job {id} ended before its pod"))

@@ -193,7 +193,7 @@ mod tests {
     /// A pod that has been submitted, whose jobs are numbered from 1.
     fn known(owner: Option<u64>, states: Option<&[&str]>) -> PodState {
         let job = |(state, id): (&&str, u64)| Job { id, state: (*state).into(), ..Job::default() };
-        let submission = Some(Submission { at: Timestamp::UNIX_EPOCH, job: None, repeated: false });
+        let submission = Some(Submission { at: Timestamp::UNIX_EPOCH, job: None, repeated: false, gang: None });
         let record = PodRecords {
             submission,
             owner: owner.map(Owner::Job),

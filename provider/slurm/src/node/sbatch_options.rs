@@ -1,35 +1,34 @@
-//! From a pod to the options of `sbatch`.
-
-use std::collections::BTreeMap;
+//! From a pod, or the pods of a gang, to the options of `sbatch`.
 
 use outrigger_contract::k8s::{Pod, PodSpec};
-use outrigger_contract::{Error, Result, resources};
+use outrigger_contract::{Error, Gang, Result, resources};
 
 use super::Settings;
+use super::site_options::{AUTO, Options, check_value};
 use crate::protocol::job::amount;
 
-/// The options that settings and annotations can set.
-pub(super) const OPTIONS: [&str; 6] = ["partition", "account", "qos", "constraint", "reservation", "time"];
-
 const ANNOTATION_PREFIX: &str = "slurm.outrigger/";
-const MAX_VALUE_BYTES: usize = 256;
+const MPI_RANKS: &str = "outrigger/mpi-ranks";
+const MAX_MPI_RANKS: u32 = 512;
 /// Added to a pod's memory for the agent, which unpacks images inside the job.
 const AGENT_MEBIBYTES: u128 = 128;
 
-/// Allows only plain characters. A value is always one argument of `sbatch`, but a site's own scripts may be careless.
-pub(super) fn check_value(what: &str, value: &str) -> Result<()> {
-    const PUNCTUATION: &str = "_-.,:+@/&|*[]()";
-    let plain = value.chars().all(|c| c.is_ascii_alphanumeric() || PUNCTUATION.contains(c));
-    if plain && (1..=MAX_VALUE_BYTES).contains(&value.len()) {
-        return Ok(());
-    }
-    Err(Error::rejected(format!("{what} must be 1 to {MAX_VALUE_BYTES} letters, digits or any of {PUNCTUATION}")))
+/// How many MPI ranks the pod runs, or 0.
+pub(super) fn mpi_ranks(pod: &Pod) -> Result<u32> {
+    let Some(ranks) = pod.metadata.annotations.as_ref().and_then(|all| all.get(MPI_RANKS)) else { return Ok(0) };
+    let rule = match ranks.parse() {
+        _ if Gang::of(pod)?.is_none() => "needs outrigger/gang-size".into(),
+        _ if pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()) != Some("Never") => {
+            "needs restartPolicy: Never, since a rank cannot join its peers again".into()
+        }
+        Ok(ranks @ 1..=MAX_MPI_RANKS) => return Ok(ranks),
+        _ => format!("must be from 1 to {MAX_MPI_RANKS}"),
+    };
+    Err(Error::rejected(format!("the annotation {MPI_RANKS} {rule}")))
 }
 
-/// The options that follow from the pod, each as `--name=value`.
-pub(super) fn for_pod(pod: &Pod, settings: &Settings) -> Result<Vec<String>> {
-    let mut options: BTreeMap<&str, String> =
-        settings.sbatch.iter().map(|(name, value)| (name.as_str(), value.clone())).collect();
+fn of_annotations(pod: &Pod, settings: &Settings) -> Result<Options> {
+    let mut options = Options::new();
     for (key, value) in pod.metadata.annotations.iter().flatten() {
         let Some(name) = key.strip_prefix(ANNOTATION_PREFIX) else { continue };
         if !settings.allowed_annotations.iter().any(|allowed| allowed == name) {
@@ -38,20 +37,90 @@ pub(super) fn for_pod(pod: &Pod, settings: &Settings) -> Result<Vec<String>> {
             return Err(Error::rejected(message));
         }
         check_value(&format!("the annotation {key}"), value)?;
-        options.insert(name, value.clone());
+        options.insert(name.into(), value.clone());
     }
-    let spec = pod.spec.as_ref().ok_or_else(|| Error::rejected("the pod has no spec"))?;
-    options.insert("cpus-per-task", peak(spec, "cpu").div_ceil(1000).max(1).to_string());
-    let mebibytes = peak(spec, "memory").div_ceil(1000 << 20);
-    options.extend((mebibytes > 0).then(|| ("mem", format!("{}M", mebibytes + AGENT_MEBIBYTES))));
-    let counts = settings.gres.iter().map(|(resource, gres)| (&gres.name, peak(spec, resource).div_ceil(1000)));
-    let gres: Vec<_> = counts.filter(|(_, count)| *count > 0).map(|(name, count)| format!("{name}:{count}")).collect();
-    options.extend((!gres.is_empty()).then(|| ("gres", gres.join(","))));
-    if let Some(seconds) = spec.active_deadline_seconds {
+    Ok(options)
+}
+
+/// What all pods of one job must agree on: their own options, their MPI ranks and their gang's size.
+fn shared_choices(pod: &Pod, settings: &Settings) -> Result<(Options, u32, Option<u32>)> {
+    let size = Gang::of(pod)?.map(|gang| gang.size);
+    if size.is_some() && settings.network == Some(outrigger_local::Network::None) && !settings.allow_host_network {
+        return Err(Error::rejected("a gang uses the compute nodes' network: set allowHostNetwork on the node"));
+    }
+    Ok((of_annotations(pod, settings)?, mpi_ranks(pod)?, size))
+}
+
+/// The options that follow from the pods of one job, each as one argument. Every compute node has room for the largest.
+pub(super) fn for_pods(pods: &[&Pod], settings: &Settings) -> Result<Vec<String>> {
+    let specs = pods.iter().map(|pod| pod.spec.as_ref()).collect::<Option<Vec<_>>>();
+    let (first, specs) = pods.first().zip(specs).ok_or_else(|| Error::rejected("the pod has no spec"))?;
+    let agreed = shared_choices(first, settings)?;
+    if pods.iter().any(|pod| shared_choices(pod, settings).as_ref() != Ok(&agreed)) {
+        let annotations = format!("outrigger/gang-size, {MPI_RANKS} and {ANNOTATION_PREFIX}*");
+        return Err(Error::rejected(format!("the pods of a gang must have the same annotations {annotations}")));
+    }
+    let (mut options, tasks) = (settings.site_options(), u128::from(agreed.1.max(1)));
+    options.extend(agreed.0);
+    let most = |resource: &str| specs.iter().map(|spec| peak(spec, resource)).max().unwrap_or_default();
+    let cpus_per_task = most("cpu").div_ceil(1000 * tasks).max(1);
+    let cpus_per_task = options.entry("cpus-per-task".into()).or_insert(cpus_per_task.to_string());
+    let cpus = cpus_per_task.parse::<u128>().unwrap_or(1).max(1).saturating_mul(tasks);
+    add_memory(&mut options, most("memory").div_ceil(1000 << 20), cpus);
+    let counts = settings.gres.iter().map(|(resource, gres)| (&*gres.name, most(resource).div_ceil(1000)));
+    add_gres(&mut options, counts.filter(|(_, count)| *count > 0), pods.len() as u128);
+    let deadlines = specs.iter().map(|spec| spec.active_deadline_seconds).collect::<Option<Vec<_>>>();
+    if let Some(seconds) = deadlines.into_iter().flatten().max() {
         // The engine enforces the deadline in any case, so it need not lift a limit that has been set.
-        options.entry("time").or_insert(seconds.unsigned_abs().div_ceil(60).to_string());
+        options.entry("time".into()).or_insert(seconds.unsigned_abs().div_ceil(60).to_string());
     }
-    Ok(options.into_iter().map(|(name, value)| format!("--{name}={value}")).collect())
+    let name = Gang::of(first)?.map(|gang| gang.name).or(first.metadata.name.clone());
+    if let Some(label) = first.metadata.namespace.as_ref().zip(name).map(|(space, name)| format!("{space}/{name}")) {
+        let plain = label.replace(|c: char| !c.is_ascii_alphanumeric() && !"-./".contains(c), "_");
+        options.entry("comment".into()).or_insert(plain);
+    }
+    let argument = |(name, value): (String, String)| match &*value.to_lowercase() {
+        "false" => None,
+        "true" => Some(format!("--{name}")),
+        _ => Some(format!("--{name}={value}")),
+    };
+    Ok(options.into_iter().filter_map(argument).collect())
+}
+
+fn take_auto(options: &mut Options, name: &str) -> bool {
+    options.get(name).is_some_and(|value| value == AUTO) && options.remove(name).is_some()
+}
+
+fn add_memory(options: &mut Options, mebibytes: u128, cpus: u128) {
+    let (name, share) = if take_auto(options, "mem-per-cpu") { ("mem-per-cpu", cpus) } else { ("mem", 1) };
+    // Slurm takes only one of these.
+    let is_set = |name: &&str| options.get(*name).is_some_and(|value| !value.eq_ignore_ascii_case("false"));
+    if mebibytes > 0 && !["mem", "mem-per-cpu", "mem-per-gpu"].iter().any(is_set) {
+        options.entry(name.into()).or_insert(format!("{}M", (mebibytes + AGENT_MEBIBYTES).div_ceil(share)));
+    }
+}
+
+fn add_gres<'a>(options: &mut Options, counts: impl Iterator<Item = (&'a str, u128)>, nodes: u128) {
+    let (in_all, per_node) = (take_auto(options, "gpus"), take_auto(options, "gpus-per-node"));
+    let mut add = |name: &str, value: String| match options.get_mut(name) {
+        Some(given) if given.eq_ignore_ascii_case("false") => {}
+        Some(given) => *given = format!("{given},{value}"),
+        None => drop(options.insert(name.into(), value)),
+    };
+    for (name, count) in counts {
+        match format!("{name}:").strip_prefix("gpu:").filter(|_| in_all || per_node) {
+            None => add("gres", format!("{name}:{count}")),
+            Some(kind) => {
+                if in_all {
+                    add("gpus", format!("{kind}{}", count.saturating_mul(nodes)));
+                }
+                // A total alone may be spread unevenly.
+                if per_node || nodes > 1 {
+                    add("gpus-per-node", format!("{kind}{count}"));
+                }
+            }
+        }
+    }
 }
 
 /// The most of a resource that the pod needs at once, unless the pod as a whole names an amount.
@@ -71,7 +140,7 @@ mod tests {
         let settings =
             Settings::for_test(json!({"sbatch": {"partition": "cpu"}, "allowedAnnotations": ["partition", "time"]}));
         let pod = from_value(json!({"metadata": {"annotations": annotations}, "spec": spec})).unwrap();
-        for_pod(&pod, &settings).map(|options| options.join(" "))
+        for_pods(&[&pod], &settings).map(|options| options.join(" "))
     }
 
     #[test]
@@ -103,6 +172,31 @@ mod tests {
         let options =
             options_of(json!({"slurm.outrigger/time": "5"}), json!({"containers": [], "activeDeadlineSeconds": 6000}));
         assert!(options.unwrap().ends_with("--time=5"));
+    }
+
+    fn member(cpu: &str, ranks: &str) -> Pod {
+        let annotations = json!({"outrigger/gang-size": "2", "outrigger/gang-name": "a b", MPI_RANKS: ranks});
+        let resources = json!({"limits": {"cpu": cpu, "memory": "872Mi", "nvidia.com/gpu": "3"}});
+        let spec = json!({"restartPolicy": "Never", "containers": [{"name": "a", "resources": resources}]});
+        from_value(json!({"metadata": {"namespace": "n", "annotations": annotations}, "spec": spec})).unwrap()
+    }
+
+    #[test]
+    fn a_gang_gets_its_largest_pod_on_each_compute_node_in_the_sites_own_options() {
+        for (sbatch, expected) in [
+            (json!({}), "--gres=gpu:3 --mem=1000M"),
+            (json!({"mem": "false", "exclusive": "True"}), "--exclusive --gres=gpu:3"),
+            (json!({"mem-per-gpu": "1G", "gres": "tmp:1"}), "--gres=tmp:1,gpu:3 --mem-per-gpu=1G"),
+            (json!({"mem-per-cpu": AUTO, "gpus": AUTO}), "--gpus=6 --gpus-per-node=3 --mem-per-cpu=250M"),
+        ] {
+            let settings = Settings::for_test(json!({"sbatch": sbatch}));
+            let options = for_pods(&[&member("1", "2"), &member("3", "2")], &settings).unwrap().join(" ");
+            assert_eq!(options, format!("--comment=n/a_b --cpus-per-task=2 {expected}"));
+        }
+        let settings = Settings::for_test(json!({}));
+        for pods in [[&member("1", "2"), &member("1", "3")], [&member("1", "0"); 2]] {
+            assert!(for_pods(&pods, &settings).unwrap_err().to_string().contains(MPI_RANKS));
+        }
     }
 
     #[test]

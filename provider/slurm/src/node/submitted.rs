@@ -11,6 +11,7 @@ use outrigger_fs::{Durability, WriteOptions, blocking, write_atomic};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::gang_records::{GangRecords, Membership};
 use crate::paths::AtPath;
 use crate::protocol::pod_folder::make_private;
 
@@ -23,6 +24,8 @@ struct Record {
     since: Timestamp,
     /// Each pod's namespace, by its UID.
     pods: BTreeMap<PodUid, Arc<str>>,
+    #[serde(default, skip_serializing_if = "GangRecords::is_empty")]
+    gangs: GangRecords,
     #[serde(skip)]
     is_unsaved: bool,
 }
@@ -41,7 +44,7 @@ impl SubmittedPods {
         let stored = text.and_then(|text| serde_json::from_slice(&text).ok());
         // A pod's start time is stored in whole seconds.
         let since = Timestamp::from_second(now.as_second()).unwrap_or(now);
-        let new = Record { version: VERSION, since, pods: BTreeMap::new(), is_unsaved: true };
+        let new = Record { version: VERSION, since, pods: BTreeMap::new(), gangs: GangRecords::default(), is_unsaved: true };
         let record = Mutex::new(stored.filter(|record: &Record| record.version == VERSION).unwrap_or(new));
         let submitted = Arc::new(Self { path, record, writing: Mutex::default() });
         submitted.save_or_warn().await;
@@ -68,11 +71,39 @@ impl SubmittedPods {
 
     /// Returns once the entry is on the disk.
     pub(super) async fn insert(self: &Arc<Self>, pod: &PodRef) -> Result<()> {
-        self.change(|pods| pods.insert(pod.uid.clone(), pod.namespace.clone()).is_none());
+        self.insert_unsaved(pod);
         self.save().await
     }
 
+    pub(super) fn insert_unsaved(&self, pod: &PodRef) {
+        self.change(|pods| pods.insert(pod.uid.clone(), pod.namespace.clone()).is_none());
+    }
+
+    pub(super) fn membership(&self, uid: &PodUid) -> Option<Membership> {
+        self.read_gangs(|gangs| gangs.0.get(uid).cloned())
+    }
+
+    pub(super) fn read_gangs<T>(&self, read: impl FnOnce(&GangRecords) -> T) -> T {
+        read(&self.record.lock().gangs)
+    }
+
+    /// Call it before the job of the pod's gang is cancelled, so that the others know why.
+    pub(super) async fn abandon_gang(self: &Arc<Self>, uid: &PodUid) {
+        if let Some(membership) = self.membership(uid) {
+            self.change_gangs(|gangs| gangs.abandon(&membership.job));
+            self.save_or_warn().await;
+        }
+    }
+
+    /// The next save writes it.
+    pub(super) fn change_gangs(&self, change: impl FnOnce(&mut GangRecords)) {
+        let mut record = self.record.lock();
+        change(&mut record.gangs);
+        record.is_unsaved = true;
+    }
+
     pub(super) async fn remove(self: &Arc<Self>, uid: &PodUid) {
+        self.record.lock().gangs.0.remove(uid);
         self.change(|pods| pods.remove(uid).is_some());
         // An entry that stays is listed after the next start, and removed then.
         self.save_or_warn().await;
@@ -84,13 +115,13 @@ impl SubmittedPods {
         record.is_unsaved |= is_changed;
     }
 
-    async fn save_or_warn(self: &Arc<Self>) {
+    pub(super) async fn save_or_warn(self: &Arc<Self>) {
         if let Err(error) = self.save().await {
             tracing::warn!("{error}");
         }
     }
 
-    async fn save(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn save(self: &Arc<Self>) -> Result<()> {
         let this = self.clone();
         blocking(move || this.write()).await.map_err(|error| {
             Error::retry(format!("cannot record submissions: {error}; --root-dir must be writable")).with_source(error)

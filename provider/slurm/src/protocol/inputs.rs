@@ -40,6 +40,11 @@ impl InputSnapshot {
         recorder.snapshot.into_inner()
     }
 
+    /// Services matter only to containers that start later.
+    pub(crate) fn without_services(&self) -> Self {
+        Self { services: Table::new(), ..self.clone() }
+    }
+
     pub(crate) fn has_failures(&self) -> bool {
         fn any<T>(table: &Table<T>) -> bool {
             table.values().any(Result::is_err)

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// How the name of every pod's job begins.
 pub(crate) const NAME_PREFIX: &str = "outrigger-";
 
-/// The name that a pod's job is known by, whatever its id.
+/// The name that a pod's job is known by, whatever its id. For a gang, `uid` is its job's key.
 pub(crate) fn name(uid: &PodUid) -> String {
     format!("{NAME_PREFIX}{uid}")
 }

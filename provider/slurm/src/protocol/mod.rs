@@ -4,6 +4,7 @@
 //! serialized name here is therefore fixed. Where the Rust name differs, `serde(rename)` holds the released one.
 
 pub(crate) mod frames;
+pub(crate) mod gang;
 pub(crate) mod images;
 pub(crate) mod inputs;
 pub(crate) mod job;
@@ -19,6 +20,9 @@ pub(crate) mod tunnel;
 pub(crate) mod mode {
     pub(crate) const RELAY: &str = "slurm-relay";
     pub(crate) const JOB: &str = "slurm-job";
+    pub(crate) const GANG: &str = "slurm-gang";
+    pub(crate) const MEMBER: &str = "slurm-member";
+    pub(crate) const MEMBER_CLEANUP: &str = "slurm-member-cleanup";
     pub(crate) const AGENT: &str = "slurm-agent";
     pub(crate) const BRIDGE: &str = "slurm-bridge";
 }

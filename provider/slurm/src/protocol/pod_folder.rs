@@ -126,9 +126,12 @@ impl PodFolder {
         let (status, submission) = (self.read(STATUS)?, self.read(SUBMISSION)?);
         let (is_unstarted, has_desired_state) =
             (self.version(UNSTARTED)?.is_some(), self.version(DESIRED_STATE)?.is_some());
-        let owner = fs::read_link(self.path(OWNER)).if_present(&self.path(OWNER))?;
-        let owner = owner.map(|text| text.to_string_lossy().parse().map_or(Owner::Withdrawn, Owner::Job));
-        Ok(PodRecords { submission, owner, status, is_unstarted, has_desired_state })
+        Ok(PodRecords { submission, owner: self.owner()?, status, is_unstarted, has_desired_state })
+    }
+
+    pub(crate) fn owner(&self) -> Result<Option<Owner>> {
+        let target = fs::read_link(self.path(OWNER)).if_present(&self.path(OWNER))?;
+        Ok(target.map(|text| text.to_string_lossy().parse().map_or(Owner::Withdrawn, Owner::Job)))
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use outrigger_contract::{Event, Manifest, PastSpan, PodReport, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::gang::GangJob;
 use super::images::ImageWish;
 use super::inputs::InputSnapshot;
 
@@ -32,6 +33,8 @@ pub(crate) struct Submission {
     pub(crate) job: Option<u64>,
     /// An earlier call may have made a job too.
     pub(crate) repeated: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) gang: Option<GangJob>,
 }
 
 /// Who may run the pod. It is set once and never changed, so at most one job ever runs the pod.
@@ -49,6 +52,9 @@ pub(crate) struct AgentStatus {
     pub(crate) started: Timestamp,
     /// The job's folder on its compute node.
     pub(crate) scratch: PathBuf,
+    /// Slurm's name for that compute node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) compute_node: Option<String>,
     pub(crate) report: PodReport,
     /// The job was sent SIGTERM.
     pub(crate) signalled: bool,

@@ -10,6 +10,7 @@ use std::time::Duration;
 use outrigger_contract::{AttemptId, LogRequest, PodRef, PodUid};
 use serde::{Deserialize, Serialize};
 
+use super::gang::GangJob;
 use super::images::ImageCall;
 use super::job_settings::JobSettings;
 use super::pod_folder::PodFolder;
@@ -19,7 +20,9 @@ use super::records::DesiredState;
 pub(crate) const GREETING: &str = "outrigger-relay";
 /// Node and relay are the same program, so the protocol between them has the program's version. The suffix counts
 /// the protocol's changes within one version.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-3");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-4");
+/// The relay's variable that names the Slurm cluster, if it is not the login host's own.
+pub(crate) const CLUSTER_VARIABLE: &str = "OUTRIGGER_SLURM_CLUSTER";
 /// What a stream may hold unread. The connection's own window is the largest there is, so none can stall the others.
 pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
 pub(crate) const CONNECTION_WINDOW: u32 = u32::MAX >> 1;
@@ -53,11 +56,13 @@ pub(crate) enum Request {
     /// `Result<()>`, whose error is the file system's: replaces the desired state.
     #[serde(rename = "Put")]
     WriteDesiredState(PodFolder, Box<DesiredState>),
+    /// `()`: makes the pod's agent, if it runs, read the desired state now. It does so every few seconds anyway.
+    WakeAgent(PodFolder),
     /// [`PodRecords`](super::records::PodRecords) now, and again at each change.
     Watch(PodFolder),
     /// [`SbatchOutcome`]: submits a job.
     #[serde(rename = "Submit")]
-    Sbatch(PodFolder, Box<SbatchRequest>),
+    Sbatch(Box<SbatchRequest>),
     /// [`PodRecords`](super::records::PodRecords), after a try at withdrawing the pod if it had no owner.
     Withdraw(PodFolder),
     /// `String`: the end of the job's own output.
@@ -95,9 +100,10 @@ pub(crate) enum JobFilter {
 /// A job to submit.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SbatchRequest {
-    pub(crate) uid: PodUid,
+    pub(crate) pods: Vec<PodFolder>,
+    pub(crate) gang: Option<GangJob>,
     pub(crate) options: Vec<String>,
-    pub(crate) setup: String,
+    pub(crate) script: String,
     pub(crate) settings: JobSettings,
 }
 

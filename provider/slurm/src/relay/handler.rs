@@ -8,6 +8,8 @@ use futures::{SinkExt, StreamExt};
 use outrigger_contract::{Error, Result, Timestamp};
 use outrigger_fs::{blocking, remove_tree};
 use serde::Serialize;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
 
 use super::images::SharedImages;
 use super::srun::AgentStep;
@@ -16,17 +18,21 @@ use crate::protocol::frames::{self, Channel, kind};
 use crate::protocol::job_settings::JobSettings;
 use crate::protocol::logs;
 use crate::protocol::pod_folder::{self, PodFolder};
-use crate::protocol::records::{AgentStatus, Owner};
+use crate::protocol::records::Owner;
 use crate::protocol::requests::{Request, SbatchOutcome, SbatchRequest};
 
 /// The pause between two polls of one pod grows by this for each watched pod, which bounds the load on the file system.
 const WATCH_PERIOD_PER_POD: Duration = Duration::from_millis(5);
-const MIN_WATCH_PERIOD: Duration = Duration::from_millis(100);
+const USUAL_WATCH_PERIOD: Duration = Duration::from_millis(100);
+/// The pause for a short time after a job has been submitted or told to change, when its status is likely to follow.
+const SHORT_WATCH_PERIOD: Duration = Duration::from_millis(10);
+const SHORT_WATCH_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Handler {
     /// How many pods are being watched.
     watched: AtomicU32,
+    short_watch_until: watch::Sender<Option<Instant>>,
     /// A relay serves one node, whose settings do not change.
     images: OnceLock<Arc<SharedImages>>,
 }
@@ -90,7 +96,18 @@ impl Handler {
                 self.watched.fetch_sub(1, Ordering::Relaxed);
                 ended
             }
-            Request::Sbatch(pod, request) => reply(channel, submit(pod, *request).await?).await,
+            Request::WakeAgent(pod) => {
+                if let Some(Owner::Job(id)) = blocking(move || pod.owner()).await? {
+                    self.expect_changes();
+                    tokio::spawn(slurm_commands::wake_agent(id));
+                }
+                reply(channel, ()).await
+            }
+            Request::Sbatch(request) => {
+                let outcome = submit(*request).await?;
+                self.expect_changes();
+                reply(channel, outcome).await
+            }
             Request::Withdraw(pod) => reply(channel, blocking(move || pod_folders::withdraw(&pod)).await?).await,
             Request::CreateVolume(path) => {
                 reply(channel, blocking(move || pod_folder::make_private(&path)).await?).await
@@ -132,10 +149,10 @@ impl Handler {
             }
             Request::ConnectToAgent(pod) => {
                 let (agent, record) = (pod.path(pod_folder::AGENT), blocking(move || pod.read_records()).await?);
-                let (Some(Owner::Job(job)), Some(AgentStatus { scratch, .. })) = (record.owner, record.status) else {
+                let (Some(Owner::Job(job)), Some(status)) = (record.owner, record.status) else {
                     return Err(Error::not_found("the pod's job has not started"));
                 };
-                let step = AgentStep::start(job, &agent, &scratch).await?;
+                let step = AgentStep::start(job, &agent, &status).await?;
                 reply(channel, ()).await?;
                 step.copy_streams(channel.get_mut()).await;
                 Ok(())
@@ -147,9 +164,13 @@ impl Handler {
         self.images.get_or_init(|| SharedImages::start(settings)).clone()
     }
 
+    fn expect_changes(&self) {
+        self.short_watch_until.send_replace(Some(Instant::now() + SHORT_WATCH_TIME));
+    }
+
     /// Polls the folder, since a shared file system sends no notice of another host's writes.
     async fn watch(&self, channel: &mut Channel, pod: PodFolder) -> Result<()> {
-        let (mut read, mut sent) = (None, None);
+        let (mut read, mut sent, mut short_until) = (None, None, self.short_watch_until.subscribe());
         loop {
             let pod = pod.clone();
             let poll = move || {
@@ -165,20 +186,29 @@ impl Handler {
                     frames::send(channel, &Ok::<_, Error>(records)).await?;
                 }
             }
-            let period = MIN_WATCH_PERIOD.max(WATCH_PERIOD_PER_POD * self.watched.load(Ordering::Relaxed));
-            if tokio::time::timeout(period, closed(channel)).await.is_ok() {
-                return Ok(());
+            let least = WATCH_PERIOD_PER_POD * self.watched.load(Ordering::Relaxed);
+            let is_short = *short_until.borrow_and_update() > Some(Instant::now());
+            tokio::select! {
+                () = closed(channel) => return Ok(()),
+                () = sleep(least.max(if is_short { SHORT_WATCH_PERIOD } else { USUAL_WATCH_PERIOD })) => {}
+                _ = short_until.changed(), if !is_short && least < USUAL_WATCH_PERIOD => {}
             }
         }
     }
 }
 
-async fn submit(pod: PodFolder, request: SbatchRequest) -> Result<SbatchOutcome> {
-    let (at, folder, settings) = (Timestamp::now(), pod.clone(), request.settings.clone());
-    let repeated = blocking(move || pod_folders::begin_submission(&folder, &settings, at)).await?;
-    let outcome = slurm_commands::sbatch(&pod, &request).await?;
-    // The outcome holds even if it cannot be written, and a job is also found by its name.
-    let recorded = outcome.clone();
-    let _ = blocking(move || pod_folders::finish_submission(&pod, &recorded, at, repeated)).await;
-    Ok(outcome)
+async fn submit(request: SbatchRequest) -> Result<SbatchOutcome> {
+    let (at, request) = (Timestamp::now(), Arc::new(request));
+    let shared = request.clone();
+    let begin = move || shared.pods.iter().map(|pod| pod_folders::begin_submission(pod, &shared, at)).collect();
+    let begun: Vec<_> = blocking::<_, Error>(begin).await?;
+    let outcome = slurm_commands::sbatch(&request).await?;
+    blocking(move || {
+        for (pod, submission) in request.pods.iter().zip(begun) {
+            // The outcome holds even if it cannot be written, and a job is also found by its name.
+            let _ = pod_folders::finish_submission(pod, &outcome, submission);
+        }
+        Ok(outcome)
+    })
+    .await
 }

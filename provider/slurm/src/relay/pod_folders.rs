@@ -11,10 +11,9 @@ use outrigger_contract::{ContainerUsage, PodRef, PodUid, PodUsage, Result, Times
 
 use super::program_gc;
 use crate::paths::AtPath;
-use crate::protocol::job_settings::JobSettings;
 use crate::protocol::pod_folder::{self, PodFolder};
 use crate::protocol::records::{DesiredState, Owner, PodRecords, Submission};
-use crate::protocol::requests::SbatchOutcome;
+use crate::protocol::requests::{SbatchOutcome, SbatchRequest};
 
 const OUTPUT_TAIL_BYTES: u64 = 1024;
 
@@ -54,24 +53,24 @@ pub(super) fn write_desired_state(pod: &PodFolder, state: &DesiredState) -> Resu
     pod.write(pod_folder::DESIRED_STATE, state)
 }
 
-/// Writes what a job needs, and the submission, before `sbatch` runs. Returns whether there was an earlier submission.
-pub(super) fn begin_submission(pod: &PodFolder, settings: &JobSettings, at: Timestamp) -> Result<bool> {
+/// Writes what a job needs, and the submission, before `sbatch` runs.
+pub(super) fn begin_submission(pod: &PodFolder, request: &SbatchRequest, at: Timestamp) -> Result<Submission> {
     let link = pod.path(pod_folder::AGENT);
     if fs::symlink_metadata(&link).if_present(&link)?.is_none() || pod.version(pod_folder::SETTINGS)?.is_none() {
         pod.delete(pod_folder::AGENT)?;
-        pod.write(pod_folder::SETTINGS, settings)?;
+        pod.write(pod_folder::SETTINGS, &request.settings)?;
         symlink(program_gc::own_path()?, &link).at(&link)?;
     }
     let repeated = pod.read::<Submission>(pod_folder::SUBMISSION)?.is_some();
-    pod.write(pod_folder::SUBMISSION, &Submission { at, job: None, repeated })?;
-    Ok(repeated)
+    let submission = Submission { at, job: None, repeated, gang: request.gang.clone() };
+    pod.write(pod_folder::SUBMISSION, &submission).map(|()| submission)
 }
 
 /// Adds the job's id to the submission, or deletes the submission if it is certain that no job exists.
-pub(super) fn finish_submission(pod: &PodFolder, outcome: &SbatchOutcome, at: Timestamp, repeated: bool) -> Result<()> {
+pub(super) fn finish_submission(pod: &PodFolder, outcome: &SbatchOutcome, begun: Submission) -> Result<()> {
     match outcome {
-        SbatchOutcome::Job(id) => pod.write(pod_folder::SUBMISSION, &Submission { at, job: Some(*id), repeated }),
-        SbatchOutcome::Later(_) | SbatchOutcome::Refused(_) if !repeated => pod.delete(pod_folder::SUBMISSION),
+        SbatchOutcome::Job(id) => pod.write(pod_folder::SUBMISSION, &Submission { job: Some(*id), ..begun }),
+        SbatchOutcome::Later(_) | SbatchOutcome::Refused(_) if !begun.repeated => pod.delete(pod_folder::SUBMISSION),
         _ => Ok(()),
     }
 }
@@ -92,7 +91,9 @@ pub(super) fn withdraw(pod: &PodFolder) -> Result<PodRecords> {
 }
 
 pub(super) fn job_output_tail(pod: &PodFolder) -> Result<String> {
-    let (path, mut tail) = (pod.path(pod_folder::OUTPUT), Vec::new());
+    let gang = pod.read::<Submission>(pod_folder::SUBMISSION).ok().flatten().and_then(|submission| submission.gang);
+    let folder = gang.map_or_else(|| pod.0.clone(), |gang| pod.0.with_file_name(gang.first.as_str()));
+    let (path, mut tail) = (folder.join(pod_folder::OUTPUT), Vec::new());
     let read = |mut file: File| {
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(OUTPUT_TAIL_BYTES)))?;
         file.take(OUTPUT_TAIL_BYTES).read_to_end(&mut tail)

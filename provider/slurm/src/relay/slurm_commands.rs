@@ -1,20 +1,19 @@
 //! Runs `sbatch`, `squeue`, `sinfo`, `sacct` and `scancel`. No shell is involved, and each value is one argument.
 
+use std::collections::BTreeSet;
 use std::process::Stdio;
 use std::time::Duration;
 
 use outrigger_contract::{Error, PodUid, Result};
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::slurm_output;
-use crate::paths::quoted;
 use crate::protocol::job::{self, Job};
-use crate::protocol::mode;
-use crate::protocol::pod_folder::{self, PodFolder};
-use crate::protocol::requests::{Capacity, JobFilter, SbatchOutcome, SbatchRequest};
+use crate::protocol::requests::{CLUSTER_VARIABLE, Capacity, JobFilter, SbatchOutcome, SbatchRequest};
 
 pub(super) const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_STDOUT_BYTES: u64 = 256 << 20;
@@ -42,6 +41,7 @@ pub(super) fn command(program: &str) -> Command {
             command.env_remove(name);
         }
     }
+    command.envs(std::env::var_os(CLUSTER_VARIABLE).map(|name| ("SLURM_CLUSTERS", name)));
     command.env("SLURM_TIME_FORMAT", "%s").kill_on_drop(true);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
@@ -164,12 +164,23 @@ async fn scancel_by_name(uid: &PodUid, options: &[&str]) -> Result<()> {
     output(scancel.args(options)).await.map(drop)
 }
 
-pub(super) async fn sbatch(pod: &PodFolder, request: &SbatchRequest) -> Result<SbatchOutcome> {
-    let (agent, pod_path) = (quoted(&pod.path(pod_folder::AGENT)), quoted(&pod.0));
-    let script = format!("#!/bin/bash\nset -e\n{}\nexec {agent} {} {pod_path}\n", request.setup, mode::JOB);
-    let mut sbatch = command("sbatch");
-    sbatch.args(["--parsable", "--no-requeue", "--nodes=1", "--ntasks=1", "--open-mode=append", "--chdir=/"]);
-    sbatch.arg(format!("--job-name={}", job::name(&request.uid))).arg("--output").arg(pod.path(pod_folder::OUTPUT));
-    let CommandResult { code, output, errors } = run(sbatch.args(&request.options), &script).await?;
+/// Sends SIGURG to the job's first process, which an agent of release 0.1 ignores. Jobs that wait share one call.
+pub(super) async fn wake_agent(job: u64) {
+    /// By then the agent has looked for itself.
+    const TIMEOUT: Duration = Duration::from_secs(5);
+    static WAITING: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+    static CALLS: Semaphore = Semaphore::const_new(2);
+    WAITING.lock().insert(job);
+    let _permit = CALLS.acquire().await;
+    let jobs = std::mem::take(&mut *WAITING.lock());
+    if !jobs.is_empty() {
+        let mut scancel = command("scancel");
+        scancel.args(["--quiet", "--batch", "--signal=URG"]).args(jobs.iter().map(u64::to_string));
+        let _ = timeout(TIMEOUT, output(&mut scancel)).await;
+    }
+}
+
+pub(super) async fn sbatch(request: &SbatchRequest) -> Result<SbatchOutcome> {
+    let CommandResult { code, output, errors } = run(command("sbatch").args(&request.options), &request.script).await?;
     Ok(slurm_output::classify_sbatch(code, &output, &errors))
 }

@@ -45,22 +45,33 @@ pub(super) fn is_retry_notice(error_line: &str) -> bool {
 }
 
 /// `sbatch` has one exit code for all failures, so only its words tell them apart. `code` is `None` if it was killed.
+///
+/// The words are those of `slurm_errno.c` and of the C library. Only the last line has them: a site's filter may say
+/// anything before it.
 pub(super) fn classify_sbatch(code: Option<i32>, output: &str, errors: &str) -> SbatchOutcome {
-    const LIMITS: &str = "MaxSubmit,SubmitJobs,sleeping and retrying,temporarily un,inactive or drain";
-    const OUTAGES: &str = "Unable to contact,timed out,Zero Bytes,Communication,Connection,authentication,standby,\
-        Transport endpoint,failure in message,receive failure,send failure,configuration source,Unexpected m";
+    const NOT_NOW: &str = "sleeping and retrying,temporarily un,inactive or drain,Rate limit exceeded,MaxJobCount,\
+        submissions disabled,presently disabled,I/O error,Input/output error,No space left,quota exceeded,\
+        Cannot allocate memory,Too many open files,try again,Database is down,in standby mode,shutting down";
+    const NO_ANSWER: &str = "Unable to contact,timed out,Zero Bytes,Communication,Connection,authentication error,\
+        Transport endpoint,failure in message,receive failure,send failure,configuration source,Unexpected m,\
+        Broken pipe,socket error";
     const POLICY: &str = "violates accounting/QOS policy";
     // With --parsable: "ID" or "ID;CLUSTER", after whatever a site's filter prints.
     let id = output.lines().rev().find_map(|line| line.split(';').next()?.trim().parse().ok());
     let lines = errors.lines().map(|line| line.trim_start_matches("sbatch: ").trim_start_matches("error: ").trim());
-    let message = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join("; ");
-    let says = |phrases: &str| phrases.split(',').any(|phrase| message.contains(phrase));
-    // The line about policy is the same for a job that is too large, but then the line before it names that limit.
-    let is_bare_policy = says(POLICY) && !says("Limit,PerJob,PerNode,PerUser,PerAccount,Grp,Min,Max");
+    let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
+    let says = |from_end: usize, phrases: &str| {
+        lines.iter().rev().nth(from_end).is_some_and(|line| phrases.split(',').any(|phrase| line.contains(phrase)))
+    };
+    // The line about policy is the same for a job that is too large, but the line before it names the limit.
+    let is_too_large = says(1, "Limit,PerJob,PerNode,PerUser,PerAccount,Grp,Min,Max");
+    let is_at_job_limit = (0..2).any(|line| says(line, "MaxSubmit,SubmitJobs")) || (says(0, POLICY) && !is_too_large);
+    let message = lines.join("; ");
     match (code, id) {
         (Some(0), Some(id)) => SbatchOutcome::Job(id),
-        _ if says(LIMITS) || is_bare_policy => SbatchOutcome::Later(message),
-        (Some(1..), _) if !says(OUTAGES) => SbatchOutcome::Refused(message),
+        _ if says(0, NO_ANSWER) => SbatchOutcome::Unsure(message),
+        _ if says(0, NOT_NOW) || is_at_job_limit => SbatchOutcome::Later(message),
+        (Some(1..), _) => SbatchOutcome::Refused(message),
         _ if message.is_empty() => SbatchOutcome::Unsure("sbatch gave no answer".into()),
         _ => SbatchOutcome::Unsure(message),
     }
@@ -136,6 +147,19 @@ mod tests {
         assert_eq!(failed("sbatch: error: invalid partition\n"), SbatchOutcome::Refused("invalid partition".into()));
         for outage in ["Socket timed out on send/recv operation", "Unable to contact slurm controller"] {
             assert!(matches!(failed(outage), SbatchOutcome::Unsure(_)));
+        }
+        let with_cause = |cause| failed(&format!("sbatch: error: Batch job submission failed: {cause}"));
+        for passing in [
+            "Rate limit exceeded, please retry momentarily",
+            "System submissions disabled",
+            "I/O error writing script/environment to file",
+            "Slurm backup controller in standby mode",
+        ] {
+            assert!(matches!(with_cause(passing), SbatchOutcome::Later(_)), "{passing}");
+        }
+        for filter in ["Use the QOS standby", "Connection to a project is required", "Do not try again"] {
+            let errors = format!("sbatch: error: {filter}\nsbatch: error: Batch job submission failed: Invalid qos");
+            assert!(matches!(failed(&errors), SbatchOutcome::Refused(_)), "{filter}");
         }
         assert!(matches!(classify_sbatch(None, "", ""), SbatchOutcome::Unsure(_)));
         assert!(matches!(classify_sbatch(Some(0), "", ""), SbatchOutcome::Unsure(_)));

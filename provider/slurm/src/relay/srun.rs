@@ -8,6 +8,7 @@ use tokio::process::{Child, ChildStdout};
 use tokio::time::timeout;
 
 use super::slurm_commands::{COMMAND_TIMEOUT, command, spawn};
+use crate::protocol::records::AgentStatus;
 use crate::protocol::{frames, mode, session};
 
 /// A job step whose standard streams are connected to the job's agent.
@@ -17,10 +18,11 @@ pub(super) struct AgentStep {
 }
 
 impl AgentStep {
-    pub(super) async fn start(job: u64, program: &Path, scratch: &Path) -> Result<Self> {
+    pub(super) async fn start(job: u64, program: &Path, status: &AgentStatus) -> Result<Self> {
         let mut srun = command("srun");
         srun.args(["--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--quiet", "--chdir=/", "--job-name=exec"]);
-        let mut srun = spawn(srun.arg(format!("--jobid={job}")).arg(program).arg(mode::BRIDGE).arg(scratch))?;
+        srun.arg(format!("--jobid={job}")).args(status.compute_node.iter().map(|name| format!("--nodelist={name}")));
+        let mut srun = spawn(srun.arg(program).arg(mode::BRIDGE).arg(&status.scratch))?;
         let mut output =
             BufReader::new(srun.stdout.take().ok_or_else(|| frames::connection_error("srun has no output"))?);
         let cause = match timeout(COMMAND_TIMEOUT, frames::skip_to(session::BRIDGE_GREETING, &mut output)).await {

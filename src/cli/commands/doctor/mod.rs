@@ -35,6 +35,9 @@ pub(crate) struct DoctorOptions {
     /// The backend that runs the pods.
     #[arg(long, value_enum, default_value = "local")]
     pub(in crate::cli) provider: BackendName,
+    /// With the backend slurm, runs one small job to find out which runtime and network the compute nodes allow.
+    #[arg(long)]
+    run_job: bool,
     #[command(flatten)]
     node: NodeOptions,
 }
@@ -64,7 +67,7 @@ pub(crate) async fn run(options: DoctorOptions) -> anyhow::Result<ExitCode> {
 }
 
 async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell<bool>) -> anyhow::Result<()> {
-    let DoctorOptions { provider, node } = options;
+    let DoctorOptions { provider, node, .. } = options;
     report.record("flags", check_flags(node, *provider).await.map(|()| "go together".into()));
     let mut cluster_id = None;
     let bootstrap = match (&node.bootstrap_kubeconfig, &node.kubeconfig) {
@@ -102,7 +105,7 @@ async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell
         true => check_root(&setup, cluster_id.as_deref(), report).await,
         false => None,
     };
-    if let Err(error) = check_backend(*provider, &setup, scratch.as_ref().map(TempDir::path), report).await {
+    if let Err(error) = check_backend(options, &setup, scratch.as_ref().map(TempDir::path), report).await {
         report.record("settings", Err(error));
     }
     Ok(())
@@ -185,11 +188,13 @@ async fn nearest_existing(path: &Path) -> &Path {
 /// An error is one in the backend's settings.
 #[cfg_attr(not(feature = "local"), expect(unused_variables))]
 async fn check_backend(
-    backend: BackendName,
+    options: &DoctorOptions,
     setup: &Setup,
     scratch: Option<&Path>,
     report: &Report,
 ) -> anyhow::Result<()> {
+    let backend = options.provider;
+    ensure!(!options.run_job || backend == BackendName::Slurm, "--run-job needs --provider slurm");
     match backend {
         #[cfg(feature = "local")]
         BackendName::Local => containers::check(crate::cli::backends::local_settings(setup)?, scratch, report).await,
@@ -197,8 +202,12 @@ async fn check_backend(
         BackendName::Slurm => {
             let record =
                 |check, outcome: outrigger_contract::Result<_>| report.record(check, outcome.map_err(Into::into));
-            outrigger_slurm::diagnose(&setup.settings()?, record).await;
-            report.skip("runtime", "only a job can tell what the compute nodes have: try a pod with `outrigger run`");
+            if options.run_job {
+                outrigger_slurm::diagnose_with_job(&setup.settings()?, record).await;
+            } else {
+                outrigger_slurm::diagnose(&setup.settings()?, record).await;
+                report.skip("runtime", "only a job can tell what the compute nodes allow: pass --run-job to run one");
+            }
         }
         _ => {
             backend.open(setup)?;

@@ -16,6 +16,14 @@ const RETRY: Duration = Duration::from_secs(5);
 /// A stop that the folder takes longer for goes through Slurm.
 const STOP_WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// Whether a change is worth a call of `scancel`. A restart of the node, or one Service, rewrites the state of every pod.
+fn is_urgent(old: Option<&DesiredState>, new: &DesiredState) -> bool {
+    let differs = |old: &DesiredState| {
+        old.manifest != new.manifest || old.inputs.without_services() != new.inputs.without_services()
+    };
+    new.stop_by.is_some() || old.is_some_and(differs)
+}
+
 impl PodTask {
     /// Writes the desired state unless it is the one `sent`, and returns when to try again, if that is needed.
     pub(super) async fn write_desired_state(
@@ -56,6 +64,9 @@ impl PodTask {
                 let now = Instant::now();
                 return Ok(self.stop_at.filter(|at| *at > now).into_iter().chain([now + RETRY]).min());
             }
+            if self.known.record.submission.is_some() && is_urgent(sent.as_deref(), &state) {
+                self.cluster.relay.call::<()>(Request::WakeAgent(self.folder.clone())).await?;
+            }
             *sent = Some(state);
         }
         (self.known.record.has_desired_state, self.write_failure) = (true, None);
@@ -68,11 +79,11 @@ impl PodTask {
         let Some(at) = self.stop_at.filter(|at| self.written_stop_at != Some(*at)) else { return Ok(()) };
         let relay = &self.cluster.relay;
         if at <= Instant::now() && !self.known.is_cancelled {
-            relay.call::<()>(Request::Scancel(self.uid.clone(), JobFilter::All)).await?;
+            relay.call::<()>(Request::Scancel(self.job_key.clone(), JobFilter::All)).await?;
             (self.known.is_signalled, self.known.is_cancelled) = (true, true);
         } else if !self.known.is_signalled {
-            relay.call::<()>(Request::Scancel(self.uid.clone(), JobFilter::Queued)).await?;
-            relay.call::<()>(Request::SignalJob(self.uid.clone())).await?;
+            relay.call::<()>(Request::Scancel(self.job_key.clone(), JobFilter::Queued)).await?;
+            relay.call::<()>(Request::SignalJob(self.job_key.clone())).await?;
             self.known.is_signalled = true;
         }
         Ok(())

@@ -6,6 +6,7 @@ mod desired_state;
 mod end;
 mod first_pull;
 mod images;
+mod submit;
 #[cfg(test)]
 mod tests;
 mod update;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, OptionFuture};
+use futures::future::OptionFuture;
 use outrigger_contract::{
     Cause, ContainerReport, ContainerState, DesiredPod, Error, Event, PastSpan, PodReport, PodUid, Reporter, Result,
     Timestamp,
@@ -26,20 +27,21 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use self::images::ImageWork;
 pub(super) use self::update::Update;
+use super::Settings;
+use super::gangs::{Gangs, WaitingMember};
 use super::image_store::ImageStore;
 use super::pod_state::{self, Action, History, PodState};
 use super::relay_client::{RelayClient, no_answer};
 use super::squeue::{JobWatch, SqueuePoller};
-use super::submit_limit::{NextSubmit, Permit, SubmitLimiter};
+use super::submit_limit::{NextSubmit, SubmitLimiter};
 use super::submitted::SubmittedPods;
-use super::{Settings, sbatch_options};
 use crate::protocol::frames::{self, Channel};
 use crate::protocol::inputs::InputSnapshot;
 use crate::protocol::job::Job;
 use crate::protocol::job_settings::JobSettings;
 use crate::protocol::pod_folder::PodFolder;
-use crate::protocol::records::{EventOrSpan, Owner, PodRecords, Submission};
-use crate::protocol::requests::{JobFilter, Request, SbatchOutcome, SbatchRequest};
+use crate::protocol::records::{EventOrSpan, Owner, PodRecords};
+use crate::protocol::requests::{JobFilter, Request};
 use crate::protocol::tunnel::TunnelUse;
 
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
@@ -60,6 +62,7 @@ pub(super) struct Cluster {
     /// The pause between two calls of `squeue`.
     pub(super) period: Duration,
     pub(super) limiter: SubmitLimiter,
+    pub(super) gangs: Gangs,
     pub(super) clock: Box<dyn Fn() -> Timestamp + Send + Sync>,
     /// When this process opened the backend.
     pub(super) opened: Timestamp,
@@ -99,7 +102,10 @@ pub(super) struct PodTask {
     submitted: Arc<SubmittedPods>,
     /// When the pod was created, if `submitted` begins later and accounting has yet to be asked for its jobs.
     unrecorded_since: Option<Timestamp>,
+    /// What the job is named by: the pod's UID, or the key of its gang's job.
+    job_key: PodUid,
     queue: JobWatch,
+    waiting_member: Option<WaitingMember>,
     known: PodState,
     images: ImageWork,
     /// The last report that was passed on.
@@ -142,8 +148,11 @@ impl PodTask {
         let is_older = created.is_some_and(|created| created.as_second() < cluster.opened.as_second());
         let is_inherited = prior.is_some() || history != History::Unsubmitted || is_older;
         let began = prior.is_some_and(pod_state::has_begun);
+        let job_key = submitted.membership(&uid).map_or_else(|| uid.clone(), |membership| membership.job);
         Self {
-            queue: cluster.squeue.watch_pod(&uid),
+            queue: cluster.squeue.watch_pod(&job_key),
+            job_key,
+            waiting_member: None,
             reporter: desired.reporter.clone(),
             known: PodState { began, history, is_inherited, ..PodState::default() },
             unrecorded_since: created.filter(|created| is_inherited && !submitted.covers(*created)),
@@ -234,6 +243,14 @@ impl PodTask {
                 self.prepare_images();
             }
             let submits = may_submit && self.images.is_ready();
+            // A member that is being submitted stays, to hear the outcome.
+            let stays = |member: &WaitingMember| submits || (next_action == Action::Wait && member.is_being_submitted());
+            if self.waiting_member.as_ref().is_some_and(|member| !stays(member)) {
+                self.leave_waiting_gang();
+                continue;
+            }
+            let missing_members = submits.then(|| self.wait_with_gang()).flatten();
+            let submits = submits && self.waiting_member.is_none();
             if next_action == Action::CreateFolder {
                 let id = self.desired.manifest.id().clone();
                 cluster.relay.call::<()>(Request::CreatePodFolder(self.folder.clone(), id)).await?;
@@ -241,7 +258,7 @@ impl PodTask {
                 (records, resend_at) = (self.watch_folder().await?, Some(Instant::now()));
                 continue;
             } else if matches!(next_action, Action::Submit | Action::Wait) {
-                self.report_progress();
+                self.report_progress(missing_members);
             } else if permit.take().is_some() {
                 continue;
             } else if let Some(report) = self.end(next_action).await? {
@@ -269,12 +286,13 @@ impl PodTask {
                 jobs = self.queue.next(), if !submits => self.handle_jobs(jobs).await?,
                 Some(()) = OptionFuture::from(resend_at.map(sleep_until)) => {}
                 () = cluster.sleep_until(deadline), if !self.known.overdue => {}
-                Some(Permit { mut group, mut all }) = OptionFuture::from(permit.as_mut()) => {
+                Some(granted) = OptionFuture::from(permit.as_mut()) => {
                     permit = None;
-                    *all = Instant::now() + Duration::from_secs_f64(1.0 / cluster.settings.submissions_per_second);
-                    if !self.submit().await? {
-                        *group = Instant::now() + cluster.period;
-                    }
+                    self.submit(granted).await?;
+                }
+                Some(outcome) = OptionFuture::from(self.waiting_member.as_mut().map(WaitingMember::outcome)) => {
+                    self.leave_waiting_gang();
+                    self.handle_outcome(outcome);
                 }
             }
         }
@@ -286,12 +304,6 @@ impl PodTask {
         self.known.record.submission = None;
         self.handle_records(record);
         Ok(channel)
-    }
-
-    fn request_permit(&mut self) -> BoxFuture<'static, Permit> {
-        let Cluster { limiter, settings, .. } = &*self.cluster;
-        let options = sbatch_options::for_pod(&self.desired.manifest.parse(), settings).unwrap_or_default();
-        limiter.acquire(self.submit_group.insert(limiter.group(options)).clone())
     }
 
     fn active_deadline(&self) -> Option<Timestamp> {
@@ -311,50 +323,17 @@ impl PodTask {
         self.known.jobs = None;
     }
 
-    /// Returns `false` if the group's next `sbatch` should wait for a period.
-    async fn submit(&mut self) -> Result<bool> {
-        let Cluster { relay, settings, for_jobs, .. } = &*self.cluster;
-        let submitted = match sbatch_options::for_pod(&self.desired.manifest.parse(), settings) {
-            Ok(options) => {
-                self.submitted.insert(self.desired.manifest.id()).await?;
-                self.known.history = History::Submitted;
-                let (uid, setup) = (self.uid.clone(), settings.job_setup.clone());
-                let request = SbatchRequest { uid, options, setup, settings: for_jobs.clone() };
-                relay.call(Request::Sbatch(self.folder.clone(), Box::new(request))).await?
-            }
-            Err(error) => SbatchOutcome::Refused(error.to_string()),
-        };
-        let job = match submitted {
-            SbatchOutcome::Job(id) => {
-                self.delay = None;
-                Some(id)
-            }
-            SbatchOutcome::Unsure(why) => {
-                self.delay = Some(why);
-                None
-            }
-            SbatchOutcome::Later(why) => {
-                self.delay = Some(why);
-                return Ok(false);
-            }
-            SbatchOutcome::Refused(why) => {
-                self.reporter.event(Event::warning("SlurmRefused", why.as_str()));
-                self.withdrawn = Some(Some(Cause::new("SlurmRefused", why)));
-                return Ok(true);
-            }
-        };
-        let repeated = self.known.record.submission.is_some();
-        self.known.record.submission = Some(Submission { at: self.cluster.now(), job, repeated });
-        self.forget_jobs();
-        Ok(job.is_some())
-    }
-
     /// Takes in the folder's state, and passes the agent's events and spans on.
     fn handle_records(&mut self, mut record: PodRecords) {
         self.known.began |= record.owning_job().is_some() || record.status.is_some();
         self.known.lost_desired_state |= record.owning_job().is_some() && !record.has_desired_state;
         if self.known.began || record.submission.is_some() {
             self.known.history = History::Submitted;
+        }
+        if let Some(gang) = record.submission.as_ref().and_then(|submission| submission.gang.as_ref())
+            && self.submitted.membership(&self.uid).is_none()
+        {
+            self.follow_job(gang.key.clone());
         }
         if record.owner != self.known.record.owner {
             self.forget_jobs();
@@ -394,7 +373,7 @@ impl PodTask {
         let (relay, record) = (&self.cluster.relay, &self.known.record);
         let expected = record.owning_job().or(record.submitted_job());
         if let Some(id) = expected.filter(|id| jobs.iter().all(|job| job.id != *id)) {
-            let past: Option<Job> = relay.call(Request::Sacct(self.uid.clone(), id)).await?;
+            let past: Option<Job> = relay.call(Request::Sacct(self.job_key.clone(), id)).await?;
             jobs.extend(past.filter(Job::has_ended));
         }
         let seems_new = jobs.is_empty() && !record.is_unstarted && self.known.history != History::Submitted;
@@ -424,9 +403,11 @@ impl PodTask {
             self.known.history = History::Submitted;
         }
         let (relay, owner) = (&self.cluster.relay, self.known.record.owning_job());
-        if jobs.iter().any(|job| job.is_queued() && owner.is_some_and(|id| id != job.id)) {
-            relay.call::<()>(Request::Scancel(self.uid.clone(), JobFilter::Queued)).await?;
+        let needs_new_gang = owner.is_none() && self.is_abandoned_by_gang();
+        if jobs.iter().any(|job| job.is_queued() && (needs_new_gang || owner.is_some_and(|id| id != job.id))) {
+            relay.call::<()>(Request::Scancel(self.job_key.clone(), JobFilter::Queued)).await?;
         }
+        jobs.retain(|job| !(needs_new_gang && job.has_ended()));
         self.known.jobs = Some(jobs);
         Ok(())
     }
@@ -437,12 +418,24 @@ impl PodTask {
         }
     }
 
-    fn report_progress(&mut self) {
+    /// The job and the compute node that run the pod, or ran it.
+    fn location(&self) -> Option<Box<str>> {
+        let (id, status) = (self.known.record.owning_job()?, self.known.record.status.as_ref()?);
+        let node = status.compute_node.as_ref().map(|name| format!(" on {name}"));
+        Some(format!("Slurm job {id}{}", node.unwrap_or_default()).into())
+    }
+
+    fn report_progress(&mut self, missing_members: Option<String>) {
         match &self.known.record.status {
             Some(status) if status.report.finished => {}
-            Some(status) => self.report(status.report.clone()),
+            Some(status) => {
+                let mut report = status.report.clone();
+                report.location = self.location();
+                self.report(report);
+            }
             None => {
-                let delay = self.write_failure.as_ref().map(Error::to_string).or_else(|| self.delay.clone());
+                let delay = self.write_failure.as_ref().map(Error::to_string).or(missing_members);
+                let delay = delay.or_else(|| self.delay.clone());
                 self.report_waiting(self.known.waiting_message(delay.as_deref()));
             }
         }
@@ -455,8 +448,12 @@ impl PodTask {
         }
         let pod = self.desired.manifest.parse();
         let containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers));
+        let has_init = pod.spec.iter().any(|spec| spec.init_containers.iter().flatten().next().is_some());
         let waiting = |name: &str| {
-            let cause = self.images.cause(name).unwrap_or_else(|| Cause::new("ContainerCreating", message.as_str()));
+            let mut cause = self.images.cause(name).unwrap_or_else(|| Cause::new("ContainerCreating", &*message));
+            if has_init && &*cause.reason == "ContainerCreating" {
+                cause.reason = "PodInitializing".into();
+            }
             ContainerReport::new(name, ContainerState::Waiting(Some(cause)))
         };
         let mut report = PodReport::default();

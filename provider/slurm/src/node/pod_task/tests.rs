@@ -11,7 +11,8 @@ use super::*;
 use crate::node::relay_client::Transport;
 use crate::protocol::images::{ImageAnswer, ImageCall, ImageOutcome, ImageWish};
 use crate::protocol::job;
-use crate::protocol::records::{AgentStatus, DesiredState};
+use crate::protocol::records::{AgentStatus, DesiredState, Submission};
+use crate::protocol::requests::SbatchOutcome;
 
 /// Longer than any wait of the task.
 const LONG: Duration = Duration::from_secs(90);
@@ -36,6 +37,7 @@ struct Site {
     unanswered: Option<bool>,
     panics: bool,
     signals: u32,
+    wakes: u32,
     registry_fails: bool,
     pulls: u32,
     image_answer: Option<ImageAnswer>,
@@ -84,7 +86,7 @@ impl Site {
                 let (unanswered, repeated) = (self.unanswered.take(), self.folder.submission.is_some());
                 self.jobs.extend((unanswered != Some(false)).then_some("PENDING"));
                 let job = unanswered.is_none().then_some(self.jobs.len() as u64);
-                self.folder.submission = Some(Submission { at: Timestamp::UNIX_EPOCH, job, repeated });
+                self.folder.submission = Some(Submission { at: Timestamp::UNIX_EPOCH, job, repeated, gang: None });
                 json!(SbatchOutcome::Job(job.ok_or_else(|| Error::retry("the connection broke"))?))
             }
             Request::Withdraw(_) => {
@@ -94,6 +96,10 @@ impl Site {
             Request::Scancel(_, filter) => {
                 let is_hit = |state: &str| state == "PENDING" || (state == "RUNNING" && *filter == JobFilter::All);
                 self.jobs.iter_mut().filter(|state| is_hit(state)).for_each(|state| *state = "CANCELLED");
+                json!(())
+            }
+            Request::WakeAgent(_) => {
+                self.wakes += 1;
                 json!(())
             }
             Request::SignalJob(_) => {
@@ -209,7 +215,8 @@ impl World {
         let (relay, period, opened) = (RelayClient::new(Arc::new(self.site.clone())), Duration::from_secs(5), clock());
         let (for_jobs, squeue, limiter) = (JobSettings::default(), Arc::default(), SubmitLimiter::new());
         let images = ImageStore::new(relay.clone(), JobSettings::default(), self.root.path().into());
-        let cluster = Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, clock, opened });
+        let gangs = Gangs::default();
+        let cluster = Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, gangs, clock, opened });
         let submitted = SubmittedPods::open(self.root.path().join("record"), opened).await.unwrap();
 
         let metadata = json!({"uid": uid(), "namespace": "n", "name": "p", "creationTimestamp": Timestamp::UNIX_EPOCH});
@@ -396,6 +403,7 @@ async fn a_running_pod_is_stopped_through_its_folder_or_else_by_a_signal() {
         let check = |site: &mut Site| {
             let stop_within = site.desired.as_ref().unwrap().stop_within;
             assert_eq!((site.signals, stop_within), if is_unwritable { (1, None) } else { (0, Some(GRACE)) });
+            assert_eq!(site.wakes, u32::from(!is_unwritable));
             site.end_job(3);
         };
         world.then(check).await;

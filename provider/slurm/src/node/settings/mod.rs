@@ -25,11 +25,13 @@ pub struct Settings {
     pub(crate) runtime: ContainerRuntime,
     /// Shell commands that each job runs first, such as `module load apptainer`.
     pub(crate) job_setup: String,
+    /// Whether jobs read the account's login profile first. By default they do if `jobSetup` has commands.
+    pub(crate) login_shell: Option<bool>,
     /// A folder on each compute node's own disk, if not the job's `TMPDIR` or `/tmp`.
     pub(crate) scratch_dir: Option<PathBuf>,
-    /// By name, the value of `partition`, `account`, `qos`, `constraint`, `reservation` and `time` for every job.
+    /// By its long name, each option of `sbatch` for every job.
     pub(crate) sbatch: BTreeMap<String, String>,
-    /// Those of the same names that a pod may set with an annotation.
+    /// The options that a pod may set with an annotation.
     pub(crate) allowed_annotations: Vec<String>,
     /// By the name of a Kubernetes resource, the GRES that it stands for.
     pub(crate) gres: BTreeMap<String, Gres>,
@@ -93,6 +95,7 @@ impl Default for Settings {
             agent_binary: None,
             runtime: ContainerRuntime::default(),
             job_setup: String::new(),
+            login_shell: None,
             scratch_dir: None,
             sbatch: BTreeMap::new(),
             allowed_annotations: Vec::new(),

@@ -4,7 +4,7 @@ use outrigger_contract::{Error, Result, quantity};
 use outrigger_local::Network;
 
 use super::{Settings, Ssh};
-use crate::node::sbatch_options;
+use crate::node::site_options;
 use crate::protocol::job_settings::{ContainerRuntime, JobSettings, SiteFolder, is_plain};
 use crate::protocol::requests::MAX_PODS;
 
@@ -30,15 +30,9 @@ impl Settings {
             let rule = "must be absolute and apart from workDir, which holds the secrets of all pods";
             require(apart, &format!("siteFolders: {} {rule}", path.display()))?;
         }
-        for name in self.sbatch.keys().chain(&self.allowed_annotations) {
-            let rule = format!("{name:?} is not an option that can be set: use {}", sbatch_options::OPTIONS.join(", "));
-            require(sbatch_options::OPTIONS.contains(&name.as_str()), &rule)?;
-        }
-        self.sbatch
-            .iter()
-            .try_for_each(|(name, value)| sbatch_options::check_value(&format!("sbatch.{name}"), value))?;
+        self.check_site_options()?;
         for (resource, gres) in &self.gres {
-            sbatch_options::check_value(&format!("gres[{resource}].name"), &gres.name)?;
+            site_options::check_value(&format!("gres[{resource}].name"), &gres.name)?;
             require(
                 resource.contains('/'),
                 &format!("gres: {resource:?} needs a domain, as in example.com/{resource}"),

@@ -1,0 +1,76 @@
+//! A pod on a `slurm` node beside a bare `sbatch` and `scancel`. It runs on a login host.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::process::Command;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::Options;
+use crate::cluster::{self, NodeKind};
+use crate::figures::{Figure, Run, median};
+use crate::suites::medians;
+use crate::table::{Column, Table};
+
+const FILE_POLL_PERIOD: Duration = Duration::from_millis(1);
+
+pub(crate) async fn compare(options: &Options, stop: &CancellationToken) -> Result<Table> {
+    let shared = options.slurm_dir.as_ref().context("set SLURM_DIR to a folder that the compute nodes share")?;
+    let folder = tempfile::Builder::new().prefix("outrigger-bench-").tempdir_in(shared).context("SLURM_DIR")?;
+    cluster::with(options, stop, async |cluster| {
+        let [mut bare, mut pods] = ["sbatch and scancel", "slurm"].map(Column::new);
+        cluster.start_node(NodeKind::Slurm(folder.path())).await?;
+        let target = cluster.target()?;
+        target.one_by_one(1, false).await?;
+        for _ in 0..options.runs {
+            let (mut started, mut ended) = (Vec::new(), Vec::new());
+            for index in 0..options.starts {
+                let (start, end) = bare_job(options, &folder.path().join("running"), target.pause(index, options.starts)).await?;
+                started.push(start);
+                ended.push(end);
+            }
+            bare.add(figures((started, ended)));
+            pods.add(figures(target.one_by_one(options.starts, false).await?));
+        }
+        let sizes = format!("{} single jobs or pods. {}", options.starts, medians(options));
+        let versions = format!("{}, {}", slurm(&["sbatch", "--version"]).await?, cluster.versions().await?);
+        Ok(Table { title: "slurm".into(), sizes, versions, columns: vec![bare, pods] })
+    })
+    .await
+}
+
+fn figures((started, ended): (Vec<f64>, Vec<f64>)) -> Run {
+    let both = [(Figure::JobStart, started), (Figure::JobEnd, ended)];
+    both.into_iter().filter_map(|(figure, times)| Some((figure, median(times)? * 1e3))).collect()
+}
+
+/// The seconds until the job's script has made a file, and until it has deleted the file on SIGTERM.
+async fn bare_job(options: &Options, file: &Path, pause: Duration) -> Result<(f64, f64)> {
+    let until = async |exists: bool, began: Instant| {
+        let changed = async {
+            while file.exists() != exists {
+                sleep(FILE_POLL_PERIOD).await;
+            }
+        };
+        timeout(options.patience, changed).await.context("the job is not seen").map(|()| began.elapsed().as_secs_f64())
+    };
+    let folder = format!("--chdir={}", file.parent().unwrap_or(file).display());
+    let script = "--wrap=trap 'rm running; exit' TERM; : >running; sleep 600 & wait; rm running";
+    sleep(pause).await;
+    let began = Instant::now();
+    let id = slurm(&["sbatch", "--parsable", "--output=/dev/null", &folder, script]).await?;
+    let started = until(true, began).await;
+    sleep(pause).await;
+    let began = Instant::now();
+    slurm(&["scancel", id.split(';').next().unwrap_or_default()]).await?;
+    Ok((started?, until(false, began).await?))
+}
+
+async fn slurm(words: &[&str]) -> Result<String> {
+    let output = Command::new(words[0]).args(&words[1..]).kill_on_drop(true).output();
+    let output = timeout(Duration::from_secs(60), output).await?.with_context(|| format!("cannot run {}", words[0]))?;
+    ensure!(output.status.success(), "{}: {}", words[0], String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8_lossy(&output.stdout).trim().into())
+}
