@@ -13,7 +13,7 @@ use super::commands::node::dns_name;
 use crate::config::Setup;
 use crate::node::{NodeRecord, RootDir};
 
-const DEFAULT_NAME: &str = "virtual-kubelet";
+pub(crate) const DEFAULT_NAME: &str = "virtual-kubelet";
 
 #[derive(clap::Args)]
 pub(crate) struct NodeSelection {
@@ -51,21 +51,10 @@ impl StoredNode {
 impl NodeSelection {
     /// Blocks.
     pub(crate) fn find(&self) -> Result<StoredNode> {
-        self.find_with_default(only_node())
-    }
-
-    /// In release 0.1 an import never went to another node unasked. Only one that has joined is new since. Blocks.
-    #[cfg(feature = "local")]
-    pub(crate) fn find_for_import(&self) -> Result<StoredNode> {
-        let record = |name: &String| NodeRecord::read(&RootDir::default_path(name)).ok().flatten();
-        self.find_with_default(only_node().filter(|name| record(name).is_some_and(|it| it.own_kubeconfig.is_some())))
-    }
-
-    fn find_with_default(&self, default: Option<String>) -> Result<StoredNode> {
         let root = match (&self.root_dir, &self.nodename) {
             (Some(root), _) => std::path::absolute(root)?,
             (None, Some(name)) => RootDir::default_path(name),
-            (None, None) => RootDir::default_path(default.as_deref().unwrap_or(DEFAULT_NAME)),
+            (None, None) => RootDir::default_path(only_node().as_deref().unwrap_or(DEFAULT_NAME)),
         };
         let (identity, record) = (RootDir::owner(&root), NodeRecord::read(&root)?);
         let recorded = record.as_ref().map(|it| &it.node).or(identity.as_ref().map(|it| &it.node));
@@ -97,7 +86,7 @@ impl NodeSelection {
 }
 
 /// The nodes that have their root folder in the default place.
-fn default_nodes() -> Vec<String> {
+pub(crate) fn default_nodes() -> Vec<String> {
     let folders = RootDir::default_parent().read_dir().into_iter().flatten().flatten();
     let has_run = |root: &PathBuf| root.join(NodeRecord::FILE).exists() || RootDir::owner(root).is_some();
     let mut names: Vec<_> =

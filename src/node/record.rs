@@ -36,7 +36,14 @@ impl NodeRecord {
         own_kubeconfig: Option<PathBuf>,
     ) -> Self {
         let provider_config = provider_config.and_then(|path| std::path::absolute(path).ok());
-        Self { version: FORMAT, node: node.into(), provider: provider.into(), provider_config, own_kubeconfig, host: host_name() }
+        Self {
+            version: FORMAT,
+            node: node.into(),
+            provider: provider.into(),
+            provider_config,
+            own_kubeconfig,
+            host: host_name(),
+        }
     }
 
     /// `None` for a folder of release 0.1. Blocks.

@@ -172,7 +172,8 @@ async fn each_fault_has_its_line_and_its_remedy() -> Result<()> {
 }
 
 async fn a_user_who_may_make_no_namespace_is_told() -> Result<()> {
-    let forbid = r#"mount -t tmpfs none /sys/fs/cgroup; echo 0 >/proc/sys/user/max_user_namespaces; exec "$0" doctor "$@""#;
+    let forbid =
+        r#"mount -t tmpfs none /sys/fs/cgroup; echo 0 >/proc/sys/user/max_user_namespaces; exec "$0" doctor "$@""#;
     let node = shared().await?.node(Backend::Local).setting("network", json!("host"));
     let findings =
         Findings::of_program(node.program("unshare".as_ref()).leading(&["-Urm", "sh", "-ec", forbid, *BINARY])).await?;

@@ -9,12 +9,16 @@ use outrigger_fs::blocking;
 use outrigger_image::StoredImage;
 
 use crate::cli::backends::BackendName;
-use crate::cli::stored_node::{NodeSelection, StoredNode};
+use crate::cli::stored_node::{DEFAULT_NAME, NodeSelection, StoredNode, default_nodes};
 use crate::cli::table;
+use crate::node::RootDir;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum ImageCommand {
     /// Adds images to a node, and prints their names.
+    #[command(mut_arg("nodename", |flag| {
+        flag.default_value(DEFAULT_NAME).help("The node's name, which gives its default root folder")
+    }))]
     Import {
         /// A `docker save` file, an OCI layout as a folder or an archive, or for Slurm a SIF file.
         file: PathBuf,
@@ -37,7 +41,18 @@ impl ImageCommand {
     /// Blocks.
     pub(crate) fn find_node(&self) -> Result<StoredNode> {
         match self {
-            Self::Import { node, .. } => node.find_for_import(),
+            Self::Import { node, .. } => node.find().inspect(|found| {
+                let others = default_nodes();
+                if found.setup.root_dir == RootDir::default_path(DEFAULT_NAME)
+                    && found.identity.is_none()
+                    && !others.is_empty()
+                {
+                    eprintln!(
+                        "This imports for the node {DEFAULT_NAME}. For {}, pass --nodename.",
+                        others.join(" or ")
+                    );
+                }
+            }),
             Self::List(node) | Self::Remove { node, .. } => {
                 let found = node.find()?;
                 // An import may come before the node's first start.

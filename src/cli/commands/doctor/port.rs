@@ -20,10 +20,11 @@ use crate::telemetry::error_chain;
 const REACH: &str = "reach";
 
 pub(super) async fn check(connection: &Connection, options: &NodeOptions, report: &Report) {
-    let ips = match facts::node_ips(&options.node_ip, &connection.next_hop, connection.next_hop != connection.server).await {
-        Ok(ips) => ips,
-        Err(error) => return report.record("port", Err(error)),
-    };
+    let ips =
+        match facts::node_ips(&options.node_ip, &connection.next_hop, connection.next_hop != connection.server).await {
+            Ok(ips) => ips,
+            Err(error) => return report.record("port", Err(error)),
+        };
     let Some(&ip) = ips.first() else { return };
     let name = super::first_node(options);
     let registered = with_deadline(Api::<Node>::all(connection.client.clone()).get_opt(&name)).await.ok().flatten();
