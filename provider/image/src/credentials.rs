@@ -20,6 +20,7 @@ use crate::name::{DOCKER_HUB, DOCKER_HUB_API, split_port};
 use crate::{Settings, json};
 use docker_config::DockerConfig;
 use plugins::Plugin;
+pub(crate) use plugins::are_absent as plugins_are_absent;
 
 /// Each costs a round trip when it is wrong, and counts towards a registry's lock-out.
 const MAX_LOGINS: usize = 32;

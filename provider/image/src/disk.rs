@@ -205,7 +205,7 @@ impl StoreDir {
 
 /// The file name for an id or a tag. Machines of different architectures that share a store keep their images apart.
 pub(crate) fn key(name: &str) -> String {
-    Digest::of(format!("{} {name}", architecture().0)).hex().to_owned()
+    Digest::of(format!("{} {name}", architecture())).hex().to_owned()
 }
 
 pub(crate) fn record_key(id: &str, subordinate_ids: bool) -> String {

@@ -98,7 +98,10 @@ impl Blobs {
 
     /// Adds an index in which `image` is the one for this machine.
     pub(crate) fn index(&mut self, image: &Value) -> Value {
-        let ours = architecture().0;
+        self.index_for(image, architecture())
+    }
+
+    pub(crate) fn index_for(&mut self, image: &Value, ours: &str) -> Value {
         let platforms = [("windows", ours, ""), ("linux", "mips", ""), ("linux", ours, "v99"), ("linux", ours, "")];
         let mut manifests = platforms.map(|(os, architecture, variant)| {
             let platform = json!({"os": os, "architecture": architecture, "variant": variant});

@@ -16,7 +16,7 @@ use crate::disk::{Record, StoreDir, WORKSPACE_LOCK, list, read, record_key, sync
 /// As the kubelet's. It also covers the time between finding an image and checking it out.
 const MIN_UNUSED: Duration = Duration::from_secs(120);
 /// How long the layers of a failed pull wait for its next try while there is room.
-const MAX_STRAY: Duration = Duration::from_secs(3600);
+pub(crate) const MAX_STRAY: Duration = Duration::from_secs(3600);
 
 /// How many bytes must go for the file system to be back at the low threshold.
 pub(crate) fn excess_bytes(disk: &StoreDir, settings: &Settings) -> Result<u64> {
@@ -45,7 +45,7 @@ pub(crate) fn remove(disk: &StoreDir, id: &str) -> Result<()> {
     collect_locked(disk, exclusive, 0, None, Duration::ZERO, SystemTime::now())
 }
 
-fn collect_locked(
+pub(crate) fn collect_locked(
     disk: &StoreDir,
     exclusive: File,
     excess: u64,

@@ -14,7 +14,9 @@ use crate::digest::Digest;
 use crate::disk::{Record, StoreDir};
 use crate::json;
 use crate::layers::{chain_ids, install};
-use crate::manifest::{Config, Descriptor, Document, MAX_DOCUMENT_BYTES, ResolvedImage, Source, for_this_machine};
+use crate::manifest::{
+    Config, Descriptor, Document, MAX_DOCUMENT_BYTES, ResolvedImage, Source, architecture, for_architecture,
+};
 use crate::name::{Name, is_tag};
 use crate::unpack::{Owners, unpack};
 
@@ -45,7 +47,7 @@ pub(crate) fn import(disk: &StoreDir, path: &Path, cancel: &CancellationToken) -
     let scratch = disk.workspace(&[])?;
     let layout = Layout::of(path, scratch.path(), cancel)?;
     let mut names = Vec::new();
-    for Found { name, digest, config, layers: blobs, size } in layout.images()? {
+    for Found { name, digest, config, layers: blobs, size } in layout.images(architecture())? {
         let layers = chain_ids(&config.rootfs.diff_ids, disk.owners);
         let workspace = disk.workspace(&layers)?;
         for (index, (blob, diff_id)) in blobs.iter().zip(&config.rootfs.diff_ids).enumerate() {
@@ -86,7 +88,7 @@ impl Layout {
     }
 
     /// Docker writes both lists. Its index is preferred, for the digests that a registry would give.
-    pub(crate) fn images(&self) -> Result<Vec<Found>> {
+    pub(crate) fn images(&self, architecture: &str) -> Result<Vec<Found>> {
         let has = |file| self.root.join(file).exists();
         let mut index = Vec::new();
         if has("index.json") {
@@ -97,10 +99,10 @@ impl Layout {
             return self.saved_images();
         }
         ensure!(!index.is_empty(), "it lists no image in index.json or manifest.json");
-        self.indexed_images(index)
+        self.indexed_images(index, architecture)
     }
 
-    fn indexed_images(&self, index: Vec<Descriptor>) -> Result<Vec<Found>> {
+    fn indexed_images(&self, index: Vec<Descriptor>, architecture: &str) -> Result<Vec<Found>> {
         // Entries of one name are that image's platforms.
         let mut by_name = std::collections::BTreeMap::<_, Vec<_>>::new();
         for entry in index {
@@ -111,10 +113,10 @@ impl Layout {
             by_name.entry(name).or_default().push(entry);
         }
         let images = by_name.iter().map(|(name, entries)| {
-            let digest = for_this_machine(entries)?.digest.clone();
+            let digest = for_architecture(entries, architecture)?.digest.clone();
             let document = self.read(blob_path(&digest))?;
             digest.verify(&Digest::of(&document))?;
-            let resolved = futures::FutureExt::now_or_never(ResolvedImage::resolve(self, document));
+            let resolved = futures::FutureExt::now_or_never(ResolvedImage::resolve(self, document, architecture));
             let ResolvedImage { config, layers, size } = resolved.context("reading a layout never waits")??;
             let layers = layers.iter().map(|layer| blob_path(&layer.digest)).collect();
             Ok(Found { name: parse_name(name)?, digest, config, layers, size })

@@ -64,8 +64,8 @@ pub(crate) struct ResolvedImage {
 }
 
 impl ResolvedImage {
-    /// Follows `document` through any indexes to the image for this machine.
-    pub(crate) async fn resolve(source: &impl Source, mut document: Vec<u8>) -> Result<Self> {
+    /// Follows `document` through any indexes to the image for `architecture`.
+    pub(crate) async fn resolve(source: &impl Source, mut document: Vec<u8>, architecture: &str) -> Result<Self> {
         let mut size = 0;
         for _ in 0..=MAX_INDEX_DEPTH {
             size += document.len() as u64;
@@ -73,7 +73,7 @@ impl ResolvedImage {
                 json::from_slice(&document).context("the manifest is malformed")?;
             match (manifests, config, layers) {
                 (Some(manifests), None, None) => {
-                    let digest = &for_this_machine(&manifests)?.digest;
+                    let digest = &for_architecture(&manifests, architecture)?.digest;
                     document = source.manifest(digest).await?;
                     digest.verify(&Digest::of(&document))?;
                 }
@@ -102,18 +102,23 @@ fn is_layer_type(media_type: &str) -> bool {
         && !media_type.ends_with("+encrypted")
 }
 
-/// This machine's architecture as images name it, and the variant that all such machines can run.
-pub(crate) fn architecture() -> (&'static str, &'static str) {
+/// This machine's architecture, as images name it.
+pub fn architecture() -> &'static str {
     match std::env::consts::ARCH {
-        "x86_64" => ("amd64", "v1"),
-        "aarch64" => ("arm64", "v8"),
-        "powerpc64" => ("ppc64le", ""),
-        other => (other, ""),
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        other => other,
     }
 }
 
-pub(crate) fn for_this_machine(manifests: &[Descriptor]) -> Result<&Descriptor> {
-    let (architecture, baseline) = architecture();
+/// Takes the variant that all machines of that architecture can run.
+pub(crate) fn for_architecture<'a>(manifests: &'a [Descriptor], architecture: &str) -> Result<&'a Descriptor> {
+    let baseline = match architecture {
+        "amd64" => "1",
+        "arm64" => "8",
+        _ => "",
+    };
     let runs = |p: &Platform| {
         // Some builders write the kernel's name for the architecture, and a variant without its `v`.
         let named = p.architecture.to_ascii_lowercase();
@@ -124,7 +129,7 @@ pub(crate) fn for_this_machine(manifests: &[Descriptor]) -> Result<&Descriptor> 
         };
         p.os.eq_ignore_ascii_case("linux")
             && named == architecture
-            && ["", baseline.trim_start_matches('v')].contains(&p.variant.trim_start_matches(['v', 'V']))
+            && ["", baseline].contains(&p.variant.trim_start_matches(['v', 'V']))
     };
     let named = manifests.iter().find(|manifest| manifest.platform.as_ref().is_some_and(runs));
     named

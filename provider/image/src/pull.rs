@@ -19,7 +19,7 @@ use crate::access::Access;
 use crate::digest::Digest;
 use crate::disk::{Record, StoreDir, Workspace};
 use crate::layers::{StagedLayer, chain_ids};
-use crate::manifest::ResolvedImage;
+use crate::manifest::{ResolvedImage, architecture};
 use crate::name::{Name, Version};
 use crate::registry::{Registries, Session};
 
@@ -86,7 +86,7 @@ impl Puller {
         if let Version::Digest(expected) = &name.version {
             expected.verify(&digest)?;
         }
-        let resolved = ResolvedImage::resolve(&**session, manifest).await?;
+        let resolved = ResolvedImage::resolve(&**session, manifest, architecture()).await?;
         let layers = chain_ids(&resolved.config.rootfs.diff_ids, self.disk.owners);
         let (disk, claimed) = (self.disk.clone(), layers.clone());
         let workspace = Arc::new(blocking(move || disk.workspace(&claimed)).await?);

@@ -25,7 +25,7 @@ use tokio::sync::OnceCell;
 use crate::Settings;
 use crate::credentials::{NodeCredentials, logins};
 use crate::name::{DOCKER_HUB, DOCKER_HUB_API, Name, is_host, is_loopback};
-pub(crate) use response::Refused;
+pub(crate) use response::{NoAnswer, Refused};
 pub(crate) use session::Session;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);

@@ -55,6 +55,21 @@ impl VerificationPolicy {
     }
 }
 
+impl Settings {
+    /// Without the files and plugins that this machine cannot use, for settings that were written for another. Blocks.
+    #[expect(clippy::disallowed_methods, reason = "called on blocking threads")]
+    #[must_use]
+    pub fn without_absent_files(&self) -> Self {
+        let (mut settings, opens) = (self.clone(), |path: &PathBuf| std::fs::File::open(path).is_ok());
+        settings.ca_files.retain(opens);
+        settings.docker_config.take_if(|path| !opens(path));
+        if crate::credentials::plugins_are_absent(self) {
+            (settings.credential_provider_config, settings.credential_provider_bin_dir) = (None, None);
+        }
+        settings
+    }
+}
+
 /// The thresholds are the kubelet's.
 impl Default for Settings {
     fn default() -> Self {

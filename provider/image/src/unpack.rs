@@ -68,6 +68,11 @@ pub(crate) fn unpack(
     Ok(Unpacked { diff_id, bytes, entries: tree.finish()? })
 }
 
+/// The digest of an archive without its compression. Blocks.
+pub(crate) fn diff_id(blob: impl Read + Send, cancel: &CancellationToken) -> Result<Digest> {
+    pipeline::read_decompressed(blob, cancel, |_| Ok(())).map(|((), diff_id)| diff_id)
+}
+
 fn apply(tree: &mut Tree<'_>, entry: &Entry, archive: &mut Archive<impl BufRead>) -> Result<()> {
     let Entry { path, link, attributes, .. } = entry;
     if let (Some(parent), Some(name)) = (path.parent(), path.file_name())

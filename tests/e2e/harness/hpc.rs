@@ -193,8 +193,8 @@ impl Site {
 
     /// What jobs have left in `scratchDir`, apart from the images that they share.
     pub(crate) fn job_scratch(&self) -> Vec<PathBuf> {
-        let cache = format!("outrigger-images-{ACCOUNT}-{ACCOUNT}");
-        entries(&self.path("home/scratch")).filter(|path| !path.ends_with(&cache)).collect()
+        let cache = format!("outrigger-images-{ACCOUNT}-{ACCOUNT}-");
+        entries(&self.path("home/scratch")).filter(|path| !path.to_string_lossy().contains(&cache)).collect()
     }
 
     /// Waits until the site has no pod's folder and no job.

@@ -25,6 +25,7 @@ pub(super) fn tests() -> Vec<Test> {
     vec![
         test!(a_sweep_downloads_each_blob_once_and_holds_no_allocation),
         test!(the_node_downloads_what_the_login_host_cannot_reach),
+        test!(the_job_pulls_what_no_other_machine_reaches_as_the_setting_allows),
         test!(sif_files_and_unpacked_images_run),
         test!(two_nodes_share_a_store_and_mount_its_images_as_volumes),
         on("local"),
@@ -124,6 +125,34 @@ async fn the_node_downloads_what_the_login_host_cannot_reach() -> Result<()> {
     .await
 }
 
+async fn the_job_pulls_what_no_other_machine_reaches_as_the_setting_allows() -> Result<()> {
+    let (site, front) = (Site::start().await?, Front::start(Refuse::AllButJobs, None).await?);
+    let node = async |place: &str| site.node().await?.setting("pullImagesOn", json!(place)).start().await;
+    let image = front.image("layered:1");
+    for (place, words) in [("loginHost", "on the login host"), ("node", "on the node")] {
+        let fails = async |c: &Case| {
+            c.start("p", running(c, &image, "true")).await?;
+            let pod = c.wait("p", |pod| message(pod).contains("pullImagesOn")).await?;
+            assert!(message(&pod).contains(words) && site.calls("sbatch") == 0, "{}", message(&pod));
+            Ok(())
+        };
+        on(&site, &node(place).await?, fails).await?;
+    }
+    for (place, policy) in [("auto", "IfNotPresent"), ("computeNode", "Always")] {
+        let runs = async |c: &Case| {
+            let main = c.sh("cat /data/kept").with(json!({"image": image, "imagePullPolicy": policy}));
+            assert_eq!(c.output("p", c.spec([main])).await?, ["kept"], "{place}");
+            Ok(())
+        };
+        on(&site, &node(place).await?, runs).await?;
+        // The next job has to mend it.
+        let cached = leftovers::below(&site.path("home/scratch")).into_iter();
+        cached.filter(|path| path.ends_with("data/kept")).try_for_each(fs::remove_file)?;
+    }
+    assert_eq!(front.downloads(), [1; 4]);
+    Ok(())
+}
+
 async fn two_nodes_share_a_store_and_mount_its_images_as_volumes() -> Result<()> {
     let (site, front) = (Site::start().await?, Front::start(Refuse::Jobs, None).await?);
     // The feature is off by default in Kubernetes 1.34.
@@ -207,7 +236,7 @@ async fn build_sif(folder: &Path) -> Result<()> {
     let script = format!(
         r#"cd "$0"; PATH="$1:$PATH"; export HOME="$2" APPTAINER_TMPDIR="$2"; mkdir "$2/plain"
         crane export {REGISTRY}/busybox:1 - | tar -x -C "$2/plain"
-        apptainer -s build --sandbox app "$2/plain"; chmod 1777 app/tmp
+        apptainer -s build --sandbox app "$2/plain"; chmod 1777 app/tmp; mknod app/null c 1 3
         echo 'export PATH=/opt:$PATH FROM_SIF=sif OTHER=sif' > app/.singularity.d/env/90-environment.sh
         printf '#!/bin/sh\necho run "$@" $FROM_SIF $OTHER ${{PATH%%%%:*}} > /tmp/out; cat /tmp/out' > app/.singularity.d/runscript
         apptainer -s build app.sif app; chmod -R a+rX .

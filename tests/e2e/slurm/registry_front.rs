@@ -26,6 +26,8 @@ pub(super) enum Refuse {
     Jobs,
     /// The relay's too.
     Site,
+    /// The relay's and the node's.
+    AllButJobs,
 }
 
 struct State {
@@ -86,7 +88,12 @@ impl State {
                 relays.flat_map(|pid| leftovers::entries(Path::new(&format!("/proc/{}/fd", pid.as_raw_pid()))));
             files.any(|file| file.read_link().is_ok_and(|to| to == Path::new(&format!("socket:[{}]", fields[9]))))
         };
-        Ok(fields[7] != ACCOUNT.to_string() || (matches!(self.refuse, Refuse::Jobs) && is_the_relays()))
+        let is_the_accounts = fields[7] == ACCOUNT.to_string();
+        Ok(match self.refuse {
+            Refuse::Jobs => !is_the_accounts || is_the_relays(),
+            Refuse::Site => !is_the_accounts,
+            Refuse::AllButJobs => is_the_accounts && !is_the_relays(),
+        })
     }
 
     async fn serve(self: Arc<Self>, mut client: TcpStream) -> Result<()> {

@@ -7,22 +7,23 @@
 //! | `layers/CHAIN/flat` | This layer and those below as one folder of hard links |
 //! | `layers/CHAIN/fs.entries`, `flat.entries` | How many entries each had. A cleaner of `/tmp` deletes some |
 //! | `users/POD` | Locked while the pod's job lives. A job that is killed cannot release its images |
-//! | `turns/XX` | Locked while a layer whose id begins so is unpacked |
+//! | `locks/XX` | Locked while a layer whose id begins so is unpacked |
+//! | `locks/modes` | See [`copy_tree`] |
 
 #![expect(clippy::disallowed_methods, reason = "called on blocking threads")]
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use outrigger_contract::{Error, Image, PodUid};
 use outrigger_fs::{remove_tree, tree_size, unless_missing};
 use tokio_util::sync::CancellationToken;
 
-use super::tree::{count_entries, flatten, open_folders, restore};
-use super::{Blob, BlobStore, PackedImage, is_sif, without_absent_files};
+use super::tree::{copy_tree, count_entries, flatten, open_folders, restore};
+use super::{Blob, BlobStore, PackedImage, lock, sif};
 use crate::digest::Digest;
 use crate::disk::{Record, StoreDir, Workspace, list};
 use crate::layers::{chain_ids, install};
@@ -31,13 +32,12 @@ use crate::name::Name;
 use crate::{Owners, Settings, Store, gc};
 
 /// After this a job unpacks for itself: the one that it waits for may be suspended.
-const MAX_WAIT_FOR_TURN: Duration = Duration::from_secs(900);
-const TURN_POLL: Duration = Duration::from_millis(50);
+const MAX_LOCK_WAIT: Duration = Duration::from_secs(900);
 /// About how much larger an image is unpacked.
 const GROWTH: u64 = 2;
 
-/// Writes the content of a SIF file into a new folder. Blocks.
-pub type ExtractSif<'a> = &'a dyn Fn(&Path, &Path) -> Result<(), Error>;
+/// Writes the squashfs at an offset of a SIF file into a new folder. Blocks.
+pub type ExtractSif<'a> = &'a dyn Fn(&Path, u64, &Path) -> Result<(), Error>;
 
 /// An image that is ready to run, and stays so while the [`Cache`] is open.
 pub struct Cached {
@@ -81,7 +81,7 @@ fn is_whole(tree: &Path) -> bool {
 impl Cache {
     /// Opens or creates the cache in `dir`. Bad settings are [rejected](Error::rejected).
     pub fn open(dir: &Path, settings: Settings, max_bytes: u64, pod: PodUid) -> Result<Self, Error> {
-        let store = Store::open(dir, without_absent_files(&settings), Owners::for_this_process())?;
+        let store = Store::open(dir, settings.without_absent_files(), Owners::for_this_process())?;
         let open = || {
             let disk = StoreDir::open(dir, Owners::for_this_process())?;
             let _shared = disk.lock(File::lock_shared)?;
@@ -94,7 +94,7 @@ impl Cache {
         open().map_err(crate::store::failed(format!("open the image cache {}", dir.display())))
     }
 
-    /// For pulling straight into the cache, and for checking images out.
+    /// For checking images out.
     pub fn store(&self) -> &Store {
         &self.store
     }
@@ -146,7 +146,7 @@ impl Cache {
         cancel: &CancellationToken,
     ) -> Result<Cached, Error> {
         let unpack = || {
-            ensure!(path.metadata()?.is_file() && is_sif(&File::open(path)?), "it is neither a SIF file nor a folder");
+            ensure!(path.metadata()?.is_file(), "it is neither a SIF file nor a folder");
             let meta = path.metadata()?;
             let version = (meta.len(), meta.mtime(), meta.mtime_nsec(), meta.ctime());
             let layer = Digest::of(format!("{path:?} {version:?}"));
@@ -174,6 +174,11 @@ impl Cache {
             Ok(root)
         };
         make().map_err(cannot_unpack(id))
+    }
+
+    /// Copies a [flat root](Self::flat_root) to the folder `to`, with its modes, times and hard links.
+    pub fn copy(&self, root: &Path, to: &Path) -> std::io::Result<()> {
+        copy_tree(root, to, &lock_file(&self.disk.pins.with_file_name("locks"), "modes")?)
     }
 
     /// Removes the images of jobs that have ended, as far as the size limit or the disk's fullness asks.
@@ -221,11 +226,9 @@ impl Cache {
         if is_whole(tree) {
             return Ok(());
         }
-        let (turn, since) = (lock_file(&self.disk.pins.with_file_name("turns"), &layer.hex()[..2])?, Instant::now());
-        while matches!(turn.try_lock(), Err(TryLockError::WouldBlock)) && since.elapsed() < MAX_WAIT_FOR_TURN {
-            ensure!(!cancel.is_cancelled(), "cancelled");
-            std::thread::sleep(TURN_POLL);
-        }
+        let file = lock_file(&self.disk.pins.with_file_name("locks"), &layer.hex()[..2])?;
+        lock::wait(&file, File::try_lock, |waited| waited > MAX_LOCK_WAIT || cancel.is_cancelled());
+        ensure!(!cancel.is_cancelled(), "cancelled");
         if !is_whole(tree) {
             make()?;
             fs::write(tree.with_extension("entries"), count_entries(tree)?.to_string())?;
@@ -234,9 +237,9 @@ impl Cache {
     }
 
     fn stage_sif(&self, workspace: &Workspace, layer: &Digest, file: &Path, extract: ExtractSif<'_>) -> Result<()> {
-        let staged = workspace.path().join(layer.hex());
+        let (staged, offset) = (workspace.path().join(layer.hex()), sif::root_offset(&File::open(file)?)?);
         fs::create_dir(&staged)?;
-        if let Err(error) = extract(file, &staged.join("fs")) {
+        if let Err(error) = extract(file, offset, &staged.join("fs")) {
             // It may hold folders that the workspace's own removal cannot enter.
             let _ = remove_tree(&staged);
             return Err(error.into());

@@ -12,19 +12,19 @@ use futures::future::{BoxFuture, Shared, WeakShared, try_join_all};
 use outrigger_contract::{Error, Sensitive};
 use outrigger_fs::blocking;
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard, Semaphore};
+use tokio::time::error::Elapsed;
 
 use super::partial::Partial;
-use super::{Blob, Destination, Origin, PackedImage, parse_name, without_absent_files};
+use super::{Blob, Destination, Origin, PackedImage, parse_name};
 use crate::Settings;
 use crate::digest::Digest;
-use crate::manifest::{Descriptor, ResolvedImage, Source, architecture};
+use crate::manifest::{Descriptor, ResolvedImage, architecture};
 use crate::name::{Name, Version};
-use crate::registry::{Refused, Registries, Session};
+use crate::registry::{NoAnswer, Registries, Session};
 
-/// The [reason](Error::reason) of a pull that another machine may succeed in: neither the registry nor the store said no.
+/// The [reason](Error::reason) of a pull that another machine may succeed in: the registry has not answered.
 pub const UNREACHABLE: &str = "RegistryUnavailable";
 /// Of one pull, as containerd has it.
 const PARALLEL_DOWNLOADS: usize = 3;
@@ -51,7 +51,7 @@ impl Fetcher {
         let registries =
             Registries::new(settings).map_err(|cause| Error::rejected(format!("image settings: {cause:#}")))?;
         let (pulls, locks) = Default::default();
-        Ok(Self { registries, destination, download_dir, architecture: architecture().0.into(), pulls, locks })
+        Ok(Self { registries, destination, download_dir, architecture: architecture().into(), pulls, locks })
     }
 
     /// For another machine, which may lack the files that the settings name, and have another `architecture`. Blocks.
@@ -61,7 +61,7 @@ impl Fetcher {
         destination: Arc<dyn Destination>,
         architecture: String,
     ) -> Result<Self, Error> {
-        Ok(Self { architecture, ..Self::new(&without_absent_files(settings), download_dir, destination)? })
+        Ok(Self { architecture, ..Self::new(&settings.without_absent_files(), download_dir, destination)? })
     }
 
     /// Asks the registry with these pull secrets, and fetches what the destination lacks.
@@ -87,8 +87,8 @@ impl Fetcher {
     async fn try_endpoints(self: Arc<Self>, name: Name, secrets: Vec<Sensitive<Bytes>>) -> Result<PackedImage, Error> {
         let is_unreachable = &AtomicBool::new(false);
         let note = |outcome: &Result<PackedImage>| {
-            let is_a_no = |error: &anyhow::Error| error.is::<Refused>() || error.is::<Error>();
-            is_unreachable.store(outcome.as_ref().is_err_and(|error| !is_a_no(error)), Ordering::Relaxed);
+            let is_silence = |error: &anyhow::Error| error.is::<NoAnswer>() || error.is::<Elapsed>();
+            is_unreachable.store(outcome.as_ref().is_err_and(is_silence), Ordering::Relaxed);
         };
         let pulled = self.registries.try_each(&name, &secrets, |session| self.fetch(&name, session).inspect(note));
         pulled.await.map_err(|cause| {
@@ -100,7 +100,7 @@ impl Fetcher {
     async fn fetch(&self, name: &Name, session: Arc<Session>) -> Result<PackedImage> {
         let current = session.current_digest(&name.version).await?.map(|digest| name.at(digest).to_string());
         // Pods with other secrets wait here, and then find the image.
-        let _turn = self.lock(name.to_string()).await;
+        let _lock = self.lock(name.to_string()).await;
         if let Some(held) = self.destination.find(&name.to_string()).await?
             && held.origin != Origin::Repacked
             && current.is_some_and(|id| id == held.id)
@@ -112,11 +112,12 @@ impl Fetcher {
         if let Version::Digest(expected) = &name.version {
             expected.verify(&digest)?;
         }
-        let (id, manifest) = (name.at(digest).to_string(), self.for_architecture(&session, manifest).await?);
+        let id = name.at(digest).to_string();
         let (image, layers) = match sif_layer(&manifest) {
             Some(layer) => (PackedImage::sif(id, blob_of(&layer), Origin::Pulled), vec![layer]),
             None => {
-                let ResolvedImage { config, layers, size } = ResolvedImage::resolve(&*session, manifest).await?;
+                let ResolvedImage { config, layers, size } =
+                    ResolvedImage::resolve(&*session, manifest, &self.architecture).await?;
                 let (process, diff_ids) = (config.process.unwrap_or_default(), config.rootfs.diff_ids);
                 let blobs = layers.iter().map(blob_of).collect();
                 (PackedImage { id, process, blobs, diff_ids, size, origin: Origin::Pulled }, layers)
@@ -134,7 +135,7 @@ impl Fetcher {
 
     async fn fetch_blob(&self, name: &Name, session: &Session, layer: &Descriptor) -> Result<()> {
         // A slow registry that claims a common layer must not hold up pulls from others.
-        let (_turn, blob) = (self.lock(format!("{} {}", name.registry, layer.digest)).await, blob_of(layer));
+        let (_lock, blob) = (self.lock(format!("{} {}", name.registry, layer.digest)).await, blob_of(layer));
         if !self.destination.has(&blob).await? {
             let folder = self.download_dir.clone();
             let partial = blocking(move || Ok::<_, Error>(Partial::new(&folder)?)).await?;
@@ -147,23 +148,6 @@ impl Fetcher {
             self.destination.take(&blob, &partial.0).await?;
         }
         Ok(())
-    }
-
-    /// Follows an index to the image for another architecture than this machine's.
-    async fn for_architecture(&self, session: &Session, document: Vec<u8>) -> Result<Vec<u8>> {
-        let index: Value = serde_json::from_slice(&document).unwrap_or_default();
-        let Some(entries) = index["manifests"].as_array().filter(|_| self.architecture != architecture().0) else {
-            return Ok(document);
-        };
-        let runs = |platform: &Value| {
-            let is_baseline = platform["variant"].as_str().is_none_or(|variant| matches!(variant, "" | "v1" | "v8"));
-            platform["os"] == "linux" && platform["architecture"] == *self.architecture && is_baseline
-        };
-        let entry = entries.iter().find(|entry| runs(&entry["platform"]));
-        let entry = entry.with_context(|| format!("the index has no image for linux/{}", self.architecture))?;
-        let digest = Digest::deserialize(&entry["digest"]).context("the index is malformed")?;
-        let document = session.manifest(&digest).await?;
-        digest.verify(&Digest::of(&document)).map(|()| document)
     }
 
     async fn lock(&self, key: String) -> OwnedMutexGuard<()> {

@@ -13,6 +13,7 @@ use anyhow::{bail, ensure};
 use outrigger_contract::Result;
 use outrigger_fs::unless_missing;
 
+use super::partial::Partial;
 use super::store::{Tag, read_record};
 use super::{BlobStore, Origin, PackedImage, parse_name};
 use crate::disk::list;
@@ -75,13 +76,14 @@ impl BlobStore {
             let was_unpacked = self.unpacked.remove(&parsed)?;
             let (doomed, kept): (Vec<_>, _) = self.images()?.into_iter().partition(|it| Some(&it.0.id) == id.as_ref());
             ensure!(was_unpacked || !doomed.is_empty(), "it is not stored");
-            self.delete_images(&doomed, &kept, Duration::ZERO, SystemTime::now())
+            self.delete_images(&doomed, &kept, Duration::ZERO, MAX_STRAY, SystemTime::now())
         };
         remove().map_err(failed(format!("remove {name}")))
     }
 
-    /// Removes unused images, the least recently used first, until the blobs take at most `max_bytes`. Of `settings`
-    /// only the longest time unused counts. `in_use` is called only if something may have to go. Blocks.
+    /// Removes unused images, the least recently used first, until the blobs take at most `max_bytes`. The images of
+    /// release 0.1 get the room that is left. Of `settings` only the longest time unused counts. `in_use` is called
+    /// only if something may have to go. Blocks.
     pub fn collect(
         &self,
         max_bytes: u64,
@@ -89,7 +91,23 @@ impl BlobStore {
         in_use: impl FnOnce() -> Result<InUse>,
         now: SystemTime,
     ) -> Result<()> {
-        let max_unused = settings.gc_max_unused_seconds.map_or(Duration::MAX, Duration::from_secs);
+        self.collect_with(max_bytes, settings.gc_max_unused_seconds.map(Duration::from_secs), MAX_STRAY, in_use, now)
+    }
+
+    /// For a full file system or quota: removes all unused images, and what failed pulls have left. Blocks.
+    pub fn remove_unused(&self, in_use: impl FnOnce() -> Result<InUse>, now: SystemTime) -> Result<()> {
+        Partial::remove_idle(&self.download_dir(), MIN_UNUSED, now)?;
+        self.collect_with(0, None, MIN_UNUSED, in_use, now)
+    }
+
+    fn collect_with(
+        &self,
+        max_bytes: u64,
+        max_unused: Option<Duration>,
+        max_stray: Duration,
+        in_use: impl FnOnce() -> Result<InUse>,
+        now: SystemTime,
+    ) -> Result<()> {
         let collect = || {
             let mut images = self.images()?;
             images.sort_by_key(|image| image.2);
@@ -98,13 +116,15 @@ impl BlobStore {
             for blob in images.iter().flat_map(|image| &image.0.blobs) {
                 users.entry(blob.digest.clone()).or_insert((blob.size, 0)).1 += 1;
             }
-            let mut bytes = users.values().fold(0, |sum: u64, (size, _)| sum.saturating_add(*size));
-            let is_due = bytes > max_bytes || images.iter().any(|image| idle(image) >= max_unused);
+            let sizes = users.values().map(|(size, _)| *size);
+            let mut bytes = sizes.fold(self.stray_bytes(&images, max_stray, now)?, u64::saturating_add);
+            let is_old = |image: &Listed| max_unused.is_some_and(|limit| idle(image) >= limit);
+            let (room, is_due) = (max_bytes.saturating_sub(bytes), bytes > max_bytes || images.iter().any(is_old));
             let in_use = if is_due { in_use()? } else { InUse::new() };
             let is_doomed = |image: &mut Listed| {
                 let is_kept =
                     in_use.contains_key(&image.0.id) || (image.0.origin == Origin::Imported && !image.1.is_empty());
-                if is_kept || idle(image) < MIN_UNUSED || (bytes <= max_bytes && idle(image) < max_unused) {
+                if is_kept || idle(image) < MIN_UNUSED || (bytes <= max_bytes && !is_old(image)) {
                     return false;
                 }
                 for blob in &image.0.blobs {
@@ -116,9 +136,17 @@ impl BlobStore {
                 true
             };
             let doomed: Vec<_> = images.extract_if(.., is_doomed).collect();
-            self.delete_images(&doomed, &images, MIN_UNUSED, now)
+            self.delete_images(&doomed, &images, MIN_UNUSED, max_stray, now)?;
+            self.unpacked.collect(room, max_unused, now)
         };
         collect().map_err(failed("collect unused images".into()))
+    }
+
+    /// Of the blobs of no image that are too recent to be deleted.
+    fn stray_bytes(&self, images: &[Listed], max_stray: Duration, now: SystemTime) -> anyhow::Result<u64> {
+        let (needed, mut blobs) = (digests(images), list(&self.root.join("blobs"))?);
+        blobs.retain(|(it, path)| !needed.contains(it.as_str()) && idle(path, now).is_some_and(|it| it < max_stray));
+        Ok(blobs.iter().flat_map(|(_, path)| path.metadata()).map(|meta| meta.len()).sum())
     }
 
     fn images(&self) -> anyhow::Result<Vec<Listed>> {
@@ -143,8 +171,10 @@ impl BlobStore {
         doomed: &[Listed],
         kept: &[Listed],
         min_unused: Duration,
+        max_stray: Duration,
         now: SystemTime,
     ) -> anyhow::Result<()> {
+        self.unpacked.delete_replaced_tags(&self.root.join("tags"))?;
         for Listed(image, ..) in doomed {
             delete(&self.record_path(&image.id))?;
         }
@@ -155,7 +185,7 @@ impl BlobStore {
         }
         let (needed, released) = (digests(kept), digests(doomed));
         for (digest, path) in list(&self.root.join("blobs"))?.iter().filter(|(it, _)| !needed.contains(it.as_str())) {
-            let limit = if released.contains(digest.as_str()) { min_unused } else { MAX_STRAY };
+            let limit = if released.contains(digest.as_str()) { min_unused } else { max_stray };
             if idle(path, now).is_some_and(|idle| idle >= limit) {
                 delete(path)?;
             }

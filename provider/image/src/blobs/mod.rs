@@ -8,7 +8,9 @@ mod cache;
 mod fetch;
 mod gc;
 mod import;
+mod lock;
 mod partial;
+mod sif;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -29,11 +31,11 @@ pub use self::fetch::{Fetcher, UNREACHABLE};
 pub use self::gc::InUse;
 pub use self::import::import;
 pub use self::store::BlobStore;
-pub use self::tree::copy_tree;
 use crate::Settings;
 use crate::access::Access;
 use crate::digest::Digest;
 use crate::manifest::Process;
+pub use crate::manifest::architecture;
 use crate::name::Name;
 
 /// Shared file systems are quick only with large reads and writes.
@@ -129,25 +131,7 @@ pub trait Destination: Send + Sync {
     async fn publish(&self, name: &str, image: &PackedImage) -> Result<()>;
 }
 
-/// The settings without the files that they name and this machine lacks, being written for another. Blocks.
-#[expect(clippy::disallowed_methods, reason = "called on blocking threads")]
-fn without_absent_files(settings: &Settings) -> Settings {
-    let mut settings = settings.clone();
-    settings.ca_files.retain(|path| path.exists());
-    settings.docker_config.take_if(|path| !path.exists());
-    if settings.credential_provider_config.iter().chain(&settings.credential_provider_bin_dir).any(|it| !it.exists()) {
-        (settings.credential_provider_config, settings.credential_provider_bin_dir) = (None, None);
-    }
-    settings
-}
-
 /// Apptainer's users write `oras://` before the name of a SIF file in a registry.
 fn parse_name(name: &str) -> Result<Name> {
     crate::store::parse_name(name.strip_prefix("oras://").unwrap_or(name))
-}
-
-/// Blocks.
-fn is_sif(file: &File) -> bool {
-    let mut magic = [0; 9];
-    file.read_exact_at(&mut magic, 32).is_ok() && magic == *b"SIF_MAGIC"
 }

@@ -13,7 +13,7 @@ use outrigger_fs::{Context, remove_tree};
 use crate::disk::list;
 
 /// Its writer may be on another machine, so only its age tells that it is abandoned.
-const MAX_SILENCE: Duration = Duration::from_secs(6 * 3600);
+pub(super) const MAX_SILENCE: Duration = Duration::from_secs(6 * 3600);
 
 pub(super) struct Partial(pub(super) PathBuf);
 
@@ -29,10 +29,15 @@ impl Partial {
     /// Names a new entry of `folder`, and deletes what crashes have left there. Blocks.
     pub(super) fn new(folder: &Path) -> io::Result<Self> {
         make_private(folder)?;
-        let now = SystemTime::now();
-        let is_abandoned = |path: &Path| super::gc::idle(path, now).is_some_and(|idle| idle > MAX_SILENCE);
-        list(folder)?.iter().filter(|(_, path)| is_abandoned(path)).for_each(|(_, path)| remove(path));
+        Self::remove_idle(folder, MAX_SILENCE, SystemTime::now())?;
         Ok(Self(folder.join(format!("{:032x}", fastrand::u128(..)))))
+    }
+
+    /// Deletes the entries of `folder` that have not been written to for `time`. Blocks.
+    pub(super) fn remove_idle(folder: &Path, time: Duration, now: SystemTime) -> io::Result<()> {
+        let is_abandoned = |path: &Path| super::gc::idle(path, now).is_some_and(|idle| idle > time);
+        list(folder)?.iter().filter(|(_, path)| is_abandoned(path)).for_each(|(_, path)| remove(path));
+        Ok(())
     }
 
     /// For a process that may end before a drop has taken effect. Blocks.

@@ -77,14 +77,20 @@ impl BlobStore {
 
     /// Like [`Destination::find`], but an image that only release 0.1 has stored is packed first. A malformed name is
     /// [rejected](outrigger_contract::Error::rejected).
-    pub async fn find_or_repack(&self, name: &str) -> Result<Option<PackedImage>> {
+    ///
+    /// A purge may have taken files from it unnoticed, so one that a registry holds counts only as a `last_resort`.
+    pub async fn find_or_repack(&self, name: &str, last_resort: bool) -> Result<Option<PackedImage>> {
         if let Some(image) = self.find(name).await? {
             return Ok(Some(image));
         }
-        let (store, parsed, turn) = (self.clone(), parse_name(name)?, self.unpacked.turn.clone().lock_owned().await);
+        let (store, parsed) = (self.clone(), parse_name(name)?);
+        let packing = self.unpacked.packing.clone().lock_owned().await;
         let repack = move || {
-            let _turn = turn;
-            store.look_up(&parsed)?.map_or_else(|| store.unpacked.repack(&parsed, &store), |image| Ok(Some(image)))
+            let _packing = packing;
+            match store.look_up(&parsed)? {
+                None => store.unpacked.repack(&parsed, last_resort, &store),
+                found => Ok(found),
+            }
         };
         blocking(repack).await.map_err(failed(format!("take over {name} from release 0.1")))
     }

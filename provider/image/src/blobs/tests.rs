@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use outrigger_contract::{Error, ErrorKind, PodUid};
+use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::*;
-use crate::fixtures::{Blobs, listing};
+use crate::fixtures::{Blobs, archive, config, listing, pod};
 use crate::{Owners, Settings, Store};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -38,9 +39,29 @@ impl Site {
         self.path(name)
     }
 
+    async fn import(&self, path: &Path, architecture: &str) -> Result<Vec<String>> {
+        import(path, &self.path("scratch"), architecture.into(), &self.store).await
+    }
+
+    /// As release 0.1 left it after a pull.
+    async fn add_unpacked(&self, name: &str, layers: &[&str]) -> Store {
+        let old = Store::open(&self.path("shared"), Settings::default(), Owners::for_this_process()).unwrap();
+        old.import(self.layout(name, layers)).await.unwrap();
+        for (_, path) in crate::disk::list(&self.path("shared/v1/images")).unwrap() {
+            let text = fs::read_to_string(&path).unwrap();
+            fs::write(path, text.replace(r#""imported":true"#, r#""imported":false"#)).unwrap();
+        }
+        old
+    }
+
+    /// As it would an hour from now.
+    fn collect(&self, max_bytes: u64) {
+        self.store.collect(max_bytes, &Settings::default(), || Ok(InUse::new()), SystemTime::now() + HOUR).unwrap();
+    }
+
     /// Its name is `localhost/NAME`.
     async fn add(&self, name: &str, layers: &[&str], origin: Origin) -> PackedImage {
-        let names = import(&self.layout(name, layers), &self.path("scratch"), &self.store).await.unwrap();
+        let names = self.import(&self.layout(name, layers), architecture()).await.unwrap();
         let image = PackedImage { origin, ..self.store.find(&names[0]).await.unwrap().unwrap() };
         self.store.publish(&names[0], &image).await.unwrap();
         image
@@ -52,7 +73,7 @@ impl Site {
     }
 
     fn unpack(&self, cache: &Cache, image: &PackedImage) -> Result<bool> {
-        let no_sif = |_: &Path, _: &Path| Err(Error::unsupported("SIF"));
+        let no_sif = |_: &Path, _, _: &Path| Err(Error::unsupported("SIF"));
         cache.unpack(image, &self.store, &no_sif, &CancellationToken::new()).map(|cached| cached.is_new)
     }
 
@@ -170,12 +191,13 @@ async fn an_unpacked_image_is_packed_unless_it_has_been_gutted() {
     for layer in site.path("shared/v1/layers").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         let _ = fs::remove_file(layer.join("fs/large"));
     }
-    assert_eq!(site.store.find_or_repack("localhost/gutted").await, Ok(None));
-    let (image, cache) = (site.store.find_or_repack("localhost/whole").await.unwrap().unwrap(), site.cache("pod", 0));
+    assert_eq!(site.store.find_or_repack("localhost/gutted", true).await, Ok(None));
+    let (image, cache) =
+        (site.store.find_or_repack("localhost/whole", false).await.unwrap().unwrap(), site.cache("pod", 0));
     site.unpack(&cache, &image).unwrap();
     assert_eq!(listing(&cache.flat_root(image.id()).unwrap()), ["d/", "d/a=1", "l -> d/a"]);
     site.store.remove("localhost/whole", &InUse::new()).unwrap();
-    assert_eq!(site.store.find_or_repack("localhost/whole").await, Ok(None));
+    assert_eq!(site.store.find_or_repack("localhost/whole", true).await, Ok(None));
 }
 
 #[test]
@@ -187,7 +209,140 @@ fn a_copy_keeps_hard_links_times_and_unreadable_files() {
     age(&from.join("a"), HOUR);
     fs::set_permissions(from.join("a"), Permissions::from_mode(0o000)).unwrap();
     fs::hard_link(from.join("a"), from.join("b")).unwrap();
-    copy_tree(&from, &to).unwrap();
+    site.cache("pod", 0).copy(&from, &to).unwrap();
     let facts = |path: PathBuf| path.metadata().map(|it| (it.mode(), it.mtime(), it.nlink(), it.len())).unwrap();
     assert_eq!(facts(to.join("b")), facts(from.join("a")));
+}
+
+#[test]
+fn concurrent_copies_keep_the_mode_of_an_unreadable_file() {
+    let site = Site::new();
+    let (from, cache) = (site.path("from"), site.cache("pod", 0));
+    fs::create_dir(&from).unwrap();
+    fs::write(from.join("0"), "text").unwrap();
+    fs::set_permissions(from.join("0"), Permissions::from_mode(0o000)).unwrap();
+    let copy = |job| {
+        // Root could read the file as it is.
+        let none = rustix::thread::CapabilitySet::empty();
+        let sets = rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none };
+        rustix::thread::set_capabilities(None, sets).unwrap();
+        for to in (0..200).map(|round| site.path(&format!("{job}-{round}"))) {
+            cache.copy(&from, &to).unwrap();
+            assert_eq!(to.join("0").metadata().unwrap().mode() & 0o777, 0);
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|job| drop(scope.spawn(move || copy(job)))));
+}
+
+/// With a definition file, an overlay partition, and a root partition of the type `file_system` at 4096.
+fn sif(file_system: u8) -> Vec<u8> {
+    let mut file = vec![0; 4100];
+    let mut put = |at: usize, bytes: &[u8]| file[at..][..bytes.len()].copy_from_slice(bytes);
+    put(32, b"SIF_MAGIC");
+    put(88, &[3, 0, 0, 0, 0, 0, 0, 0, 128]);
+    for (index, (kind, types, page)) in [(1, [0, 0], 1), (4, [1, 4], 2), (4, [file_system, 2], 16)].iter().enumerate() {
+        put(128 + index * 585, &[*kind, 0x40, 0, 0, 1]);
+        put(128 + index * 585 + 18, &[*page]);
+        put(128 + index * 585 + 201, &[types[0], 0, 0, 0, types[1]]);
+    }
+    put(4096, b"hsqs");
+    file
+}
+
+#[tokio::test]
+async fn only_the_root_partition_of_a_sif_file_is_extracted() {
+    let (site, cancel) = (Site::new(), CancellationToken::new());
+    let (cache, path) = (site.cache("pod", u64::MAX), site.path("app.sif"));
+    let extract = |_: &Path, offset, _: &Path| Err(Error::retry(format!("extracts at {offset}")));
+    let mut endless = sif(1);
+    endless[88..104].fill(0xff);
+    for (content, words) in [
+        (sif(1), "extracts at 4096"),
+        (b"Bootstrap: scratch\n%setup\n    echo this is a definition file\n".into(), "no SIF file"),
+        (sif(5), "without encryption"),
+        (sif(1)[..4098].into(), "cut short"),
+        (endless, "cut short"),
+    ] {
+        fs::write(&path, &content).unwrap();
+        let blob = Blob::of(&File::open(&path).unwrap()).unwrap();
+        site.store.put(&blob, &mut &content[..]).await.unwrap();
+        let image = PackedImage::sif(format!("localhost/app@{}", blob.digest), blob, Origin::Pulled);
+        let pulled = cache.unpack(&image, &site.store, &extract, &cancel);
+        for error in [pulled, cache.unpack_file(&path, &extract, &cancel)].map(|it| it.err().unwrap().to_string()) {
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_import_takes_the_clusters_architecture_and_verifies_each_layer() {
+    let (site, mut blobs) = (Site::new(), Blobs::default());
+    let image = blobs.image(&["a"]);
+    let index = blobs.index_for(&image, "riscv64");
+    blobs.write_layout(&site.path("other"), index, "");
+    assert!(site.import(&site.path("other"), architecture()).await.is_err());
+    site.import(&site.path("other"), "riscv64").await.unwrap();
+
+    let saved = site.path("saved");
+    fs::create_dir(&saved).unwrap();
+    fs::write(saved.join("manifest.json"), json!([{"Config": "c", "Layers": ["l"]}]).to_string()).unwrap();
+    fs::write(saved.join("c"), config(&[archive(&["a=1"])])).unwrap();
+    for (entry, is_right) in [("a=2", false), ("a=1", true)] {
+        fs::write(saved.join("l"), archive(&[entry])).unwrap();
+        assert_eq!(site.import(&saved, architecture()).await.is_ok(), is_right);
+    }
+}
+
+#[tokio::test]
+async fn an_unpacked_image_that_a_registry_holds_is_only_a_last_resort() {
+    let site = Site::new();
+    site.add_unpacked("app", &["a"]).await;
+    assert_eq!(site.store.find_or_repack("localhost/app", false).await, Ok(None));
+    assert_eq!(site.store.find_or_repack("localhost/app", true).await.unwrap().unwrap().origin, Origin::Repacked);
+}
+
+#[tokio::test]
+async fn unpacked_images_lose_replaced_tags_and_are_collected_unless_pinned() {
+    let site = Site::new();
+    site.add_unpacked("app", &["old"]).await;
+    let old = site.add_unpacked("used", &["used"]).await;
+    old.checkout(&old.list().await.unwrap()[1].id, &pod()).unwrap();
+    for name in ["app", "used"] {
+        site.add(name, &["new"], Origin::Pulled).await;
+    }
+    let old_tags = async || Vec::from_iter(old.list().await.unwrap().into_iter().map(|image| image.tags.concat()));
+    site.collect(u64::MAX);
+    assert_eq!(old_tags().await, ["", "localhost/used:latest"]);
+    site.collect(0);
+    assert_eq!(old_tags().await, ["localhost/used:latest"]);
+    assert_eq!(site.store.find_or_repack("localhost/app", true).await, Ok(None));
+}
+
+#[tokio::test]
+async fn the_blobs_of_a_failed_pull_count_and_go_when_the_disk_is_full() {
+    let site = Site::new();
+    let size = site.add("app", &["a"], Origin::Pulled).await.blobs[0].size;
+    site.store.put(&Blob { digest: Digest::of("stray"), size: 5 }, &mut &b"stray"[..]).await.unwrap();
+    site.collect(size + 5);
+    assert_eq!((site.tags().len(), listing_of_blobs(&site)), (1, 2));
+    site.collect(size + 4);
+    assert_eq!((site.tags().len(), listing_of_blobs(&site)), (0, 1));
+    site.store.remove_unused(|| Ok(InUse::new()), SystemTime::now() + HOUR).unwrap();
+    assert_eq!(listing_of_blobs(&site), 0);
+}
+
+#[test]
+fn plugins_whose_programs_are_on_another_machine_are_left_out() {
+    let site = Site::new();
+    let provider = json!({"name": "absent", "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "matchImages": ["r.example"], "defaultCacheDuration": "1h"});
+    let config =
+        json!({"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider]});
+    let settings = json!({"credentialProviderConfig": site.path("c.json"), "credentialProviderBinDir": site.path("")});
+    let settings: Settings = serde_json::from_value(settings).unwrap();
+    assert_eq!(settings.without_absent_files(), Settings::default());
+    fs::write(site.path("c.json"), config.to_string()).unwrap();
+    assert_eq!(settings.without_absent_files(), Settings::default());
+    fs::write(site.path("c.json"), "malformed").unwrap();
+    assert_eq!(settings.without_absent_files(), settings);
 }

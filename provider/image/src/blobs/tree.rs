@@ -7,8 +7,14 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use outrigger_fs::{Context, unless_missing};
+
+use super::lock;
+
+/// A copy holds its lock only to open one file.
+const MAX_LOCK_WAIT: Duration = Duration::from_secs(10);
 
 /// Calls `visit` for each entry below `root`, a folder before what is in it.
 fn walk(root: &Path, mut visit: impl FnMut(&fs::DirEntry) -> io::Result<()>) -> io::Result<()> {
@@ -76,15 +82,25 @@ pub(super) fn flatten(layers: &[PathBuf], root: &Path) -> io::Result<()> {
     layers.iter().rev().try_for_each(|layer| lay_over(layer, root, |from, to, _| fs::hard_link(from, to)))
 }
 
-/// Copies the folder `from`, with its modes, times and hard links, but not its pipes. Blocks.
-pub fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
+/// Copies the folder `from`, with its modes, times and hard links, but not its pipes.
+///
+/// `modes` is locked exclusively while a file's mode is changed to read it, so that no other copy sees that mode.
+pub(super) fn copy_tree(from: &Path, to: &Path, modes: &File) -> io::Result<()> {
+    let locked = |take, open: fn(&Path, &Metadata) -> io::Result<File>, path: &Path| {
+        lock::wait(modes, take, |waited| waited > MAX_LOCK_WAIT);
+        let opened = path.symlink_metadata().and_then(|meta| Ok((open(path, &meta)?, meta)));
+        let _ = modes.unlock();
+        opened
+    };
     let mut linked = HashMap::new();
     lay_over(from, to, |from, to, meta| match linked.get(&meta.ino()) {
         Some(first) => fs::hard_link(first, to),
         None if meta.is_symlink() => symlink(from.read_link()?, to),
         None if meta.is_file() => {
+            let (mut source, meta) = locked(File::try_lock_shared, |path, _| File::open(path), from)
+                .or_else(|_| locked(File::try_lock, open_whatever_its_mode, from))?;
             let mut copy = File::create_new(to)?;
-            io::copy(&mut open_whatever_its_mode(from, meta)?, &mut copy)?;
+            io::copy(&mut source, &mut copy)?;
             linked.extend((meta.nlink() > 1).then(|| (meta.ino(), to.to_owned())));
             copy.set_modified(meta.modified()?)?;
             copy.set_permissions(meta.permissions())

@@ -1,6 +1,7 @@
 //! The unpacked images that release 0.1 kept on the shared file system. Every call blocks.
 //!
-//! Its jobs go on using them, so they stay in place, and each is packed when a new pod first needs it.
+//! Its jobs go on using them, so they stay in place until they are collected. One is packed if a new pod needs it
+//! and no registry supplies it.
 
 #![expect(clippy::disallowed_methods, reason = "called on blocking threads")]
 
@@ -10,15 +11,17 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use outrigger_contract::PodUid;
-use outrigger_fs::remove_tree;
+use outrigger_fs::{remove_tree, unless_missing};
 use sha2::{Digest as _, Sha256};
 use tar::{Builder, EntryType, Header};
 
-use super::partial::Partial;
-use super::store::read_record;
+use super::gc::idle;
+use super::partial::{MAX_SILENCE, Partial};
+use super::store::{Tag, read_record};
 use super::tree::open_whatever_its_mode;
 use super::{BUFFER_BYTES, Blob, BlobStore, Origin, PackedImage};
 use crate::digest::Digest;
@@ -32,12 +35,12 @@ const ENTRY_OVERHEAD_BYTES: u64 = 2048;
 pub(super) struct UnpackedStore {
     dir: PathBuf,
     /// Held while an image is packed.
-    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    pub(super) packing: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl UnpackedStore {
     pub(super) fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), turn: Arc::default() }
+        Self { dir: dir.to_owned(), packing: Arc::default() }
     }
 
     fn path(&self, folder: &str) -> PathBuf {
@@ -66,12 +69,42 @@ impl UnpackedStore {
         gc::remove(&StoreDir::open(&self.dir, Owners::for_this_process())?, &record.id).map(|()| true)
     }
 
-    /// `None` if the image is absent, or a purge has gutted it.
-    pub(super) fn repack(&self, name: &Name, store: &BlobStore) -> Result<Option<PackedImage>> {
+    /// Deletes each tag that names another image in `newer_tags`, or it would be back once that one has gone. A job of
+    /// release 0.1 looks its image up at each restart, so the tags of pinned images stay.
+    pub(super) fn delete_replaced_tags(&self, newer_tags: &Path) -> Result<()> {
+        for (tag, path) in list(&self.path("tags"))? {
+            let Some((newer, id)) = read_record::<Tag>(&newer_tags.join(&tag))?.zip(read(&path)?) else { continue };
+            let id = String::from_utf8_lossy(&id);
+            if newer.id != id && !list(&self.path("pins"))?.iter().any(|(_, pod)| pod.join(key(&id)).exists()) {
+                unless_missing(fs::remove_file(path))?;
+                unless_missing(fs::remove_file(self.path("names").join(tag)))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes images that no job has pinned, until at most `max_bytes` are left.
+    pub(super) fn collect(&self, max_bytes: u64, max_unused: Option<Duration>, now: SystemTime) -> Result<()> {
+        let layers = list(&self.path("layers"))?;
+        // The lock of a pull on a compute node may not show here.
+        let is_pull = |(name, path): &(String, PathBuf)| {
+            !name.starts_with("collected-") && idle(path, now).is_some_and(|idle| idle < MAX_SILENCE)
+        };
+        if layers.is_empty() || list(&self.path("work"))?.iter().any(is_pull) {
+            return Ok(());
+        }
+        let bytes = layers.iter().map(|(_, layer)| gc::layer_bytes(layer)).fold(0, u64::saturating_add);
+        let disk = StoreDir::open(&self.dir, Owners::for_this_process())?;
+        let exclusive = disk.lock(|file| Ok(file.try_lock()?))?;
+        gc::collect_locked(&disk, exclusive, bytes.saturating_sub(max_bytes), max_unused, gc::MAX_STRAY, now)
+    }
+
+    /// `None` if the image is absent, or has lost much to a purge. For `last_resort` see [`BlobStore::find_or_repack`].
+    pub(super) fn repack(&self, name: &Name, last_resort: bool, store: &BlobStore) -> Result<Option<PackedImage>> {
         // If the tag has moved on since, and that image has been damaged, the older one is no substitute.
         let is_current = |id: &String, newer: Option<String>| newer.is_none_or(|newer| newer == *id);
         let Some(Record { id, process, layers, size, imported, .. }) = self.record(name)? else { return Ok(None) };
-        if !is_current(&id, store.id_of(name)?) {
+        if !(imported || last_resort) || !is_current(&id, store.id_of(name)?) {
             return Ok(None);
         }
         let (mut blobs, mut diff_ids) = (Vec::new(), Vec::new());

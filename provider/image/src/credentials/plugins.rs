@@ -95,6 +95,11 @@ pub(super) fn load(settings: &Settings) -> Result<Vec<Plugin>> {
     Ok(plugins)
 }
 
+/// Whether this machine lacks their configuration or one of their programs. Blocks.
+pub(crate) fn are_absent(settings: &Settings) -> bool {
+    load(settings).is_err_and(|error| error.is::<std::io::Error>() || error.is::<rustix::io::Errno>())
+}
+
 fn read(file: &Path, programs: &Path) -> Result<Vec<Plugin>> {
     // Its first line alone: the others quote the file, whose `env` may hold a key.
     let brief =

@@ -1,6 +1,6 @@
 //! Reads a registry's answers, and words its failures.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use reqwest::header::LOCATION;
 use reqwest::{Response, StatusCode, Url};
 use serde_json::Value;
@@ -15,6 +15,11 @@ const MAX_MESSAGE_CHARS: usize = 300;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Refused(String);
+
+/// No answer has come, or only part of one. Another machine may do better.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct NoAnswer(String);
 
 /// Where the response sends us on to, if anywhere.
 pub(super) fn redirect(response: &Response) -> Result<Option<Url>> {
@@ -63,7 +68,7 @@ pub(super) fn explain(error: reqwest::Error) -> anyhow::Error {
         Some(rustls::Error::InvalidMessage(_)) => " (list a registry without TLS in the node's plainHttpRegistries)",
         _ => "",
     };
-    anyhow!("{}{remedy}", error.root_cause())
+    NoAnswer(format!("{}{remedy}", error.root_cause())).into()
 }
 
 /// An I/O error hides what it wraps from the chain of causes.

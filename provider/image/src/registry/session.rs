@@ -69,7 +69,6 @@ impl Session {
     }
 
     /// Saves a layer and verifies it.
-    #[allow(dead_code, reason = "for a store that keeps layers packed")]
     pub(crate) async fn download(&self, layer: &Descriptor, path: &Path) -> Result<()> {
         let mut transfer = self.transfer(layer).await?;
         let mut file = BufWriter::with_capacity(WRITE_BUFFER_BYTES, tokio::fs::File::create(path).await?);

@@ -70,7 +70,7 @@ fn local(
     devices: Vec<PathBuf>,
 ) -> Result<Local> {
     let mut local = outrigger_local::Settings::default();
-    (local.image_dir, local.images) = (Some(images), settings.images.clone());
+    (local.image_dir, local.images) = (Some(images), settings.images.without_absent_files());
     (local.network, local.allow_host_image, local.devices) = (Some(network), settings.allow_host_image, devices);
     // Slurm assigns the devices and owns the cgroups, and an account has no subordinate ids on every compute node.
     (local.cdi_spec_dirs, local.delegated_cgroup, local.subordinate_ids) = (Vec::new(), false, false);
@@ -119,7 +119,7 @@ impl JobRuntime {
             let edits = Arc::new(ContainerEdits::discover(&settings, &manifest.parse()));
             let shared = cluster.clone().filter(|_| !has_network_namespaces(&settings));
             let shared = shared.map(|cluster| Arc::new(Joining { cluster, member: OnceCell::new() }));
-            let (cache_dir, uid) = (image_cache::folder(&scratch), manifest.id().uid.clone());
+            let (cache_dir, uid) = (image_cache::folder(&scratch, &settings, &*status), manifest.id().uid.clone());
             let cache = Arc::new(Cache::open(&cache_dir, settings.images.clone(), settings.image_cache_bytes, uid)?);
             let images = JobImages::open(cache.clone(), pod.clone(), &manifest.parse(), settings.clone(), status);
             let runtime: Arc<dyn Runtime> = match settings.runtime {
@@ -338,7 +338,7 @@ impl Sandbox for JobSandbox {
             && let Ok(log) = self.job.logs(&self.uid, attempt, outrigger_local::last_lines()).await
             && let Some(event) = outrigger_local::second_user_event(log).await
         {
-            self.reporter.event(event.of(attempt.container.clone()));
+            self.reporter.event(Apptainer::explain_second_user(event).of(attempt.container.clone()));
         }
         Ok(exit)
     }

@@ -41,8 +41,8 @@ impl RemoteStore {
 
     /// The outer error is the connection's, and the inner one the store's or the registry's.
     pub(super) async fn call<T: DeserializeOwned>(&self, call: ImageCall) -> Result<Result<T>> {
-        let limit =
-            if matches!(call, ImageCall::Find(_) | ImageCall::Pull(..)) { TRANSFER_TIMEOUT } else { CALL_TIMEOUT };
+        let is_long = matches!(call, ImageCall::Find(_) | ImageCall::FindLastResort(_) | ImageCall::Pull(..));
+        let limit = if is_long { TRANSFER_TIMEOUT } else { CALL_TIMEOUT };
         let exchange = async { frames::receive_result(&mut self.relay.open(&self.request(call)).await?).await };
         timeout(limit, exchange).await.map_err(|_| no_answer())?
     }
@@ -90,6 +90,7 @@ pub(super) struct ImageStore {
     pub(super) remote: Arc<RemoteStore>,
     /// On the node's machine, for blobs on their way to the relay.
     download_dir: PathBuf,
+    architecture: OnceCell<String>,
     fetcher: OnceCell<Arc<Fetcher>>,
     /// The registries that the node has reached after the login host had not, which can take long to find out.
     reached_by_node: Mutex<HashSet<String>>,
@@ -98,14 +99,15 @@ pub(super) struct ImageStore {
 impl ImageStore {
     pub(super) fn new(relay: RelayClient, settings: JobSettings, download_dir: PathBuf) -> Self {
         let remote = Arc::new(RemoteStore { relay, settings });
-        Self { remote, download_dir, fetcher: OnceCell::new(), reached_by_node: Mutex::default() }
+        let (architecture, fetcher, reached_by_node) = Default::default();
+        Self { remote, download_dir, architecture, fetcher, reached_by_node }
     }
 
     pub(super) async fn import(&self, path: &Path) -> Result<Vec<String>> {
-        blobs::import(path, &self.download_dir, &*self.remote).await
+        blobs::import(path, &self.download_dir, self.architecture().await?, &*self.remote).await
     }
 
-    /// The errors are as those of [`RemoteStore::call`].
+    /// The errors are as those of [`RemoteStore::call`]. The reason [`UNREACHABLE`] means that the job should try.
     pub(super) async fn pull(&self, request: &ImageRequest) -> Result<Result<PackedImage>> {
         let (settings, registry) = (&self.remote.settings, request.name.split('/').next().unwrap_or_default());
         let order: &[_] = match settings.downloader {
@@ -116,7 +118,7 @@ impl ImageStore {
             Downloader::Auto if settings.node_is_remote => &[Downloader::LoginHost, Downloader::Node],
             _ => &[Downloader::LoginHost],
         };
-        let mut failures = Vec::new();
+        let (mut failures, mut job_may_try) = (Vec::new(), settings.downloader == Downloader::Auto);
         for &downloader in order {
             let (place, pulled) = match downloader {
                 Downloader::Node => ("node", self.pull_here(request).await?),
@@ -127,44 +129,43 @@ impl ImageStore {
             };
             match pulled {
                 Err(error) if error.reason() == Some(UNREACHABLE) => failures.push(format!("on the {place}: {error}")),
-                Err(error) if !failures.is_empty() => failures.push(format!("on the {place}: {error}")),
+                Err(error) if !failures.is_empty() => {
+                    failures.push(format!("on the {place}: {error}"));
+                    job_may_try = false;
+                }
                 outcome => {
                     let mut reached = self.reached_by_node.lock();
                     reached.remove(registry);
                     if downloader == Downloader::Node && reached.len() < MAX_REMEMBERED_REGISTRIES {
                         reached.insert(registry.into());
                     }
-                    return Ok(outcome.and_then(|image| self.admit(image)));
+                    return Ok(outcome.and_then(|image| settings.admit_pulled(image)));
                 }
             }
         }
-        Ok(Err(Error::retry(failures.join("; "))))
+        let error = Error::retry(format!("{} (the setting pullImagesOn chooses who pulls)", failures.join("; ")));
+        Ok(Err(if job_may_try { error.with_reason(UNREACHABLE) } else { error }))
     }
 
     /// The image, if any pod may use it without a pull. The errors are as those of [`RemoteStore::call`].
-    pub(super) async fn find(&self, name: &str) -> Result<Result<Option<PackedImage>>> {
-        let found: Result<Option<PackedImage>> = self.remote.call(ImageCall::Find(name.into())).await?;
-        Ok(found.and_then(|found| match found {
-            Some(image) if !image.needs_verification(&self.remote.settings.images)? => self.admit(image).map(Some),
-            _ => Ok(None),
-        }))
-    }
-
-    fn admit(&self, image: PackedImage) -> Result<PackedImage> {
-        if image.is_sif() {
-            self.remote.settings.admit_apptainer_image().map_err(|error| Error::retry(error.to_string()))?;
-        }
-        Ok(image)
+    pub(super) async fn find(&self, name: &str, last_resort: bool) -> Result<Result<Option<PackedImage>>> {
+        let call = if last_resort { ImageCall::FindLastResort } else { ImageCall::Find };
+        let found: Result<Option<PackedImage>> = self.remote.call(call(name.into())).await?;
+        Ok(found.and_then(|found| self.remote.settings.admit_stored(found)))
     }
 
     async fn pull_here(&self, request: &ImageRequest) -> Result<Result<PackedImage>> {
-        let make = async || {
-            let architecture = self.remote.call(ImageCall::Architecture).await??;
-            let (remote, folder) = (self.remote.clone(), self.download_dir.clone());
-            blocking(move || Fetcher::on_behalf(&remote.settings.images, folder, remote.clone(), architecture))
-                .await
-                .map(Arc::new)
-        };
-        Ok(self.fetcher.get_or_try_init(make).await?.pull(&request.name, &request.credentials).await)
+        let architecture = self.architecture().await?;
+        let (remote, folder) = (self.remote.clone(), self.download_dir.clone());
+        let make =
+            move || Fetcher::on_behalf(&remote.settings.images, folder, remote.clone(), architecture).map(Arc::new);
+        Ok(match self.fetcher.get_or_try_init(|| blocking(make)).await {
+            Ok(fetcher) => fetcher.pull(&request.name, &request.credentials).await,
+            Err(error) => Err(error),
+        })
+    }
+
+    async fn architecture(&self) -> Result<String> {
+        self.architecture.get_or_try_init(async || self.remote.call(ImageCall::Architecture).await?).await.cloned()
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytes::Bytes;
 use outrigger_contract::k8s::Pod;
@@ -18,17 +19,18 @@ use super::pod_folder::PodFolder;
 
 /// How the name of each [`answer_file`] begins.
 pub(crate) const ANSWER_PREFIX: &str = "image-";
+pub(crate) const PENDING_PERIOD: Duration = Duration::from_secs(15);
 
 /// The machine that downloads images.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Downloader {
-    /// The login host, and the node for a registry that the login host does not reach.
+    /// The first that reaches the registry, of the login host, the node and the compute node.
     #[default]
     Auto,
     LoginHost,
     Node,
-    /// Each for itself, inside a job.
+    /// Inside a job.
     ComputeNode,
 }
 
@@ -74,10 +76,18 @@ pub(crate) fn of_pod(pod: &Pod) -> PodImages {
     images
 }
 
+/// The policy that asks most, among all that use `image`.
+pub(crate) fn policy(pod: &Pod, image: &str) -> Option<PullPolicy> {
+    let ephemeral = pod.spec.iter().flat_map(|spec| spec.ephemeral_containers.iter().flatten());
+    let ephemeral = ephemeral.filter(|one| one.image.as_deref() == Some(image));
+    let others = of_pod(pod).remove(image).into_iter().flatten().map(|(_, policy)| policy);
+    ephemeral.map(|one| PullPolicy::of(one.image_pull_policy.as_deref(), image)).chain(others).max()
+}
+
 /// What an agent waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ImageWish {
-    /// Counts the agent's wishes from 1.
+    /// Counts the agent's requests from 1.
     pub(crate) serial: u64,
     /// Whether to ask the registry, and not only the store.
     pub(crate) pull: bool,
@@ -85,32 +95,39 @@ pub(crate) struct ImageWish {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ImageAnswer {
-    /// That of the wish, or 0 before the job.
+    /// That of the request, or 0 before the job.
     pub(crate) serial: u64,
     pub(crate) outcome: ImageOutcome,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum ImageOutcome {
-    /// The node has heard the wish.
+    /// The node works on the request, and writes this again every [`PENDING_PERIOD`].
     Pending,
     Stored(Box<PackedImage>),
     Absent,
     Failed(Error),
+    /// The registry has answered neither the login host nor the node, so the job tries.
+    Unreachable(Error),
 }
 
 /// The file in a pod's folder. While it names an image, that is not collected.
-pub(crate) fn answer_file(image: &str) -> String {
-    format!("{ANSWER_PREFIX}{}.json", hex::encode(&Sha256::digest(image)[..16]))
+///
+/// The answer from before the job has its own: an edit of a queued pod can write it just as the job starts.
+pub(crate) fn answer_file(image: &str, serial: u64) -> String {
+    let end = if serial == 0 { "" } else { "-requested" };
+    format!("{ANSWER_PREFIX}{}{end}.json", hex::encode(&Sha256::digest(image)[..16]))
 }
 
 /// What the node asks of the relay's store. Each comment begins with the type of the response, which is sent as a
 /// `Result` inside the usual one.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ImageCall {
-    /// `Option<PackedImage>`, which may be one of release 0.1.
+    /// `Option<PackedImage>`, which may be one that release 0.1 has imported.
     Find(String),
-    /// `Option<PackedImage>`, which is not.
+    /// `Option<PackedImage>`, which may also be one that it has pulled.
+    FindLastResort(String),
+    /// `Option<PackedImage>`, which is neither.
     FindPacked(String),
     /// `PackedImage`: downloads it on the login host, with these pull secrets.
     Pull(String, Vec<Sensitive<Bytes>>),
@@ -144,7 +161,24 @@ impl JobSettings {
         if self.runtime == ContainerRuntime::Apptainer { Ok(()) } else { Err(Error::rejected(refusal)) }
     }
 
-    /// Likewise for one at `path`. `resolve` is as for [`Self::admit_path`].
+    /// Refuses an image of the store that jobs cannot run.
+    pub(crate) fn admit_pulled(&self, image: PackedImage) -> Result<PackedImage> {
+        if image.is_sif() {
+            self.admit_apptainer_image().map_err(|error| Error::retry(error.to_string()))?;
+        }
+        Ok(image)
+    }
+
+    /// The same for one that has not been pulled for this pod, which counts as absent if it has to be.
+    pub(crate) fn admit_stored(&self, image: Option<PackedImage>) -> Result<Option<PackedImage>> {
+        match image {
+            Some(image) if !image.needs_verification(&self.images)? => self.admit_pulled(image).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Refuses a SIF file or an unpacked image at `path` that pods may not use.
+    /// `resolve` is as for [`Self::admit_path`].
     pub(crate) fn admit_site_image(&self, path: &Path, resolve: impl Fn(&Path) -> PathBuf) -> Result<()> {
         self.admit_apptainer_image()?;
         let refusal = |_| Error::rejected(format!("{} is not within the node's siteFolders", path.display()));

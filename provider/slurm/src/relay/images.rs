@@ -3,12 +3,13 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, TryStreamExt};
 use outrigger_contract::{Error, Result};
 use outrigger_fs::blocking;
-use outrigger_image::blobs::{BlobStore, Destination, Fetcher, InUse};
+use outrigger_image::blobs::{self, BlobStore, Destination, Fetcher, InUse};
 use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::{Notify, OnceCell};
@@ -30,17 +31,26 @@ pub(super) struct SharedImages {
     settings: JobSettings,
     fetcher: OnceCell<Arc<Fetcher>>,
     has_grown: Notify,
+    /// A write has failed for want of room since the last collection.
+    is_full: AtomicBool,
 }
 
 fn json(value: impl Serialize) -> Result<Value> {
     Ok(serde_json::to_value(value).map_err(io::Error::from)?)
 }
 
+/// Goes by the message, which is all that is left of the failures of a pull's endpoints.
+fn is_for_want_of_room(error: &Error) -> bool {
+    let message = error.to_string();
+    [libc::ENOSPC, libc::EDQUOT].iter().any(|code| message.contains(&io::Error::from_raw_os_error(*code).to_string()))
+}
+
 impl SharedImages {
     /// Collects for as long as the relay lives.
     pub(super) fn start(settings: JobSettings) -> Arc<Self> {
         let store = BlobStore::new(&settings.image_dir);
-        let images = Arc::new(Self { store, settings, fetcher: OnceCell::new(), has_grown: Notify::new() });
+        let (fetcher, has_grown, is_full) = Default::default();
+        let images = Arc::new(Self { store, settings, fetcher, has_grown, is_full });
         tokio::spawn(images.clone().collect_periodically());
         images
     }
@@ -50,7 +60,10 @@ impl SharedImages {
             let _ = tokio::time::timeout(COLLECT_PERIOD, self.has_grown.notified()).await;
             let images = self.clone();
             let collect = move || {
-                let Self { store, settings, .. } = &*images;
+                let Self { store, settings, is_full, .. } = &*images;
+                if is_full.swap(false, Ordering::Relaxed) {
+                    return store.remove_unused(|| images.in_use(), SystemTime::now());
+                }
                 store.collect(settings.image_store_bytes, &settings.images, || images.in_use(), SystemTime::now())
             };
             let _ = blocking(collect).await.inspect_err(|error| eprintln!("{error}"));
@@ -59,8 +72,20 @@ impl SharedImages {
     }
 
     pub(super) async fn respond(self: Arc<Self>, call: ImageCall, channel: &mut Channel) -> Result<Value> {
+        let response = self.clone().serve(call, channel).await;
+        if response.as_ref().is_err_and(is_for_want_of_room) {
+            self.is_full.store(true, Ordering::Relaxed);
+            self.has_grown.notify_one();
+        }
+        response
+    }
+
+    async fn serve(self: Arc<Self>, call: ImageCall, channel: &mut Channel) -> Result<Value> {
         match call {
-            ImageCall::Find(name) => json(unless_closed(channel, self.store.find_or_repack(&name)).await?),
+            ImageCall::Find(name) => json(unless_closed(channel, self.store.find_or_repack(&name, false)).await?),
+            ImageCall::FindLastResort(name) => {
+                json(unless_closed(channel, self.store.find_or_repack(&name, true)).await?)
+            }
             ImageCall::FindPacked(name) => json(self.store.find(&name).await?),
             ImageCall::Pull(name, secrets) => {
                 let pulled = unless_closed(channel, self.fetcher().await?.pull(&name, &secrets)).await;
@@ -68,15 +93,10 @@ impl SharedImages {
                 json(pulled?)
             }
             ImageCall::Answer(pod, name, answer) => {
-                json(blocking(move || pod.write(&answer_file(&name), &answer)).await?)
+                json(blocking(move || pod.write(&answer_file(&name, answer.serial), &answer)).await?)
             }
             ImageCall::IsMissing(path) => json(blocking(move || Ok::<_, Error>(self.is_missing(&path))).await?),
-            ImageCall::Architecture => json(match std::env::consts::ARCH {
-                "x86_64" => "amd64",
-                "aarch64" => "arm64",
-                "powerpc64" => "ppc64le",
-                other => other,
-            }),
+            ImageCall::Architecture => json(blobs::architecture()),
             ImageCall::HasBlob(blob) => json(self.store.has(&blob).await?),
             ImageCall::PutBlob(blob) => {
                 let pieces = channel.map_ok(|(_, piece)| piece);
@@ -120,6 +140,7 @@ impl SharedImages {
                 }
             }
         }
+        in_use.values_mut().for_each(Vec::dedup);
         Ok(in_use)
     }
 }
@@ -129,5 +150,18 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     match folder.read_dir() {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(Vec::new()),
         listed => listed.if_present(folder)?.into_iter().flatten().map(|it| Ok(it.at(folder)?.path())).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_or_quota_is_told_from_other_failures() {
+        for (code, is_full) in [(libc::ENOSPC, true), (libc::EDQUOT, true), (libc::EIO, false)] {
+            let error = Err::<(), _>(io::Error::from_raw_os_error(code)).at(Path::new("blob")).unwrap_err();
+            assert_eq!(is_for_want_of_room(&error), is_full);
+        }
     }
 }

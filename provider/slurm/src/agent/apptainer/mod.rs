@@ -67,6 +67,14 @@ impl Apptainer {
         Ok(Self { folder, images, may_overlay, allow_host_image, containers, empty_dirs, network })
     }
 
+    /// Replaces the advice to set `runAsUser`: Apptainer refuses to start as a uid that the compute node does not know.
+    pub(crate) fn explain_second_user(event: Event) -> Event {
+        let message = "The container has failed to switch user or change a file's owner, because Apptainer runs it as \
+            the job's account. Use an image or command that does neither, or set runtime: local in the node's provider \
+            settings";
+        Event::warning(&event.cause.reason, message)
+    }
+
     fn find(&self, attempt: &AttemptId) -> Result<Arc<Container>> {
         let containers = self.containers.lock();
         let latest = containers.get(&attempt.container).filter(|(_, number, _)| *number == attempt.number);
@@ -280,7 +288,10 @@ impl Sandbox for ApptainerSandbox {
             let (base, signal) = match site_path(id) {
                 _ if is_host => (Base::Host, None),
                 Some(folder) => (Base::Site(folder.into()), None),
-                None => (Base::Cached(images.flat_root(id)?), images.store().checkout(id, &pod)?.stop_signal),
+                None => (
+                    Base::Cached(images.flat_root(id)?, images.clone()),
+                    images.store().checkout(id, &pod)?.stop_signal,
+                ),
             };
             for (mount, id) in wanted.mounts.iter().filter_map(|mount| Some((mount, mount.image.as_deref()?))) {
                 let folder = site_path(id).map_or_else(|| images.flat_root(id), |folder| Ok(folder.into()))?;

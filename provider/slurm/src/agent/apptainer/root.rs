@@ -5,9 +5,10 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use outrigger_contract::{Error, Result};
-use outrigger_image::blobs::copy_tree;
+use outrigger_image::blobs::Cache;
 
 use super::overlay::Overlay;
 use crate::paths::AtPath;
@@ -20,7 +21,7 @@ pub(super) enum Base {
     /// None but the compute node's programs, which are mounted.
     Host,
     /// An image in the compute node's cache.
-    Cached(PathBuf),
+    Cached(PathBuf, Arc<Cache>),
     /// An unpacked image in a site folder.
     Site(PathBuf),
 }
@@ -39,7 +40,7 @@ pub(super) enum Root {
 impl Root {
     /// Makes what it needs in `folder`.
     pub(super) fn create(folder: &Path, base: &Base, may_overlay: bool) -> Result<Self> {
-        if let (Base::Cached(image) | Base::Site(image), true) = (base, may_overlay)
+        if let (Base::Cached(image, _) | Base::Site(image), true) = (base, may_overlay)
             && let Some(overlay) = Overlay::mount(image, folder).at(folder)?
         {
             return Ok(Self::Overlay { image: image.clone(), overlay });
@@ -48,7 +49,7 @@ impl Root {
         fs::create_dir_all(&own).at(&own)?;
         match base {
             Base::Host => Ok(Self::Own(own)),
-            Base::Cached(image) => copy_tree(image, &own).at(&own).map(|()| Self::Own(own)),
+            Base::Cached(image, cache) => cache.copy(image, &own).at(&own).map(|()| Self::Own(own)),
             Base::Site(image) => Ok(Self::InPlace(image.clone())),
         }
     }

@@ -1,10 +1,11 @@
 //! Apptainer's own kinds of image: SIF files, and the folders that they unpack to.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use outrigger_contract::{Error, Image, Result};
@@ -21,15 +22,35 @@ const MAX_MESSAGE_BYTES: u64 = 1024;
 /// What Apptainer or its shell sets in every container.
 const NOT_THE_IMAGES: [&str; 7] = ["HOME", "PWD", "TERM", "PS1", "PROMPT_COMMAND", "SHLVL", "_"];
 
-/// Unpacks `file` into the new `folder`, and uses the folder around that for its own files. Blocks.
+/// Apptainer's packages may bring their own `unsquashfs`, which is then newer than the site's.
+async fn search_path() -> OsString {
+    let facts = program::output(program::command("buildcfg")).await.unwrap_or_default();
+    let (facts, mut path) = (String::from_utf8_lossy(&facts), OsString::new());
+    for (name, below) in [("LIBEXECDIR=", "/apptainer/bin"), ("BINDIR=", "")] {
+        facts.lines().filter_map(|line| line.strip_prefix(name)).for_each(|it| path.push(format!("{it}{below}:")));
+    }
+    path.push(std::env::var_os("PATH").unwrap_or_default());
+    path.push(":/usr/sbin:/sbin");
+    path
+}
+
+/// Unpacks the squashfs at `offset` of `file` into the new `folder`, and writes a log beside that. Blocks.
 ///
-/// Given the file itself, an Apptainer that has neither setuid nor FUSE would do this at each start.
+/// Given the file itself, an Apptainer that has neither setuid nor FUSE would do this at each start. And
+/// `apptainer build` would run a file that it takes for a definition file.
 #[expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
-pub(in crate::agent) fn extract(file: &Path, folder: &Path, cancel: &CancellationToken) -> Result<()> {
-    let (log, since, mut command) = (folder.with_extension("log"), Instant::now(), program::command("build"));
-    command.args(["--notest", "--sandbox"]).args([folder, file]).env("APPTAINER_TMPDIR", folder.with_file_name(""));
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log).at(&log)?).process_group(0);
-    let mut child = command.spawn().at(Path::new("apptainer"))?;
+pub(in crate::agent) fn extract(file: &Path, offset: u64, folder: &Path, cancel: &CancellationToken) -> Result<()> {
+    let (log, since, mut command) = (folder.with_extension("log"), Instant::now(), Command::new("unsquashfs"));
+    command.env("PATH", tokio::runtime::Handle::current().block_on(search_path()));
+    // By default its two queues take 512 MiB of the job's memory.
+    command.args(["-no-progress", "-no-xattrs", "-da", "16", "-fr", "16", "-o", &offset.to_string(), "-d"]);
+    command.args([folder, file]).process_group(0);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log).at(&log)?);
+    let mut child = command.spawn().map_err(|error| {
+        Error::retry(format!(
+            "cannot run unsquashfs: {error}; load squashfs-tools 4.4 or later in the setting jobSetup"
+        ))
+    })?;
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;
@@ -41,8 +62,9 @@ pub(in crate::agent) fn extract(file: &Path, folder: &Path, cancel: &Cancellatio
     };
     let mut words = Vec::new();
     File::open(&log).and_then(|log| log.take(MAX_MESSAGE_BYTES).read_to_end(&mut words)).at(&log)?;
-    let failure = || format!("`apptainer build` ended with {status}: {}", String::from_utf8_lossy(&words).trim());
-    if status.success() { Ok(()) } else { Err(Error::retry(failure())) }
+    let failure = || format!("unsquashfs ended with {status}: {}", String::from_utf8_lossy(&words).trim());
+    // With 2 it has only left out what takes root, such as devices. A failed write is fatal.
+    if matches!(status.code(), Some(0 | 2)) { Ok(()) } else { Err(Error::retry(failure())) }
 }
 
 /// Gives `image` the run script and the variables of the folder `root`, if Apptainer has made that.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use outrigger_contract::{Cause, Error, ErrorKind, Event, PastSpan, Result};
-use outrigger_image::blobs::PackedImage;
+use outrigger_image::blobs::{PackedImage, UNREACHABLE};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
@@ -85,7 +85,7 @@ impl FirstPull<'_> {
             return Ok(if is_missing { Err(Failure::Pull(Error::retry("no such file or folder"))) } else { Ok(()) });
         }
         let policy = self.containers.iter().map(|(_, policy)| *policy).max();
-        let stored = match cluster.images.find(image).await? {
+        let stored = match self.supplier.find(image).await? {
             Ok(stored) => stored,
             Err(error) => return Ok(Err(Failure::Inspect(error))),
         };
@@ -97,6 +97,11 @@ impl FirstPull<'_> {
             }
             _ => match self.pull().await? {
                 Ok((stored, message)) => (Some(stored), Some(message)),
+                // The site's proxy may be set only in `jobSetup`.
+                Err(error) if error.reason() == Some(UNREACHABLE) => {
+                    self.event(Event::warning("RegistryUnavailable", format!("The job will pull the image: {error}")));
+                    return self.supplier.answer(image, 0, ImageOutcome::Unreachable(error)).await.map(Ok);
+                }
                 Err(error) => return Ok(Err(Failure::Pull(error))),
             },
         };

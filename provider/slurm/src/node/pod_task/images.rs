@@ -1,19 +1,23 @@
 //! Supplies a pod with images: all that it starts from before its job is submitted, and later those that its agent asks for.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use outrigger_contract::{Cause, DesiredPod, Error, Event, Inputs, Manifest, Reporter, Result};
-use outrigger_image::blobs::PackedImage;
+use outrigger_image::blobs::{PackedImage, UNREACHABLE};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::first_pull::{FirstPull, Waiting};
 use super::{Cluster, PANICKED, PodTask};
-use crate::protocol::images::{self, ImageAnswer, ImageCall, ImageOutcome, ImageWish, PodImages};
+use crate::protocol::images::{
+    self, ImageAnswer, ImageCall, ImageOutcome, ImageWish, PENDING_PERIOD, PodImages, PullPolicy,
+};
 use crate::protocol::pod_folder::PodFolder;
 
 /// The pause after a failure of the connection or of the pod's folder.
@@ -32,11 +36,24 @@ pub(super) struct ImageSupplier {
 }
 
 impl ImageSupplier {
+    /// The outer error is the connection's.
+    pub(super) async fn find(&self, image: &str) -> Result<Result<Option<PackedImage>>> {
+        let policy = images::policy(&self.manifest.parse(), image);
+        self.cluster.images.find(image, policy == Some(PullPolicy::Never)).await
+    }
+
     /// With the pod's own pull secrets. The outer error is the connection's.
     pub(super) async fn pull(&self, image: &str) -> Result<Result<PackedImage>> {
         let (uid, pod) = (&self.manifest.id().uid, self.manifest.parse());
         let request = outrigger_engine::image_request(uid, &pod, image, &*self.inputs, &*self.reporter).await;
-        self.cluster.images.pull(&request).await
+        let pulled = self.cluster.images.pull(&request).await?;
+        if pulled.is_err()
+            && images::policy(&pod, image) != Some(PullPolicy::Always)
+            && let Ok(Ok(Some(of_last_release))) = self.cluster.images.find(image, true).await
+        {
+            return Ok(Ok(of_last_release));
+        }
+        Ok(pulled)
     }
 
     pub(super) async fn answer(&self, image: &str, serial: u64, outcome: ImageOutcome) -> Result<()> {
@@ -44,11 +61,23 @@ impl ImageSupplier {
         self.cluster.images.remote.call(call).await?
     }
 
-    async fn grant(&self, image: &str, ImageWish { serial, pull }: ImageWish) -> Result<()> {
+    async fn serve(&self, image: &str, ImageWish { serial, pull }: ImageWish) -> Result<()> {
         self.answer(image, serial, ImageOutcome::Pending).await?;
-        let found = if pull { self.pull(image).await?.map(Some) } else { self.cluster.images.find(image).await? };
-        let stored = |image| ImageOutcome::Stored(Box::new(image));
-        let outcome = found.map_or_else(ImageOutcome::Failed, |found| found.map_or(ImageOutcome::Absent, stored));
+        let mut work =
+            pin!(async { if pull { Ok(self.pull(image).await?.map(Some)) } else { self.find(image).await } });
+        let found = loop {
+            match timeout(PENDING_PERIOD, &mut work).await {
+                Ok(found) => break found?,
+                // A failure is no reason to end the pull.
+                Err(_) => drop(self.answer(image, serial, ImageOutcome::Pending).await),
+            }
+        };
+        let outcome = match found {
+            Ok(Some(image)) => ImageOutcome::Stored(Box::new(image)),
+            Ok(None) => ImageOutcome::Absent,
+            Err(error) if error.reason() == Some(UNREACHABLE) => ImageOutcome::Unreachable(error),
+            Err(error) => ImageOutcome::Failed(error),
+        };
         self.answer(image, serial, outcome).await
     }
 }
@@ -64,7 +93,7 @@ struct FirstPulls {
 pub(super) struct ImageWork {
     first: Option<FirstPulls>,
     /// By image.
-    wishes: BTreeMap<String, (ImageWish, AbortOnDropHandle<()>)>,
+    requests: BTreeMap<String, (ImageWish, AbortOnDropHandle<()>)>,
     announced: Announced,
 }
 
@@ -135,18 +164,18 @@ impl PodTask {
         self.images.first = Some(FirstPulls { images, waiting, _task });
     }
 
-    /// Serves the agent's new wishes, and gives up those that it has dropped.
-    pub(super) fn grant_wishes(&mut self, wishes: &BTreeMap<String, ImageWish>) {
-        self.images.wishes.retain(|image, (wish, _)| wishes.get(image) == Some(wish));
-        for (image, &wish) in wishes {
-            if !self.images.wishes.contains_key(image) {
+    /// Serves the agent's new requests, and gives up those that it has dropped.
+    pub(super) fn grant_wishes(&mut self, requests: &BTreeMap<String, ImageWish>) {
+        self.images.requests.retain(|image, (request, _)| requests.get(image) == Some(request));
+        for (image, &request) in requests {
+            if !self.images.requests.contains_key(image) {
                 let (supplier, name) = (self.image_supplier(), image.clone());
                 let task = tokio::spawn(async move {
-                    while supplier.grant(&name, wish).await.is_err() {
+                    while supplier.serve(&name, request).await.is_err() {
                         tokio::time::sleep(RETRY).await;
                     }
                 });
-                self.images.wishes.insert(image.clone(), (wish, AbortOnDropHandle::new(task)));
+                self.images.requests.insert(image.clone(), (request, AbortOnDropHandle::new(task)));
             }
         }
     }
