@@ -12,6 +12,7 @@ pub(crate) fn tests() -> Vec<Test> {
         test!(runs_every_suite),
         test!(compares_given_nodes_and_removes_its_namespace),
         test!(measures_the_way_to_a_pod).needs_root("a pod network"),
+        test!(compares_a_pod_with_a_bare_slurm_job).needs_root("Slurm needs root"),
     ]
 }
 
@@ -50,6 +51,16 @@ async fn runs_every_suite() -> Result<()> {
     assert_eq!(row(&report, "mock", "Memory per pod after a relist").len(), 1, "{report}");
     assert_eq!(row(&report, "fleet", "Nodes that were ever not Ready"), [0.0, 0.0], "{report}");
     Ok(())
+}
+
+async fn compares_a_pod_with_a_bare_slurm_job() -> Result<()> {
+    let (site, _permit) = (hpc::Site::start().await?, cluster_permit().await?);
+    let [folder, configuration] = ["home/work", "slurm.conf"].map(|name| site.path(name).display().to_string());
+    let flags =
+        ["--on=", "--suites=slurm", "--binary", *BINARY, "--slurm-dir", &folder, "--slurm-conf", &configuration];
+    let report = bench(&flags).await?;
+    assert_eq!(row(&report, "slurm", "Cancelled to ended, or deleted to gone").len(), 3, "{report}");
+    site.emptied().await
 }
 
 async fn measures_the_way_to_a_pod() -> Result<()> {

@@ -24,14 +24,14 @@ pub(crate) fn tests() -> Vec<Test> {
 
 /// What the doctor printed, with single spaces.
 #[derive(Debug)]
-struct Findings {
+pub(crate) struct Findings {
     lines: Vec<String>,
     code: Option<i32>,
     root: std::path::PathBuf,
 }
 
 impl Findings {
-    async fn of(node: NodeBuilder<'_>) -> Result<Self> {
+    pub(crate) async fn of(node: NodeBuilder<'_>) -> Result<Self> {
         Self::of_program(node.leading(&["doctor"])).await
     }
 
@@ -45,7 +45,7 @@ impl Findings {
 
     /// Each pair is how a line begins, and something that it holds. No other line may be a failure.
     #[track_caller]
-    fn are(&self, expected: &[(&str, &str)]) {
+    pub(crate) fn are(&self, expected: &[(&str, &str)]) {
         let fits = |line: &String, (start, part): &(&str, &str)| line.starts_with(start) && line.contains(part);
         for one in expected {
             assert!(self.lines.iter().any(|line| fits(line, one)), "no {one:?} in {self:#?}");

@@ -2,10 +2,12 @@
 
 mod faults;
 mod files;
+mod gangs;
 mod images;
 mod queue;
 mod registry_front;
 mod runtimes;
+mod site_rules;
 
 use std::fs;
 use std::path::PathBuf;
@@ -18,6 +20,7 @@ use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
     let all = faults::tests().into_iter().chain(files::tests()).chain(queue::tests()).chain(runtimes::tests());
+    let all = all.chain(gangs::tests()).chain(site_rules::tests());
     let all = all.chain(images::tests()).chain([test!(a_stateful_set_keeps_its_data_in_the_work_folder)]);
     all.map(|test| test.needs_root("slurmd and sshd switch to the account that runs the jobs")).collect()
 }

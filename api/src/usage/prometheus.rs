@@ -67,7 +67,13 @@ impl Exposition {
         );
     }
 
-    fn family<'a>(&mut self, name: &str, kind: &str, help: &str, samples: impl Iterator<Item = (&'a (String, Usage), f64)>) {
+    fn family<'a>(
+        &mut self,
+        name: &str,
+        kind: &str,
+        help: &str,
+        samples: impl Iterator<Item = (&'a (String, Usage), f64)>,
+    ) {
         // Writing to a string cannot fail.
         let _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
         for ((labels, usage), value) in samples {

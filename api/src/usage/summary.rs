@@ -77,7 +77,8 @@ impl CpuRates {
             names["containers"] = containers.into();
             pods.push(entry(names, pod.start_time, pod.usage(), pod_cores));
         }
-        let node_cores = rate(None, Sample::first(reading.node.time.unwrap_or(reading.time), reading.node.cpu), reading.node);
+        let node_cores =
+            rate(None, Sample::first(reading.node.time.unwrap_or(reading.time), reading.node.cpu), reading.node);
         let node = entry(json!({"nodeName": node_name}), Some(self.start_time), reading.node, node_cores);
         Value::from_iter([("node", node), ("pods", pods.into())])
     }

@@ -33,7 +33,8 @@ impl Gang {
         let annotation = |key| meta.annotations.as_ref()?.get(key);
         let Some(size) = annotation(SIZE) else { return Ok(None) };
         let size = size.parse().ok().filter(|size| (1..=MAX_SIZE).contains(size));
-        let size = size.ok_or_else(|| Error::rejected(format!("the annotation {SIZE} must be from 1 to {MAX_SIZE}")))?;
+        let size =
+            size.ok_or_else(|| Error::rejected(format!("the annotation {SIZE} must be from 1 to {MAX_SIZE}")))?;
         let owners = || meta.owner_references.iter().flatten();
         let owner = owners().find(|owner| owner.controller == Some(true)).or(owners().next());
         let labelled = GROUP_LABELS.into_iter().find_map(|key| meta.labels.as_ref()?.get(key));

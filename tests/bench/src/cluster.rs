@@ -152,6 +152,7 @@ impl<'a> Cluster<'a> {
         let direct =
             ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"].map(|name| (name, ""));
         launch.env = variables.into_iter().chain(direct).map(|(name, value)| (name.into(), value.into())).collect();
+        launch.env.extend(options.slurm_conf.iter().map(|path| ("SLURM_CONF".into(), path.into())));
         let (program, has_real_pods) = (launch.start().await?, matches!(kind, NodeKind::Local | NodeKind::Slurm(_)));
         let node = self.node.insert(Node { program, names, has_real_pods });
         ControlPlane::node_ready(&self.plane.client, &node.names[0], &node.program).await

@@ -63,6 +63,9 @@ pub struct Options {
     /// On a Slurm login host, a folder that the compute nodes share. The suite `slurm` needs it.
     #[arg(long, env = "SLURM_DIR")]
     pub(crate) slurm_dir: Option<PathBuf>,
+    /// Slurm's configuration, if it is not in the usual place.
+    #[arg(long, env = "SLURM_CONF")]
+    pub(crate) slurm_conf: Option<PathBuf>,
     /// Seconds that a node is left alone before its use of CPU, memory and requests is read.
     #[arg(long, env = "SETTLE", default_value = "3", value_parser = seconds)]
     pub(crate) settle: Duration,
@@ -93,8 +96,9 @@ impl Options {
     }
 
     pub(crate) fn suites(&self) -> Result<Vec<Suite>> {
-        let unknown =
-            |name| anyhow!("SUITES: there is no suite {name:?}, only local, first-start, mock, tracing, fleet and slurm");
+        let unknown = |name| {
+            anyhow!("SUITES: there is no suite {name:?}, only local, first-start, mock, tracing, fleet and slurm")
+        };
         let suites = words(&self.suites).map(|name| Suite::from_str(name, false).map_err(|_| unknown(name)));
         let suites: Vec<_> = suites.collect::<Result<_>>()?;
         ensure!(!suites.is_empty(), "SUITES is empty: name a suite, or nodes in ON");

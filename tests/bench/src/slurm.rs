@@ -27,7 +27,8 @@ pub(crate) async fn compare(options: &Options, stop: &CancellationToken) -> Resu
         for _ in 0..options.runs {
             let (mut started, mut ended) = (Vec::new(), Vec::new());
             for index in 0..options.starts {
-                let (start, end) = bare_job(options, &folder.path().join("running"), target.pause(index, options.starts)).await?;
+                let (start, end) =
+                    bare_job(options, &folder.path().join("running"), target.pause(index, options.starts)).await?;
                 started.push(start);
                 ended.push(end);
             }
@@ -35,7 +36,7 @@ pub(crate) async fn compare(options: &Options, stop: &CancellationToken) -> Resu
             pods.add(figures(target.one_by_one(options.starts, false).await?));
         }
         let sizes = format!("{} single jobs or pods. {}", options.starts, medians(options));
-        let versions = format!("{}, {}", slurm(&["sbatch", "--version"]).await?, cluster.versions().await?);
+        let versions = format!("{}, {}", slurm(options, &["sbatch", "--version"]).await?, cluster.versions().await?);
         Ok(Table { title: "slurm".into(), sizes, versions, columns: vec![bare, pods] })
     })
     .await
@@ -60,16 +61,17 @@ async fn bare_job(options: &Options, file: &Path, pause: Duration) -> Result<(f6
     let script = "--wrap=trap 'rm running; exit' TERM; : >running; sleep 600 & wait; rm running";
     sleep(pause).await;
     let began = Instant::now();
-    let id = slurm(&["sbatch", "--parsable", "--output=/dev/null", &folder, script]).await?;
+    let id = slurm(options, &["sbatch", "--parsable", "--output=/dev/null", &folder, script]).await?;
     let started = until(true, began).await;
     sleep(pause).await;
     let began = Instant::now();
-    slurm(&["scancel", id.split(';').next().unwrap_or_default()]).await?;
+    slurm(options, &["scancel", id.split(';').next().unwrap_or_default()]).await?;
     Ok((started?, until(false, began).await?))
 }
 
-async fn slurm(words: &[&str]) -> Result<String> {
-    let output = Command::new(words[0]).args(&words[1..]).kill_on_drop(true).output();
+async fn slurm(options: &Options, words: &[&str]) -> Result<String> {
+    let configuration = options.slurm_conf.iter().map(|path| ("SLURM_CONF", path));
+    let output = Command::new(words[0]).args(&words[1..]).envs(configuration).kill_on_drop(true).output();
     let output = timeout(Duration::from_secs(60), output).await?.with_context(|| format!("cannot run {}", words[0]))?;
     ensure!(output.status.success(), "{}: {}", words[0], String::from_utf8_lossy(&output.stderr).trim());
     Ok(String::from_utf8_lossy(&output.stdout).trim().into())

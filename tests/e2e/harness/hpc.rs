@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -13,7 +13,7 @@ use super::leftovers::entries;
 use super::namespaces::tools;
 use super::node::NodeBuilder;
 use super::shared_fs::SharedFs;
-use super::{Backend, Cluster, Disk, Launch, Program, free_port, log_file, output, scratch, shared, until};
+use super::{Backend, Cluster, Disk, Launch, Program, accounting, free_port, log_file, output, scratch, shared, until};
 
 /// The account's user and group id.
 pub(crate) const ACCOUNT: u32 = 54321;
@@ -48,7 +48,8 @@ pub(crate) struct Site {
     pub(crate) disk: Disk,
     pub(crate) ssh_port: u16,
     pub(crate) controller: Program,
-    _daemons: Vec<Program>,
+    /// sshd is the first.
+    daemons: Vec<Program>,
     _permit: SemaphorePermit<'static>,
 }
 
@@ -113,15 +114,20 @@ fn write_files(folder: &Path, ssh_port: u16) -> Result<()> {
 
 impl Site {
     pub(crate) async fn start() -> Result<Self> {
-        Self::start_with(false).await
+        Self::start_with(false, false).await
     }
 
     /// With `workDir` on a [`SharedFs`].
     pub(crate) async fn start_on_fuse() -> Result<Self> {
-        Self::start_with(true).await
+        Self::start_with(true, false).await
     }
 
-    async fn start_with(is_on_fuse: bool) -> Result<Self> {
+    /// With accounting, a limit of two jobs for the account, and a submit filter that refuses `--mem`.
+    pub(crate) async fn start_with_rules() -> Result<Self> {
+        Self::start_with(false, true).await
+    }
+
+    async fn start_with(is_on_fuse: bool, has_rules: bool) -> Result<Self> {
         static SITES: Semaphore = Semaphore::const_new(3);
         let (_permit, folder, ssh_port) = (SITES.acquire().await?, scratch("hpc"), free_port());
         for open in folder.ancestors().take(2) {
@@ -148,17 +154,27 @@ impl Site {
         let [key, socket, pid, seed] = files.map(|(flag, end)| format!("--{flag}={}.{end}", at("munge")));
         let munge = daemon("munged", &["--foreground", "--force", &key, &socket, &pid, &seed]).await?;
         Program::wait_until(&[&munge], async || folder.join("munge.sock").exists()).await?;
+        let mut daemons = vec![daemon("sshd", &["-D", "-e", "-f", &at("sshd_config")]).await?, munge];
+        if has_rules {
+            let (database, port) = accounting::prepare(&folder).await?;
+            let slurmdbd = daemon("slurmdbd", &["-D"]).await?;
+            accounting::listens(&slurmdbd, port).await?;
+            daemons.extend([database, slurmdbd]);
+            for words in ["cluster test", "account project", "user user account=project MaxSubmitJobs=2"] {
+                let added = daemon("sacctmgr", &[vec!["-i", "add"], words.split(' ').collect()].concat()).await?;
+                ensure!(added.ended().await.success(), "sacctmgr: {}", added.log());
+            }
+        }
         let controller = daemon("slurmctld", &["-D"]).await?;
-        let mut daemons = vec![munge, daemon("sshd", &["-D", "-e", "-f", &at("sshd_config")]).await?];
         for name in ["n1", "n2"] {
             daemons.push(daemon("slurmd", &["-D", "-N", name]).await?);
         }
-        let site = Self { folder, _shared_fs, disk, ssh_port, controller, _daemons: daemons, _permit };
+        let site = Self { folder, _shared_fs, disk, ssh_port, controller, daemons, _permit };
         let ready = async || {
             let idle = site.slurm("sinfo", &["-h", "-p", "main", "-t", "idle", "-o", "%D"]).await;
             idle.is_ok_and(|count| count == "2") && TcpStream::connect(("127.0.0.1", ssh_port)).await.is_ok()
         };
-        Program::wait_until(&site._daemons.iter().chain([&site.controller]).collect::<Vec<_>>(), ready).await?;
+        Program::wait_until(&site.daemons.iter().chain([&site.controller]).collect::<Vec<_>>(), ready).await?;
         Ok(site)
     }
 
@@ -180,10 +196,28 @@ impl Site {
         output(&tool("ssh"), &args.iter().map(String::as_str).collect::<Vec<_>>()).await
     }
 
-    fn ssh_args(&self) -> Vec<String> {
+    pub(crate) fn ssh_args(&self) -> Vec<String> {
         let fixed = "-Fnone -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null -oLogLevel=ERROR -i".split(' ');
         let own = [self.path("id").display().to_string(), "-p".into(), self.ssh_port.to_string()];
         fixed.map(String::from).chain(own).collect()
+    }
+
+    pub(crate) fn refused_logins(&self) -> usize {
+        self.daemons[0].log().matches("by authenticating user").count()
+    }
+
+    /// Waits until accounting has every job's end, and starts the controller again without its jobs.
+    pub(crate) async fn forget_ended_jobs(&self) -> Result<()> {
+        let states = async || self.slurm("sacct", &["-anX", "-o", "State"]).await;
+        until("accounting", states, |states| !states.contains("PENDING") && !states.contains("RUNNING")).await?;
+        self.controller.terminate().await;
+        entries(&self.path("state"))
+            .filter(|path| path.to_string_lossy().contains("/job_state"))
+            .try_for_each(fs::remove_file)?;
+        self.controller.start().await?;
+        until("the controller", async || self.slurm("squeue", &["-h", "-t", "all"]).await, String::is_empty)
+            .await
+            .map(drop)
     }
 
     /// The pods' folders in `workDir`.

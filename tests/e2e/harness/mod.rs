@@ -1,6 +1,7 @@
 //! Real control planes, a registry and nodes for tests, started on demand on a machine of namespaces.
 
 pub(crate) mod account;
+mod accounting;
 mod caller;
 pub(crate) mod case;
 pub(crate) mod cgroups;
@@ -33,7 +34,7 @@ pub(crate) use self::disk::Disk;
 pub(crate) use self::http_proxy::HttpProxy;
 pub(crate) use self::namespaces::{HOST, free_port, is_root, log_file, scratch, tools};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
-pub(crate) use self::registry::{REGISTRY, push_images, registry, server_images};
+pub(crate) use self::registry::{REGISTRY, mpi_image, push_images, registry, server_images};
 pub(crate) use self::runner::{Test, main, test};
 
 /// The program under test: `E2E_BINARY`, or else the one that cargo has built.

@@ -96,6 +96,19 @@ pub(crate) async fn server_images() -> Result<[u32; 2]> {
     IDS.get(push).await.copied()
 }
 
+/// Pushes an image with Open MPI and mpi4py, and returns its name. Only root has its layer.
+pub(crate) async fn mpi_image() -> Result<&'static str> {
+    static NAME: Shared<String> = Shared::new();
+    let push = async {
+        registry().await?;
+        let (layer, name) = (tools().join("hpc/mpi/layer.tar.gz").display().to_string(), format!("{REGISTRY}/mpi:1"));
+        output("crane", &["append", "--oci-empty-base", "-f", &layer, "-t", &name]).await?;
+        output("crane", &["mutate", &name, "--set-platform", PLATFORM]).await?;
+        Ok(name)
+    };
+    NAME.get(push).await.map(String::as_str)
+}
+
 async fn declare_volumes(image: &str, volumes: Value) -> Result<()> {
     let config: Value = serde_json::from_str(&output("crane", &["config", image]).await?)?;
     let config = config.with(json!({"config": {"Volumes": volumes}})).to_string();

@@ -22,7 +22,7 @@ use super::runtime::resolve_links;
 use super::status::StatusWriter;
 use crate::paths::AtPath;
 use crate::protocol::images::{
-    self, Downloader, ImageAnswer, ImageOutcome, ImageWish, PENDING_PERIOD, PullPolicy, answer_file,
+    self, Downloader, ImageAnswer, ImageOutcome, ImageQuery, PENDING_PERIOD, PullPolicy, answer_file,
 };
 use crate::protocol::job_settings::JobSettings;
 use crate::protocol::pod_folder::{FileVersion, PodFolder};
@@ -60,7 +60,7 @@ struct OpenRequest<'a>(&'a StatusWriter, &'a str);
 
 impl Drop for OpenRequest<'_> {
     fn drop(&mut self) {
-        self.0.set_image_wish(self.1, None);
+        self.0.set_image_query(self.1, None);
     }
 }
 
@@ -167,7 +167,7 @@ impl JobImages {
     /// `None` if the node does not take the request up, or falls silent.
     async fn ask(&self, name: &str, pull: bool) -> Option<ImageOutcome> {
         let serial = self.serial.fetch_add(1, Ordering::Relaxed);
-        self.status.set_image_wish(name, Some(ImageWish { serial, pull }));
+        self.status.set_image_query(name, Some(ImageQuery { serial, pull }));
         let _request = OpenRequest(&self.status, name);
         let read = || {
             let (pod, file) = (self.pod.clone(), answer_file(name, serial));

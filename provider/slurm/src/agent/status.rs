@@ -21,7 +21,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 use super::full_disk;
 use crate::protocol::gang;
-use crate::protocol::images::ImageWish;
+use crate::protocol::images::ImageQuery;
 use crate::protocol::pod_folder::{self, PodFolder};
 use crate::protocol::records::{AgentStatus, EventOrSpan};
 use crate::protocol::tunnel::TunnelUse;
@@ -68,10 +68,10 @@ impl StatusWriter {
         self.status.send_modify(|status| status.tunnel = Some(tunnel));
     }
 
-    pub(super) fn set_image_wish(&self, image: &str, wish: Option<ImageWish>) {
+    pub(super) fn set_image_query(&self, image: &str, query: Option<ImageQuery>) {
         self.status.send_modify(|status| {
-            status.image_wishes.remove(image);
-            status.image_wishes.extend(wish.map(|wish| (image.to_owned(), wish)));
+            status.image_queries.remove(image);
+            status.image_queries.extend(query.map(|query| (image.to_owned(), query)));
         });
     }
 

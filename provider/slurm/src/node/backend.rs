@@ -90,7 +90,8 @@ impl Slurm {
         let (limiter, clock, opened) = (SubmitLimiter::new(), Box::new(Timestamp::now), Timestamp::now());
         let images = ImageStore::new(relay.clone(), for_jobs.clone(), root.join("downloads"));
         let gangs = Gangs::default();
-        let cluster = Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, gangs, clock, opened });
+        let cluster =
+            Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, gangs, clock, opened });
         Ok(Self {
             cluster,
             connection,
@@ -173,7 +174,8 @@ impl Slurm {
         let has_no_job = |record: &PodRecords| match &record.submission {
             // The other members of a gang run on without one that has ended.
             Some(submission) => {
-                (gang_job.is_some() || !submission.repeated) && record.status.as_ref().is_some_and(|it| it.report.finished)
+                (gang_job.is_some() || !submission.repeated)
+                    && record.status.as_ref().is_some_and(|it| it.report.finished)
             }
             None => !is_recorded && record.owning_job().is_none(),
         };
@@ -338,7 +340,8 @@ impl Access for Slurm {
     async fn usage(&self) -> Result<UsageReport> {
         let live = |(uid, pod): (&PodUid, &TrackedPod)| pod.ended.clone().now_or_never().is_none().then(|| uid.clone());
         let uids: HashSet<_> = self.pods.lock().iter().filter_map(live).collect();
-        let pods = uids.iter().map(|uid| self.folder(uid).map(|folder| (uid.clone(), folder))).collect::<Result<_>>()?;
+        let pods =
+            uids.iter().map(|uid| self.folder(uid).map(|folder| (uid.clone(), folder))).collect::<Result<_>>()?;
         let mut report = UsageReport::default();
         report.pods = self.cluster.relay.call(Request::Usage(pods)).await?;
         report.node = self.usage.lock().add(&report.pods, |uid| uids.contains(uid), Timestamp::now());

@@ -120,7 +120,9 @@ async fn run_trial_job(settings: &Settings) -> Result<String> {
     let (_, sbatch) = sbatch_command(settings, &trial_job::commands(settings))?;
     let output = quoted(&PodFolder(settings.work_dir.clone()).path(crate::protocol::pod_folder::OUTPUT));
     // Its output can take a moment to show on another machine.
-    let read = format!("for try in 1 2 3 4 5; do [ -s {output} ] || sleep 1; done; found=\"$(tail -n 5 {output} | xargs -d '\\n')\"");
+    let read = format!(
+        "for try in 1 2 3 4 5; do [ -s {output} ] || sleep 1; done; found=\"$(tail -n 5 {output} | xargs -d '\\n')\""
+    );
     let outcome = run_script_within(settings, &format!("{sbatch} --wait; {read}"), TRIAL_JOB_TIMEOUT).await;
     if outcome.is_err() {
         let _ = run_script(settings, &format!("scancel --name={TRIAL_JOB} --user=\"$(id -u)\"")).await;

@@ -55,7 +55,8 @@ impl GangRecords {
     pub(super) fn submit(&mut self, job: &PodUid, members: &[(PodUid, Gang)], succeeded: &[PodUid]) {
         for (uid, Gang { key, size, controller, .. }) in members {
             let (job, gang, controller) = (job.clone(), key.clone(), controller.clone());
-            self.0.insert(uid.clone(), Membership { job, state: MemberState::Submitted, gang, size: *size, controller });
+            self.0
+                .insert(uid.clone(), Membership { job, state: MemberState::Submitted, gang, size: *size, controller });
         }
         for uid in succeeded {
             self.0.entry(uid.clone()).and_modify(|it| it.job = job.clone());

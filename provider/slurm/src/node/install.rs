@@ -65,7 +65,8 @@ impl Program {
 fn script(settings: &Settings, program: &Program) -> String {
     let cluster = settings.site_options().remove(CLUSTERS).map(|name| quoted(Path::new(&name)));
     let cluster = cluster.map(|name| format!("export {}={name}; ", requests::CLUSTER_VARIABLE)).unwrap_or_default();
-    let (work_dir, Program { name, length, architecture, .. }, relay) = (quoted(&settings.work_dir), program, mode::RELAY);
+    let (work_dir, Program { name, length, architecture, .. }, relay) =
+        (quoted(&settings.work_dir), program, mode::RELAY);
     format!(
         r#"{{
 umask 077; work={work_dir}; agent="$work/bin/{name}"

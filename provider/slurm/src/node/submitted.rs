@@ -44,7 +44,8 @@ impl SubmittedPods {
         let stored = text.and_then(|text| serde_json::from_slice(&text).ok());
         // A pod's start time is stored in whole seconds.
         let since = Timestamp::from_second(now.as_second()).unwrap_or(now);
-        let new = Record { version: VERSION, since, pods: BTreeMap::new(), gangs: GangRecords::default(), is_unsaved: true };
+        let new =
+            Record { version: VERSION, since, pods: BTreeMap::new(), gangs: GangRecords::default(), is_unsaved: true };
         let record = Mutex::new(stored.filter(|record: &Record| record.version == VERSION).unwrap_or(new));
         let submitted = Arc::new(Self { path, record, writing: Mutex::default() });
         submitted.save_or_warn().await;

@@ -1,7 +1,7 @@
 //! How a pod's images get from a registry to its job.
 //!
 //! The node has them put into the shared store before it submits the job, and leaves an [`ImageAnswer`] for each in the
-//! pod's folder. An agent that needs another later, or finds one damaged, adds an [`ImageWish`] to its status.
+//! pod's folder. An agent that needs another later, or finds one damaged, adds an [`ImageQuery`] to its status.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -86,7 +86,7 @@ pub(crate) fn policy(pod: &Pod, image: &str) -> Option<PullPolicy> {
 
 /// What an agent waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct ImageWish {
+pub(crate) struct ImageQuery {
     /// Counts the agent's requests from 1.
     pub(crate) serial: u64,
     /// Whether to ask the registry, and not only the store.

@@ -9,7 +9,7 @@ use outrigger_contract::{Event, Manifest, PastSpan, PodReport, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::gang::GangJob;
-use super::images::ImageWish;
+use super::images::ImageQuery;
 use super::inputs::InputSnapshot;
 
 /// All that the agent needs to run the pod. The node writes it.
@@ -62,7 +62,7 @@ pub(crate) struct AgentStatus {
     pub(crate) tunnel: Option<super::tunnel::TunnelUse>,
     /// By name, the images that the agent waits for.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) image_wishes: BTreeMap<String, ImageWish>,
+    pub(crate) image_queries: BTreeMap<String, ImageQuery>,
     /// The latest events and spans, numbered from 1.
     #[serde(rename = "notes")]
     pub(crate) events_and_spans: Vec<(u64, Timestamp, EventOrSpan)>,

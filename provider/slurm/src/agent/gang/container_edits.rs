@@ -36,7 +36,8 @@ pub(in crate::agent) struct MemberEdits {
 /// The names that cluster DNS gives a pod behind a headless Service, and a Service that is named after the pod.
 fn hosts_line(Member { pod, hostname, subdomain, address }: &Member, namespace: &str, domain: &str) -> String {
     let hostname = hostname.as_ref().unwrap_or(pod);
-    let suffixes = [format!(".{namespace}.svc.{domain}"), format!(".{namespace}.svc"), format!(".{namespace}"), "".into()];
+    let suffixes =
+        [format!(".{namespace}.svc.{domain}"), format!(".{namespace}.svc"), format!(".{namespace}"), "".into()];
     let stems = subdomain.iter().map(|subdomain| format!("{hostname}.{subdomain}")).chain([pod.clone()]);
     let names = stems.flat_map(|stem| suffixes.iter().map(move |suffix| format!("\t{stem}{suffix}")));
     let short = (hostname != pod).then(|| format!("\t{hostname}"));
@@ -65,7 +66,8 @@ impl MemberEdits {
         spec.env = std::collections::BTreeMap::from_iter(step.chain(spec.env.drain(..))).into_iter().collect();
         // Slurm's PMIx server takes only clients with the account's ids.
         let security = spec.container.security_context.get_or_insert_default();
-        (security.run_as_user, security.run_as_group) = (Some(geteuid().as_raw().into()), Some(getegid().as_raw().into()));
+        (security.run_as_user, security.run_as_group) =
+            (Some(geteuid().as_raw().into()), Some(getegid().as_raw().into()));
         if *ranks > 1 {
             spec.argv.splice(..0, ["/bin/sh".into(), "-c".into(), RUN_RANKS.into(), ranks.to_string()]);
         }
@@ -75,7 +77,6 @@ impl MemberEdits {
 }
 
 #[cfg(test)]
-#[expect(clippy::disallowed_methods, reason = "a test")]
 mod tests {
     use std::os::unix::process::CommandExt;
 

@@ -71,7 +71,12 @@ pub(crate) async fn launch(arguments: &[OsString]) -> Result<()> {
     let script = format!(r#"exec 3<&0; {{ srun "$@" <&3 3<&-; echo '{MARKER}{{"StepEnded":'$?'}}'; }} &"#);
     let mut shell = Command::new("/bin/sh");
     // A supervisor exits with 0 unless it is killed, and then nothing else would end its pod.
-    shell.args(["-c", &script, "sh", "--kill-on-bad-exit=1"]).args(step(mode::MEMBER, mpi_ranks, pods.len(), arguments)?);
+    shell.args(["-c", &script, "sh", "--kill-on-bad-exit=1"]).args(step(
+        mode::MEMBER,
+        mpi_ranks,
+        pods.len(),
+        arguments,
+    )?);
     let mut shell = shell.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let (mut input, output) = shell.stdin.take().zip(shell.stdout.take()).ok_or_else(|| Error::retry("no pipes"))?;
     shell.wait().await?;

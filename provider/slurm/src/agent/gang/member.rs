@@ -85,7 +85,12 @@ async fn describe(pod: &PodFolder) -> Result<Member> {
         Some(address) => address,
         None => address_towards_launcher().await.ok_or_else(|| Error::retry("the compute node has no address"))?,
     };
-    Ok(Member { pod: state.manifest.id().name.to_string(), hostname: spec.hostname, subdomain: spec.subdomain, address })
+    Ok(Member {
+        pod: state.manifest.id().name.to_string(),
+        hostname: spec.hostname,
+        subdomain: spec.subdomain,
+        address,
+    })
 }
 
 /// For a compute node whose own name resolves to loopback, as on Debian. Connecting a UDP socket sends nothing.

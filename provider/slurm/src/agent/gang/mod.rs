@@ -51,7 +51,11 @@ pub(super) struct GangState {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 enum ToLauncher {
     Ready(usize, Member),
-    Ended { index: usize, has_succeeded: bool, has_status: bool },
+    Ended {
+        index: usize,
+        has_succeeded: bool,
+        has_status: bool,
+    },
     /// The exit code of `srun`.
     StepEnded(i32),
 }

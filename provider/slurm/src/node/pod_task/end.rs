@@ -69,7 +69,8 @@ impl PodTask {
             self.known.record.status.as_ref().map(|status| &status.report).or(prior).cloned().unwrap_or_default();
         let mut report =
             if replaces_agent_report { job_end::finish_report(report, fault, self.cluster.now()) } else { report };
-        (report.location, report.is_disrupted) = (self.location(), report.fault.as_ref().is_some_and(job_end::disrupts));
+        (report.location, report.is_disrupted) =
+            (self.location(), report.fault.as_ref().is_some_and(job_end::disrupts));
         if self.submitted.membership(&self.uid).is_some() {
             let pod = self.desired.manifest.parse();
             let has_succeeded = !self.known.stopping && gang::has_succeeded(pod.spec.as_ref(), &report);

@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::first_pull::{FirstPull, Waiting};
 use super::{Cluster, PANICKED, PodTask};
 use crate::protocol::images::{
-    self, ImageAnswer, ImageCall, ImageOutcome, ImageWish, PENDING_PERIOD, PodImages, PullPolicy,
+    self, ImageAnswer, ImageCall, ImageOutcome, ImageQuery, PENDING_PERIOD, PodImages, PullPolicy,
 };
 use crate::protocol::pod_folder::PodFolder;
 
@@ -61,7 +61,7 @@ impl ImageSupplier {
         self.cluster.images.remote.call(call).await?
     }
 
-    async fn serve(&self, image: &str, ImageWish { serial, pull }: ImageWish) -> Result<()> {
+    async fn serve(&self, image: &str, ImageQuery { serial, pull }: ImageQuery) -> Result<()> {
         self.answer(image, serial, ImageOutcome::Pending).await?;
         let mut work =
             pin!(async { if pull { Ok(self.pull(image).await?.map(Some)) } else { self.find(image).await } });
@@ -93,7 +93,7 @@ struct FirstPulls {
 pub(super) struct ImageWork {
     first: Option<FirstPulls>,
     /// By image.
-    requests: BTreeMap<String, (ImageWish, AbortOnDropHandle<()>)>,
+    requests: BTreeMap<String, (ImageQuery, AbortOnDropHandle<()>)>,
     announced: Announced,
 }
 
@@ -165,7 +165,7 @@ impl PodTask {
     }
 
     /// Serves the agent's new requests, and gives up those that it has dropped.
-    pub(super) fn grant_wishes(&mut self, requests: &BTreeMap<String, ImageWish>) {
+    pub(super) fn answer_queries(&mut self, requests: &BTreeMap<String, ImageQuery>) {
         self.images.requests.retain(|image, (request, _)| requests.get(image) == Some(request));
         for (image, &request) in requests {
             if !self.images.requests.contains_key(image) {

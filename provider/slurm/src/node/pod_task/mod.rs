@@ -244,7 +244,8 @@ impl PodTask {
             }
             let submits = may_submit && self.images.is_ready();
             // A member that is being submitted stays, to hear the outcome.
-            let stays = |member: &WaitingMember| submits || (next_action == Action::Wait && member.is_being_submitted());
+            let stays =
+                |member: &WaitingMember| submits || (next_action == Action::Wait && member.is_being_submitted());
             if self.waiting_member.as_ref().is_some_and(|member| !stays(member)) {
                 self.leave_waiting_gang();
                 continue;
@@ -358,7 +359,7 @@ impl PodTask {
             }
             self.last_forwarded = status.events_and_spans.last().map_or(self.last_forwarded, |(number, ..)| *number);
         }
-        record.status.iter().for_each(|status| self.grant_wishes(&status.image_wishes));
+        record.status.iter().for_each(|status| self.answer_queries(&status.image_queries));
         // The watch may be behind this task's own submission, and a status that is deleted has still been true.
         record.submission = self.known.record.submission.take().or(record.submission);
         record.status = record.status.or(self.known.record.status.take());

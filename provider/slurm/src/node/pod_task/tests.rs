@@ -9,7 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
 use crate::node::relay_client::Transport;
-use crate::protocol::images::{ImageAnswer, ImageCall, ImageOutcome, ImageWish};
+use crate::protocol::images::{ImageAnswer, ImageCall, ImageOutcome, ImageQuery};
 use crate::protocol::job;
 use crate::protocol::records::{AgentStatus, DesiredState, Submission};
 use crate::protocol::requests::SbatchOutcome;
@@ -216,7 +216,8 @@ impl World {
         let (for_jobs, squeue, limiter) = (JobSettings::default(), Arc::default(), SubmitLimiter::new());
         let images = ImageStore::new(relay.clone(), JobSettings::default(), self.root.path().into());
         let gangs = Gangs::default();
-        let cluster = Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, gangs, clock, opened });
+        let cluster =
+            Arc::new(Cluster { settings, for_jobs, relay, images, squeue, period, limiter, gangs, clock, opened });
         let submitted = SubmittedPods::open(self.root.path().join("record"), opened).await.unwrap();
 
         let metadata = json!({"uid": uid(), "namespace": "n", "name": "p", "creationTimestamp": Timestamp::UNIX_EPOCH});
@@ -469,14 +470,14 @@ async fn a_pod_whose_pull_fails_backs_off_and_has_no_job_until_it_succeeds() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_agents_wish_is_granted_once_though_the_node_was_down_when_it_was_made() {
+async fn an_agents_query_is_answered_once_though_the_node_was_down_when_it_was_made() {
     let mut world = World::new(|_| {}).await;
     world.node = None;
-    let wish = |site: &mut Site| {
+    let query = |site: &mut Site| {
         site.start_job();
-        site.folder.status.as_mut().unwrap().image_wishes.insert("other".into(), ImageWish { serial: 3, pull: true });
+        site.folder.status.as_mut().unwrap().image_queries.insert("other".into(), ImageQuery { serial: 3, pull: true });
     };
-    world.then(wish).await;
+    world.then(query).await;
     world.start_node().await;
     world.then(|site| site.folder.status.as_mut().unwrap().started = Timestamp::MAX).await;
     let site = world.site.0.lock();
