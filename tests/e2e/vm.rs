@@ -122,7 +122,9 @@ async fn joined_by_an_ordinary_user(vm: &Vm<'_>, cluster: &Cluster, port: u16) -
     ensure!(joined.contains("is Ready"), "{joined}");
 
     let limited = async |name: &str| {
-        let containers = [vm.limited(&format!("chown 7 /tmp; {IDLE}")), vm.limited(EXCEED_MEMORY).named("greedy")];
+        let mut containers = [vm.limited(&format!("chown 7 /tmp; {IDLE}")), vm.limited(EXCEED_MEMORY).named("greedy")];
+        // Both pods must fit on the guest's one CPU.
+        containers[1]["resources"]["requests"]["cpu"] = "10m".into();
         vm.start(name, vm.case.spec(containers)).await?;
         assert_oom_killed(vm.wait(name, |pod| pod.is_terminated("greedy")).await?.end("greedy"));
         assert_eq!(vm.exec(name, &format!("{LIMITS}; stat -c %u /tmp")).await?, format!("{EXPECTED_LIMITS}7\n"));

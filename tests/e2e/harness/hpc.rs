@@ -65,7 +65,8 @@ fn configuration(folder: &Path) -> String {
         SlurmctldPidFile={dir}/controller.pid SlurmdPidFile={dir}/%n.pid ProctrackType=proctrack/linuxproc
         TaskPlugin=task/none MpiDefault=none SelectType=select/cons_tres SelectTypeParameters=CR_CPU_Memory
         DefMemPerCPU=100 SlurmdParameters=config_overrides SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
-        ReturnToService=2 GresTypes=gpu PreemptType=preempt/partition_prio PreemptMode=CANCEL MinJobAge=600"
+        ReturnToService=2 GresTypes=gpu PreemptType=preempt/partition_prio PreemptMode=CANCEL MinJobAge=600
+        TmpFS={dir}/spool-%n"
     );
     let node = |name, port| {
         format!(
@@ -206,10 +207,11 @@ impl Site {
         self.daemons[0].log().matches("by authenticating user").count()
     }
 
-    /// Waits until accounting has every job's end, and starts the controller again without its jobs.
-    pub(crate) async fn forget_ended_jobs(&self) -> Result<()> {
-        let states = async || self.slurm("sacct", &["-anX", "-o", "State"]).await;
-        until("accounting", states, |states| !states.contains("PENDING") && !states.contains("RUNNING")).await?;
+    /// Cancels a job, waits until accounting knows that, and starts the controller again without its jobs.
+    pub(crate) async fn cancel_and_forget(&self, id: &str) -> Result<()> {
+        self.slurm("scancel", &[id]).await?;
+        let state = async || self.slurm("sacct", &["-nX", "-j", id, "-o", "State"]).await;
+        until("accounting", state, |state| state.contains("CANCELLED")).await?;
         self.controller.terminate().await;
         entries(&self.path("state"))
             .filter(|path| path.to_string_lossy().contains("/job_state"))

@@ -58,8 +58,7 @@ async fn jobs_keep_to_the_sites_filter_and_limit() -> Result<()> {
 
         // Only accounting remembers this job when the node returns.
         node.program.kill().await;
-        site.slurm("scancel", &[&jobs(&site, &queued, "%i").await?]).await?;
-        site.forget_ended_jobs().await?;
+        site.cancel_and_forget(&jobs(&site, &queued, "%i").await?).await?;
         node.program.start().await?;
         assert_eq!(c.ended("queued").await?["status"]["reason"], "SlurmCancelled");
         Ok(())
@@ -86,6 +85,7 @@ async fn a_refused_login_is_told_and_waits_for_a_person() -> Result<()> {
     let shared = [site.ssh_args(), vec![format!("-oControlPath={}", site.path("master").display())]].concat();
     let node =
         site.node().await?.setting("ssh", json!({"destination": "user@127.0.0.1", "args": shared})).start().await?;
+    let mut master = None;
     on(&site, &node, async |c| {
         // The node's key no longer suffices. The host's own stands for the person's second factor.
         fs::copy(site.path("host.pub"), site.path("id.pub"))?;
@@ -95,7 +95,7 @@ async fn a_refused_login_is_told_and_waits_for_a_person() -> Result<()> {
         c.start("p", c.spec([c.sh("true")]).with(json!({"nodeName": node.name}))).await?;
         c.wait("p", |pod| message(pod).contains("needs a person")).await?;
         let person = Launch::new(tool("ssh"), log_file("person")).args(&shared).args(["-MN", "-i"]);
-        let _person = person.args([site.path("host")]).args(["user@127.0.0.1"]).start().await?;
+        master = Some(person.args([site.path("host")]).args(["user@127.0.0.1"]).start().await?);
         assert_eq!(c.ended("p").await?.phase(), "Succeeded");
         assert!((1..=2).contains(&site.refused_logins()), "{}", site.refused_logins());
         Ok(())
