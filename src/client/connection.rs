@@ -46,9 +46,10 @@ impl ApiServer {
     }
 
     fn new(transport: Arc<Transport>, metrics: Arc<Metrics>, throttle: Option<Throttle>) -> Self {
+        let namespace = transport.current().namespace.clone();
         let sender = Arc::new(Sender { transport: transport.clone(), metrics, throttle });
         Self {
-            client: Client::new(tower::service_fn(move |request| sender.clone().send(request)), "default"),
+            client: Client::new(tower::service_fn(move |request| sender.clone().send(request)), namespace),
             transport,
         }
     }

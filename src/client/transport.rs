@@ -39,6 +39,8 @@ pub(super) type HttpService = BoxCloneSyncService<http::Request<Body>, http::Res
 pub(crate) struct Connections {
     pub(super) service: HttpService,
     pub(crate) url: http::Uri,
+    /// The context's, or the pod's own.
+    pub(super) namespace: String,
     /// The server or its proxy: what this machine dials.
     pub(crate) next_hop: http::Uri,
     /// As the kubeconfig has it. A pod has none.
@@ -134,7 +136,18 @@ impl Connections {
             .map_err(BoxError::from)
             .service(pool);
         let service = HttpService::new(service);
-        Ok(Self { service, url, next_hop, cluster, is_alone, authorities, certificate, versions, plugin_due })
+        Ok(Self {
+            service,
+            url,
+            namespace: config.default_namespace,
+            next_hop,
+            cluster,
+            is_alone,
+            authorities,
+            certificate,
+            versions,
+            plugin_due,
+        })
     }
 
     /// In another cluster's list of pods, all that run here would be orphans, and be removed.

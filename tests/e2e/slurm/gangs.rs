@@ -71,11 +71,12 @@ async fn members_meet(runtime: &str) -> Result<()> {
 async fn member(site: &Site, c: &Case, gang: &str, name: &str, partition: &str) -> Result<Pod> {
     let annotations =
         json!({"outrigger/gang-size": "2", "outrigger/gang-name": gang, "slurm.outrigger/partition": partition});
-    let spec = with_data(
+    let mut spec = with_data(
         site,
         c,
         &format!("trap 'exit 0' TERM; trap 'exit 3' USR1; echo run >>/v/{name}; echo up; sleep 3600 & wait"),
     );
+    spec["containers"][0]["resources"] = json!({"limits": {"nvidia.com/gpu": "2"}});
     c.start_with(name, json!({"annotations": annotations}), spec).await
 }
 
@@ -90,7 +91,7 @@ async fn gang_jobs(site: &Site, c: &Case, gang: &str) -> Result<Vec<String>> {
 
 async fn a_gang_waits_until_it_is_whole_and_is_submitted_once() -> Result<()> {
     let site = Site::start().await?;
-    let node = site.node().await?.start().await?;
+    let node = site.node().await?.setting("sbatch", json!({"gpus": "auto"})).start().await?;
     on(&site, &node, async |c| {
         let is_alone = |pod: &Pod| message(pod).ends_with("gang g has 1 of 2 pods (a), and waits for 1 more");
         let is_queued = |pod: &Pod| message(pod).contains("PENDING");
@@ -167,7 +168,10 @@ async fn the_loss_of_a_member_or_of_the_allocation_ends_all() -> Result<()> {
         assert!(fails("fails-0", lost()).await?["status"]["message"].to_string().contains("pod fails-1"));
 
         running("deleted").await?;
+        c.patch("pods/deleted-0", json!({"metadata": {"finalizers": ["example.com/keep"]}})).await?;
         c.delete("pods/deleted-0").await?;
+        fails("deleted-0", json!("GangMemberDeleted")).await?;
+        c.patch("pods/deleted-0", json!({"metadata": {"finalizers": null}})).await?;
         fails("deleted-1", lost()).await?;
 
         running("forced").await?;

@@ -37,12 +37,12 @@ async fn jobs_keep_to_the_sites_filter_and_limit() -> Result<()> {
     let setup = "#SBATCH --time=7 -J ignored\nmodule load apptainer\necho $LOADED >~/data/loaded; command -v apptainer";
     let sbatch = json!({"mem-per-cpu": "auto", "gpus": "auto", "clusters": "test"});
     let node = site.node().await?.setting("sbatch", sbatch).setting("jobSetup", json!(setup));
-    let node = node.setting("allowedAnnotations", json!(["exclusive", "partition"])).start().await?;
+    let node = node.setting("allowedAnnotations", json!(["nice", "partition"])).start().await?;
     on(&site, &node, async |c| {
-        let exclusive = json!({"annotations": {"slurm.outrigger/exclusive": "true"}});
-        c.start_with("first", exclusive, sized(c, IDLE)).await?;
+        let nice = json!({"annotations": {"slurm.outrigger/nice": "5"}});
+        c.start_with("first", nice, sized(c, IDLE)).await?;
         let pod = c.ready("first").await?;
-        assert_eq!(jobs(&site, &pod, "%m %l %h %k").await?, format!("100M 7:00 NO {}/first", c.namespace));
+        assert_eq!(jobs(&site, &pod, "%m %l %y %k").await?, format!("100M 7:00 5 {}/first", c.namespace));
         assert_eq!(pod["status"]["message"], format!("Slurm job {}", jobs(&site, &pod, "%i on %N").await?));
         assert_eq!(c.exec("first", "echo $CUDA_VISIBLE_DEVICES | cut -c1").await?, "0\n");
         assert_eq!(fs::read_to_string(site.path("home/data/loaded"))?, "apptainer\n");

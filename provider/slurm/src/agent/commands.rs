@@ -30,6 +30,12 @@ pub(super) async fn kill_wait() -> Option<Duration> {
     (state != "RUNNING").then(|| seconds.map_or(DEFAULT_KILL_WAIT, Duration::from_secs))
 }
 
+pub(super) async fn is_being_preempted() -> bool {
+    let id = std::env::var("SLURM_JOB_ID").unwrap_or_default();
+    let job = output("scontrol", &["show", "job", &id], SCONTROL_TIMEOUT).await.unwrap_or_default();
+    job.split_whitespace().find_map(|field| field.strip_prefix("PreemptTime=")).is_some_and(|time| time != "None")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -138,6 +138,7 @@ pub(crate) async fn run(pod: PodFolder) -> Result<()> {
         () = stop_when_told => {}
         published = agent.status.publish(&agent.pod) => published?,
         followed = agent.watch_desired_state(state.clone(), version, wake) => followed?,
+        () = agent.tell_gang_of_failure(&state), if member.is_some() => {}
         () = agent.publish_usage() => {}
         () = agent.serve(listener, &sessions) => {}
     }
@@ -173,7 +174,7 @@ impl Agent {
         self.inputs.replace(inputs);
         let stop_by = state.stop_within.map(from_now).or(state.stop_by);
         if stop_by.is_some() {
-            self.status.set_stopping(None);
+            self.status.set_stopping();
         }
         let for_gang = self.status.is_stopping().then(|| from_now(grace_period(&state)));
         self.engine.apply(self.desired(&state, stop_by.or(for_gang))).await
@@ -182,7 +183,20 @@ impl Agent {
     /// Returns whether that is news. The next [`apply`](Self::apply) begins the stop.
     fn stop_if_gang_is_lost(&self, gang: Option<GangState>, state: &DesiredState) -> bool {
         let cause = gang.and_then(|gang| gang.stop).filter(|_| state.stop_by.is_none());
-        cause.is_some() && self.status.set_stopping(cause)
+        let has_succeeded = || self.status.has_succeeded(state.manifest.parse().spec.as_ref());
+        cause.filter(|_| !has_succeeded()).is_some_and(|cause| self.status.set_gang_lost(cause))
+    }
+
+    async fn tell_gang_of_failure(&self, state: &DesiredState) {
+        let (mut reports, supervisor) = (self.status.reports(), rustix::process::getppid());
+        while !self.status.has_finished() && reports.changed().await.is_ok() {}
+        // If the supervisor has been killed, the parent is some other process.
+        if let Some(supervisor) = supervisor.filter(|pid| Some(*pid) == rustix::process::getppid())
+            && !self.status.has_succeeded(state.manifest.parse().spec.as_ref())
+        {
+            let _ = rustix::process::kill_process(supervisor, gang::FAILED_SIGNAL);
+        }
+        std::future::pending().await
     }
 
     fn desired(&self, state: &DesiredState, stop_by: Option<Timestamp>) -> DesiredPod {

@@ -79,9 +79,25 @@ impl StatusWriter {
         self.status.send_modify(|status| status.signalled = true);
     }
 
-    /// Returns whether it is the first call, which alone counts. A pod that has already ended keeps its result.
-    pub(super) fn set_stopping(&self, cause: Option<Cause>) -> bool {
-        !self.status.borrow().report.finished && self.stop.set(cause).is_ok()
+    /// The node has told the pod to stop. A pod that has already ended keeps its result.
+    pub(super) fn set_stopping(&self) {
+        if !self.has_finished() {
+            let _ = self.stop.set(None);
+        }
+    }
+
+    /// Makes `cause` the pod's fault, even if it has just failed. Returns whether that is news.
+    pub(super) fn set_gang_lost(&self, cause: Cause) -> bool {
+        let is_news = self.stop.set(Some(cause)).is_ok();
+        if is_news && self.has_finished() {
+            let report = self.status.borrow().report.clone();
+            self.report(report);
+        }
+        is_news
+    }
+
+    pub(super) fn has_finished(&self) -> bool {
+        self.status.borrow().report.finished
     }
 
     pub(super) fn is_stopping(&self) -> bool {
@@ -90,7 +106,7 @@ impl StatusWriter {
 
     pub(super) fn has_succeeded(&self, spec: Option<&PodSpec>) -> bool {
         let status = self.status.borrow();
-        !self.is_stopping() && !status.signalled && gang::has_succeeded(spec, &status.report)
+        status.report.finished && !self.is_stopping() && !status.signalled && gang::has_succeeded(spec, &status.report)
     }
 
     fn push(&self, entry: EventOrSpan) {

@@ -152,7 +152,7 @@ impl Slurm {
             return Ok(capacity);
         }
         let pods_choose = settings.allowed_annotations.iter().any(|name| name == "partition");
-        let partitions = settings.site_options().remove("partition").filter(|_| !pods_choose);
+        let partitions = settings.site_option("partition").filter(|_| !pods_choose);
         let capacity: Capacity = relay.call(Request::Sinfo(partitions)).await?;
         *self.cached_capacity.lock() = Some((Instant::now(), capacity.clone()));
         Ok(capacity)

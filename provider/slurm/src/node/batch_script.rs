@@ -1,7 +1,7 @@
 //! The whole request for a job: its script, which holds only the operator's text and paths, and its options.
 
 use outrigger_contract::k8s::Pod;
-use outrigger_contract::{Error, PodUid, Result};
+use outrigger_contract::{Error, Gang, PodUid, Result};
 
 use super::{Settings, sbatch_options};
 use crate::paths::quoted;
@@ -43,6 +43,9 @@ pub(super) fn request(
     let (first, folder) = pods.first().ok_or_else(|| Error::rejected("a job needs a pod"))?;
     let mut options = sbatch_options::for_pods(&Vec::from_iter(pods.iter().map(|(pod, _)| *pod)), settings)?;
     let ranks = sbatch_options::mpi_ranks(first)?;
+    if ranks > 0 && Gang::of(first)?.is_some_and(|gang| gang.size as usize > pods.len()) {
+        return Err(Error::rejected("a part of the gang has succeeded, and MPI cannot run without it: create it anew"));
+    }
     options.extend(own_options(&job::name(key), folder, pods.len(), ranks.max(1) as usize));
     let mode = if gang.is_some() { format!("{} {ranks}", mode::GANG) } else { mode::JOB.into() };
     let paths: Vec<_> = pods.iter().map(|(_, folder)| quoted(&folder.0)).collect();

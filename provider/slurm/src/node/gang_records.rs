@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use outrigger_contract::{Gang, PodUid};
+use outrigger_contract::{Gang, PodUid, Timestamp};
 use serde::{Deserialize, Serialize};
+
+/// How long a success counts after its pod has been deleted.
+const REMOVED_SECONDS: i64 = 7 * 24 * 3600;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum MemberState {
@@ -22,6 +25,9 @@ pub(super) struct Membership {
     gang: String,
     size: u32,
     controller: Option<String>,
+    /// When the pod was removed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    removed: Option<Timestamp>,
 }
 
 impl Membership {
@@ -55,8 +61,10 @@ impl GangRecords {
     pub(super) fn submit(&mut self, job: &PodUid, members: &[(PodUid, Gang)], succeeded: &[PodUid]) {
         for (uid, Gang { key, size, controller, .. }) in members {
             let (job, gang, controller) = (job.clone(), key.clone(), controller.clone());
-            self.0
-                .insert(uid.clone(), Membership { job, state: MemberState::Submitted, gang, size: *size, controller });
+            self.0.insert(
+                uid.clone(),
+                Membership { job, state: MemberState::Submitted, gang, size: *size, controller, removed: None },
+            );
         }
         for uid in succeeded {
             self.0.entry(uid.clone()).and_modify(|it| it.job = job.clone());
@@ -66,6 +74,15 @@ impl GangRecords {
     pub(super) fn abandon(&mut self, job: &PodUid) {
         let members = self.0.values_mut().filter(|it| it.job == *job && it.state == MemberState::Submitted);
         members.for_each(|it| it.state = MemberState::Abandoned);
+    }
+
+    pub(super) fn remove(&mut self, uid: &PodUid, now: Timestamp) {
+        self.0.entry(uid.clone()).and_modify(|it| it.removed = Some(now));
+        let still_counts = |it: &Membership, removed: Timestamp| {
+            let is_recent = now.duration_since(removed).as_secs() < REMOVED_SECONDS;
+            it.state == MemberState::Succeeded && it.controller.is_some() && is_recent
+        };
+        self.0.retain(|_, it| it.removed.is_none_or(|removed| still_counts(it, removed)));
     }
 
     /// A gang whose members have all succeeded is forgotten.
@@ -99,6 +116,7 @@ mod tests {
         records.end(&a, true);
         assert_eq!(records.succeeded_before(&gang("job"), &none), []);
         records.end(&b, false);
+        records.remove(&a, Timestamp::UNIX_EPOCH);
         let succeeded = records.succeeded_before(&gang("job"), &none);
         assert_eq!((&succeeded, records.succeeded_before(&gang("another"), &none)), (&vec![a], vec![]));
 

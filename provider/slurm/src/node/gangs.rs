@@ -20,7 +20,7 @@ use crate::protocol::requests::{Request, SbatchOutcome};
 const MAX_NAMED: usize = 8;
 
 /// The order of the ranks: by index, and then by name, with `worker-9` before `worker-10`.
-type Rank = (Option<u32>, usize, Arc<str>, PodUid);
+type Rank = (Option<u32>, (String, usize), Arc<str>, PodUid);
 
 struct Member {
     gang: Gang,
@@ -74,7 +74,12 @@ impl WaitingMember {
         folder: PodFolder,
     ) -> Self {
         let ((sender, outcome), id) = (oneshot::channel(), manifest.id());
-        let rank = (gang.index, id.name.len(), id.name.clone(), id.uid.clone());
+        let rank = (
+            gang.index,
+            (id.name.trim_end_matches(|c: char| c.is_ascii_digit()).into(), id.name.len()),
+            id.name.clone(),
+            id.uid.clone(),
+        );
         let member = Member { gang: gang.clone(), manifest, folder, outcome: sender };
         cluster.gangs.0.lock().entry(gang.key.clone()).or_default().members.insert(rank.clone(), member);
         Self { cluster, submitted, submit_group, gang, rank, outcome }

@@ -63,7 +63,7 @@ impl Program {
 
 /// One compound command, so that the shell has read all of it before anything follows on its input.
 fn script(settings: &Settings, program: &Program) -> String {
-    let cluster = settings.site_options().remove(CLUSTERS).map(|name| quoted(Path::new(&name)));
+    let cluster = settings.site_option(CLUSTERS).map(|name| quoted(Path::new(&name)));
     let cluster = cluster.map(|name| format!("export {}={name}; ", requests::CLUSTER_VARIABLE)).unwrap_or_default();
     let (work_dir, Program { name, length, architecture, .. }, relay) =
         (quoted(&settings.work_dir), program, mode::RELAY);

@@ -59,6 +59,8 @@ pub(super) struct PodState {
     pub(super) is_inherited: bool,
     /// The desired state was missing while a job had the pod, which ends an agent.
     pub(super) lost_desired_state: bool,
+    /// The job outlives this pod for as long as another member runs.
+    pub(super) is_in_gang: bool,
     /// The node has sent SIGTERM to the pod's job.
     pub(super) is_signalled: bool,
     /// The node has cancelled a job that may have been running the pod.
@@ -153,11 +155,13 @@ impl PodState {
 
     fn with_owner(&self, id: u64) -> Action {
         let Some(jobs) = &self.jobs else { return Action::Wait };
+        let has_ended_unsignalled = self.record.status.as_ref().is_some_and(|it| it.report.finished && !it.signalled);
         match jobs.iter().find(|job| job.id == id) {
             Some(job) if job.is_queued() => {
                 let message = format!("Slurm job {id} was put back in the queue, and a pod never runs twice");
                 Action::HandleJobEnd(End::BySlurm(Cause::new("SlurmRequeued", message)))
             }
+            Some(job) if self.is_in_gang && job.state == "RUNNING" && has_ended_unsignalled => Action::UseAgentReport,
             Some(job) => job_end::of(job).map_or(Action::Wait, Action::HandleJobEnd),
             None => Action::HandleJobEnd(End::Exited),
         }
@@ -249,15 +253,20 @@ mod tests {
 
     #[test]
     fn the_job_state_is_awaited_if_slurm_may_have_caused_the_end() {
-        let next_action = |code, signalled, state| {
+        let in_gang = |is_in_gang, code, signalled, state| {
             let exit = Exit::new(code, Timestamp::UNIX_EPOCH, Timestamp::UNIX_EPOCH);
             let mut status = AgentStatus { signalled, ..AgentStatus::default() };
             status.report.containers.push(ContainerReport::new("main", ContainerState::Terminated(Box::new(exit))));
             status.report.finished = true;
             let mut known = known(Some(1), Some(&[state]));
-            known.record.status = Some(status);
+            (known.record.status, known.is_in_gang) = (Some(status), is_in_gang);
             reason(known.next_action())
         };
+        assert_eq!(
+            [&*in_gang(true, 143, false, "RUNNING"), &*in_gang(true, 143, true, "RUNNING")],
+            ["UseAgentReport", "Wait"]
+        );
+        let next_action = |code, signalled, state| in_gang(false, code, signalled, state);
         assert_eq!(&*next_action(3, false, "RUNNING"), "UseAgentReport");
         assert_eq!(&*next_action(0, true, "COMPLETING"), "Wait");
         assert_eq!(&*next_action(0, true, "TIMEOUT"), "SlurmTimeLimit");

@@ -45,7 +45,10 @@ fn of_annotations(pod: &Pod, settings: &Settings) -> Result<Options> {
 /// What all pods of one job must agree on: their own options, their MPI ranks and their gang's size.
 fn shared_choices(pod: &Pod, settings: &Settings) -> Result<(Options, u32, Option<u32>)> {
     let size = Gang::of(pod)?.map(|gang| gang.size);
-    if size.is_some() && settings.network == Some(outrigger_local::Network::None) && !settings.allow_host_network {
+    if size.is_some()
+        && settings.network.unwrap_or_default() != outrigger_local::Network::Host
+        && !settings.allow_host_network
+    {
         return Err(Error::rejected("a gang uses the compute nodes' network: set allowHostNetwork on the node"));
     }
     Ok((of_annotations(pod, settings)?, mpi_ranks(pod)?, size))
@@ -93,9 +96,11 @@ fn take_auto(options: &mut Options, name: &str) -> bool {
 
 fn add_memory(options: &mut Options, mebibytes: u128, cpus: u128) {
     let (name, share) = if take_auto(options, "mem-per-cpu") { ("mem-per-cpu", cpus) } else { ("mem", 1) };
-    // Slurm takes only one of these.
+    // Slurm takes only one of these. It would multiply the share of one CPU by all CPUs of an exclusive node.
     let is_set = |name: &&str| options.get(*name).is_some_and(|value| !value.eq_ignore_ascii_case("false"));
-    if mebibytes > 0 && !["mem", "mem-per-cpu", "mem-per-gpu"].iter().any(is_set) {
+    let is_whole_node =
+        name == "mem-per-cpu" && options.get("exclusive").is_some_and(|it| it.eq_ignore_ascii_case("true"));
+    if mebibytes > 0 && !is_whole_node && !["mem", "mem-per-cpu", "mem-per-gpu"].iter().any(is_set) {
         options.entry(name.into()).or_insert(format!("{}M", (mebibytes + AGENT_MEBIBYTES).div_ceil(share)));
     }
 }
@@ -186,6 +191,7 @@ mod tests {
         for (sbatch, expected) in [
             (json!({}), "--gres=gpu:3 --mem=1000M"),
             (json!({"mem": "false", "exclusive": "True"}), "--exclusive --gres=gpu:3"),
+            (json!({"mem-per-cpu": AUTO, "exclusive": "true"}), "--exclusive --gres=gpu:3"),
             (json!({"mem-per-gpu": "1G", "gres": "tmp:1"}), "--gres=tmp:1,gpu:3 --mem-per-gpu=1G"),
             (json!({"mem-per-cpu": AUTO, "gpus": AUTO}), "--gpus=6 --gpus-per-node=3 --mem-per-cpu=250M"),
         ] {
@@ -193,6 +199,8 @@ mod tests {
             let options = for_pods(&[&member("1", "2"), &member("3", "2")], &settings).unwrap().join(" ");
             assert_eq!(options, format!("--comment=n/a_b --cpus-per-task=2 {expected}"));
         }
+        let isolated = Settings::for_test(json!({"network": "cluster"}));
+        assert!(for_pods(&[&member("1", "2")], &isolated).unwrap_err().to_string().contains("allowHostNetwork"));
         let settings = Settings::for_test(json!({}));
         for pods in [[&member("1", "2"), &member("1", "3")], [&member("1", "0"); 2]] {
             assert!(for_pods(&pods, &settings).unwrap_err().to_string().contains(MPI_RANKS));

@@ -72,6 +72,10 @@ impl Settings {
         of_setup.chain(self.sbatch.clone()).collect()
     }
 
+    pub(super) fn site_option(&self, name: &str) -> Option<String> {
+        self.site_options().remove(name).filter(|value| !value.eq_ignore_ascii_case("false"))
+    }
+
     pub(super) fn check_site_options(&self) -> Result<()> {
         // Release 0.1 ignored every such line, so none is refused for its name.
         for error in directives(&self.job_setup).iter().filter_map(|(name, _)| check_name(name).err()) {

@@ -104,7 +104,7 @@ impl SubmittedPods {
     }
 
     pub(super) async fn remove(self: &Arc<Self>, uid: &PodUid) {
-        self.record.lock().gangs.0.remove(uid);
+        self.record.lock().gangs.remove(uid, Timestamp::now());
         self.change(|pods| pods.remove(uid).is_some());
         // An entry that stays is listed after the next start, and removed then.
         self.save_or_warn().await;

@@ -21,6 +21,8 @@ impl AgentStep {
     pub(super) async fn start(job: u64, program: &Path, status: &AgentStatus) -> Result<Self> {
         let mut srun = command("srun");
         srun.args(["--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--quiet", "--chdir=/", "--job-name=exec"]);
+        // A step would inherit all GPUs of the job, which in a gang no one compute node has.
+        srun.arg("--gres=none");
         srun.arg(format!("--jobid={job}")).args(status.compute_node.iter().map(|name| format!("--nodelist={name}")));
         let mut srun = spawn(srun.arg(program).arg(mode::BRIDGE).arg(&status.scratch))?;
         let mut output =

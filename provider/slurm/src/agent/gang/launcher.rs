@@ -7,15 +7,17 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use outrigger_contract::{Error, Result};
+use rustix::process::Signal;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{MARKER, Member, ToLauncher, ToMembers, messages, parse_arguments, send};
-use crate::agent::supervisor;
+use crate::agent::{commands, supervisor};
 use crate::protocol::gang::member_lost;
 use crate::protocol::mode;
 
 const START_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+const PREEMPTION_TIMEOUT: Duration = Duration::from_secs(3600);
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
@@ -37,9 +39,11 @@ impl Progress {
             }
             ToLauncher::Ended { index, has_succeeded, has_status } => {
                 self.ended_with_status += usize::from(has_status);
-                let is_first_loss = !has_succeeded && !std::mem::replace(&mut self.is_stopping, true);
+                if has_succeeded { None } else { self.handle(ToLauncher::Failed(index)) }
+            }
+            ToLauncher::Failed(index) => {
                 let name = self.ready.get(&index).map_or("a pod".into(), |member| format!("pod {}", member.pod));
-                is_first_loss.then(|| ToMembers::Stop(member_lost(&name)))
+                (!std::mem::replace(&mut self.is_stopping, true)).then(|| ToMembers::Stop(index, member_lost(&name)))
             }
             ToLauncher::StepEnded(code) => {
                 self.exit_code = Some(code);
@@ -82,11 +86,14 @@ pub(crate) async fn launch(arguments: &[OsString]) -> Result<()> {
     shell.wait().await?;
 
     let (mut progress, mut output) = (Progress { size: pods.len(), ..Progress::default() }, messages(output));
-    let start_by = Instant::now() + START_TIMEOUT;
+    let (start_by, mut is_terminated) = (Instant::now() + START_TIMEOUT, false);
     while progress.exit_code.is_none() {
         let order = tokio::select! {
             message = output.next() => progress.handle(message.unwrap_or(ToLauncher::StepEnded(-1))),
-            Some(signal) = signals.next() => Some(ToMembers::Signal(signal.as_raw())),
+            Some(signal) = signals.next() => {
+                is_terminated |= signal == Signal::TERM;
+                Some(ToMembers::Signal(signal.as_raw()))
+            }
             () = sleep_until(start_by), if progress.ready.len() < progress.size => {
                 return Err(Error::retry(format!("only {} compute nodes have answered", progress.ready.len())));
             }
@@ -95,6 +102,10 @@ pub(crate) async fn launch(arguments: &[OsString]) -> Result<()> {
             // If the step has ended, its output says so next.
             let _ = timeout(START_TIMEOUT, send(&mut input, &order)).await;
         }
+    }
+    // Grace for preemption signals only steps, and before Slurm 24.05 a job that ends within it counts as completed.
+    if progress.is_stopping && !is_terminated && commands::is_being_preempted().await {
+        let _ = timeout(PREEMPTION_TIMEOUT, supervisor::terminated(&mut signals)).await;
     }
     if let Some(code) = progress.exit_code.filter(|code| *code != 0) {
         // The supervisors may have been killed, as by MPI_Abort.
@@ -126,7 +137,7 @@ mod tests {
         let start = ToMembers::Start(["a", "b", "c"].map(member).into());
         assert_eq!(progress.handle(ToLauncher::Ready(1, member("b"))), Some(start));
         assert_eq!(progress.handle(ended(0, true)), None);
-        assert_eq!(progress.handle(ended(2, false)), Some(ToMembers::Stop(member_lost("pod c"))));
+        assert_eq!(progress.handle(ended(2, false)), Some(ToMembers::Stop(2, member_lost("pod c"))));
         assert_eq!(progress.handle(ended(1, false)), None);
     }
 

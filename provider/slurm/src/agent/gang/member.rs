@@ -9,8 +9,11 @@ use outrigger_contract::{Error, Result};
 use outrigger_fs::blocking;
 use rustix::process::Signal;
 use tokio::net::UdpSocket;
+use tokio::signal::unix::{SignalKind, signal};
 
-use super::{GangState, Member, STATE, SUCCEEDED, ToLauncher, ToMembers, messages, parse_arguments, send};
+use super::{
+    FAILED_SIGNAL, GangState, Member, STATE, SUCCEEDED, ToLauncher, ToMembers, messages, parse_arguments, send,
+};
 use crate::agent::supervisor::{self, slurm_number};
 use crate::agent::{read_required, runtime};
 use crate::protocol::pod_folder::{self, PodFolder};
@@ -66,11 +69,21 @@ async fn run(index: usize, pod: &PodFolder, mpi_ranks: u32) -> Result<bool> {
         };
         write_state(None).await?;
         let ordered = orders.filter_map(async |order| match order {
-            ToMembers::Stop(cause) => Some(write_state(Some(cause)).await.map_or(Signal::TERM, |()| Signal::URG)),
+            ToMembers::Stop(first, _) if first == index => None,
+            ToMembers::Stop(_, cause) => Some(write_state(Some(cause)).await.map_or(Signal::TERM, |()| Signal::URG)),
             ToMembers::Signal(number) => Signal::from_named_raw(number),
             ToMembers::Start(_) => None,
         });
-        supervisor::run_agent(pod, &scratch.0, futures::stream::select(signals, ordered)).await?;
+        let mut failed = signal(SignalKind::from_raw(FAILED_SIGNAL.as_raw()))?;
+        let tell_failure = async {
+            failed.recv().await;
+            send(&mut tokio::io::stdout(), &ToLauncher::Failed(index)).await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            ran = supervisor::run_agent(pod, &scratch.0, futures::stream::select(signals, ordered)) => ran?,
+            Err::<(), Error>(error) = tell_failure => return Err(error),
+        }
         Ok(tokio::fs::try_exists(scratch.path(SUCCEEDED)).await?)
     };
     let outcome = run_pod.await;

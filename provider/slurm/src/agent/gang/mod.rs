@@ -11,6 +11,7 @@ use std::net::IpAddr;
 
 use futures::{Stream, StreamExt};
 use outrigger_contract::{Cause, Error, Result};
+use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -25,6 +26,8 @@ use crate::protocol::pod_folder::PodFolder;
 pub(super) const STATE: &str = "gang.json";
 /// In the same folder, once the agent has seen its pod succeed.
 pub(super) const SUCCEEDED: &str = "succeeded";
+/// What an agent sends its supervisor when its pod has failed.
+pub(super) const FAILED_SIGNAL: Signal = Signal::USR1;
 /// Sets a message apart from what a site's prolog prints.
 const MARKER: &str = "outrigger-gang ";
 const MAX_LINE_BYTES: usize = 1 << 20;
@@ -51,6 +54,8 @@ pub(super) struct GangState {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 enum ToLauncher {
     Ready(usize, Member),
+    /// Sent at once, since its peers may soon fail for want of it.
+    Failed(usize),
     Ended {
         index: usize,
         has_succeeded: bool,
@@ -63,7 +68,8 @@ enum ToLauncher {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 enum ToMembers {
     Start(Vec<Member>),
-    Stop(Cause),
+    /// For all but the member that was lost first.
+    Stop(usize, Cause),
     Signal(i32),
 }
 

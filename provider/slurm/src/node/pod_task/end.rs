@@ -73,7 +73,11 @@ impl PodTask {
             (self.location(), report.fault.as_ref().is_some_and(job_end::disrupts));
         if self.submitted.membership(&self.uid).is_some() {
             let pod = self.desired.manifest.parse();
-            let has_succeeded = !self.known.stopping && gang::has_succeeded(pod.spec.as_ref(), &report);
+            let mut has_succeeded = gang::has_succeeded(pod.spec.as_ref(), &report);
+            // A Job would not replace it, and the others could never start again.
+            if has_succeeded && self.known.stopping {
+                (report.fault, has_succeeded) = (Some(Cause::new("GangMemberDeleted", "")), false);
+            }
             self.submitted.change_gangs(|gangs| gangs.end(&self.uid, has_succeeded));
             self.submitted.save_or_warn().await;
         }

@@ -336,7 +336,10 @@ impl PodTask {
         {
             self.follow_job(gang.key.clone());
         }
-        if record.owner != self.known.record.owner {
+        self.known.is_in_gang = self.job_key != self.uid;
+        let has_finished = |record: &PodRecords| record.status.as_ref().is_some_and(|status| status.report.finished);
+        let member_has_ended = self.known.is_in_gang && has_finished(&record) && !has_finished(&self.known.record);
+        if record.owner != self.known.record.owner || member_has_ended {
             self.forget_jobs();
         }
         let is_new = |at: Timestamp| self.adopted_at.is_none_or(|adopted| adopted <= at);
@@ -372,7 +375,7 @@ impl PodTask {
     /// Slurm forgets a job some minutes after its end. Accounting, where there is any, does not.
     async fn ask_accounting(&mut self, jobs: &mut Vec<Job>) -> Result<()> {
         let (relay, record) = (&self.cluster.relay, &self.known.record);
-        let expected = record.owning_job().or(record.submitted_job());
+        let expected = record.owning_job().or(record.submitted_job().filter(|_| !self.is_abandoned_by_gang()));
         if let Some(id) = expected.filter(|id| jobs.iter().all(|job| job.id != *id)) {
             let past: Option<Job> = relay.call(Request::Sacct(self.job_key.clone(), id)).await?;
             jobs.extend(past.filter(Job::has_ended));
