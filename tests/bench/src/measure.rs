@@ -100,18 +100,14 @@ impl Target<'_> {
         self.processes.as_ref().map(Processes::usage).transpose()
     }
 
-    /// The pauses are spread evenly, or every request would meet a node that polls at the same point of its period.
-    pub(crate) fn pause(&self, index: u32, count: u32) -> Duration {
-        KUBELET_PERIOD.min(self.options.settle).mul_f64((f64::from(index) + 0.5) / f64::from(count))
-    }
-
     /// The seconds that each pod took to be Ready, and to be gone.
     pub(crate) async fn one_by_one(&self, pods: u32, host_network: bool) -> Result<(Vec<f64>, Vec<f64>)> {
         let template = Template { host_network, ..Template::idle(self.image) };
         let batch = self.namespace.batch(pods, &self.nodes, template).await?;
         let (mut ready, mut gone) = (Vec::new(), Vec::new());
         for index in 0..pods {
-            let pause = self.pause(index, pods);
+            // The pauses are spread evenly, or every request would meet a node that polls at the same point of its period.
+            let pause = KUBELET_PERIOD.min(self.options.settle).mul_f64((f64::from(index) + 0.5) / f64::from(pods));
             sleep(pause).await;
             ready.push(batch.time_one(index, Stage::Ready).await?);
             sleep(pause).await;

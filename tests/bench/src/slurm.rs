@@ -1,7 +1,7 @@
 //! A pod on a `slurm` node beside a bare `sbatch` and `scancel`. It runs on a login host.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
@@ -10,11 +10,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Options;
 use crate::cluster::{self, NodeKind};
-use crate::figures::{Figure, Run, median};
+use crate::figures::{Figure, Run};
+use crate::pods::{Stage, Template};
 use crate::suites::medians;
 use crate::table::{Column, Table};
 
 const FILE_POLL_PERIOD: Duration = Duration::from_millis(1);
+/// How often slurmctld starts batch jobs.
+const SCHEDULER_PERIOD: Duration = Duration::from_secs(1);
+const RUN_TIME: Duration = Duration::from_millis(300);
 
 pub(crate) async fn compare(options: &Options, stop: &CancellationToken) -> Result<Table> {
     let shared = options.slurm_dir.as_ref().context("set SLURM_DIR to a folder that the compute nodes share")?;
@@ -25,30 +29,40 @@ pub(crate) async fn compare(options: &Options, stop: &CancellationToken) -> Resu
         let target = cluster.target()?;
         target.one_by_one(1, false).await?;
         for _ in 0..options.runs {
-            let (mut started, mut ended) = (Vec::new(), Vec::new());
+            let batch = target.namespace.batch(options.starts, &target.nodes, Template::idle(target.image)).await?;
+            let (mut of_jobs, mut of_pods) = (Vec::new(), Vec::new());
             for index in 0..options.starts {
-                let (start, end) =
-                    bare_job(options, &folder.path().join("running"), target.pause(index, options.starts)).await?;
-                started.push(start);
-                ended.push(end);
+                let offset = SCHEDULER_PERIOD.mul_f64((f64::from(index) + 0.5) / f64::from(options.starts));
+                sleep_until_offset(offset).await;
+                of_jobs.push(bare_job(options, &folder.path().join("running")).await?);
+                sleep_until_offset(offset).await;
+                let ready = batch.time_one(index, Stage::Ready).await?;
+                sleep(RUN_TIME).await;
+                of_pods.push((ready, batch.time_one(index, Stage::Gone).await?));
             }
-            bare.add(figures((started, ended)));
-            pods.add(figures(target.one_by_one(options.starts, false).await?));
+            bare.add(figures(&of_jobs));
+            pods.add(figures(&of_pods));
         }
-        let sizes = format!("{} single jobs or pods. {}", options.starts, medians(options));
+        let sizes = format!("Means of {} single jobs or pods. {}", options.starts, medians(options));
         let versions = format!("{}, {}", slurm(options, &["sbatch", "--version"]).await?, cluster.versions().await?);
         Ok(Table { title: "slurm".into(), sizes, versions, columns: vec![bare, pods] })
     })
     .await
 }
 
-fn figures((started, ended): (Vec<f64>, Vec<f64>)) -> Run {
-    let both = [(Figure::JobStart, started), (Figure::JobEnd, ended)];
-    both.into_iter().filter_map(|(figure, times)| Some((figure, median(times)? * 1e3))).collect()
+/// Requests are spread evenly over the scheduler's period. Otherwise the wait for it would hide the node's own time.
+async fn sleep_until_offset(offset: Duration) {
+    let now = Duration::from_nanos(UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos().into());
+    sleep(if offset > now { offset - now } else { offset + SCHEDULER_PERIOD - now }).await;
+}
+
+fn figures(times: &[(f64, f64)]) -> Run {
+    let mean = |pick: fn(&(f64, f64)) -> f64| times.iter().map(pick).sum::<f64>() * 1e3 / times.len().max(1) as f64;
+    Run::from([(Figure::JobStart, mean(|it| it.0)), (Figure::JobEnd, mean(|it| it.1))])
 }
 
 /// The seconds until the job's script has made a file, and until it has deleted the file on SIGTERM.
-async fn bare_job(options: &Options, file: &Path, pause: Duration) -> Result<(f64, f64)> {
+async fn bare_job(options: &Options, file: &Path) -> Result<(f64, f64)> {
     let until = async |exists: bool, began: Instant| {
         let changed = async {
             while file.exists() != exists {
@@ -59,11 +73,10 @@ async fn bare_job(options: &Options, file: &Path, pause: Duration) -> Result<(f6
     };
     let folder = format!("--chdir={}", file.parent().unwrap_or(file).display());
     let script = "--wrap=trap 'rm running; exit' TERM; : >running; sleep 600 & wait; rm running";
-    sleep(pause).await;
     let began = Instant::now();
     let id = slurm(options, &["sbatch", "--parsable", "--output=/dev/null", &folder, script]).await?;
     let started = until(true, began).await;
-    sleep(pause).await;
+    sleep(RUN_TIME).await;
     let began = Instant::now();
     slurm(options, &["scancel", id.split(';').next().unwrap_or_default()]).await?;
     Ok((started?, until(false, began).await?))
