@@ -20,6 +20,8 @@ use crate::telemetry::pod_span;
 
 /// A shorter wait for an address is not worth an event.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
+/// Nor is one for a stand-in that is starting, unless it takes this much longer. A kubelet is silent about a slow CNI too.
+const STAND_IN_START_TIME: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// The gateway finds a stand-in that was not released in this time by itself.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,6 +45,7 @@ pub(super) struct MemberState {
     /// Whether the gateway has named `address` through this session.
     pub(super) is_lent: bool,
     pub(super) waiting_for: Option<String>,
+    is_stand_in_starting: bool,
     pub(super) ports: Ports,
     /// Whether the stand-in listens on `ports`.
     pub(super) is_published: bool,
@@ -102,12 +105,18 @@ impl Member {
         let mut stream = session.open(&NodeRequest::Address(self.handle.id().clone())).await?;
         loop {
             match message::receive(&mut stream).await? {
-                AddressState::Waiting(cause) => self.state.send_modify(|state| state.waiting_for = Some(cause)),
+                AddressState::Starting => self.state.send_modify(|state| {
+                    (state.waiting_for, state.is_stand_in_starting) = (Some("a stand-in is starting".into()), true);
+                }),
+                AddressState::Waiting(cause) => {
+                    self.state
+                        .send_modify(|state| (state.waiting_for, state.is_stand_in_starting) = (Some(cause), false));
+                }
                 AddressState::Lent(address) => {
                     let old = self.address();
                     moved(old, address);
                     self.state.send_modify(|state| {
-                        (state.address, state.waiting_for) = (Some(address), None);
+                        (state.address, state.waiting_for, state.is_stand_in_starting) = (Some(address), None, false);
                         (state.is_lent, state.is_published) = (true, false);
                     });
                     span.take();
@@ -157,6 +166,7 @@ impl Member {
         loop {
             let _ = states.wait_for(|state| state.address.is_none() || state.waiting_for.is_some()).await;
             sleep(EXPLAIN_AFTER).await;
+            let _ = timeout(STAND_IN_START_TIME, states.wait_for(|state| !state.is_stand_in_starting)).await;
             let cause = self.wait_cause(tunnel);
             if let Some(cause) = cause.as_ref().filter(|_| cause != said) {
                 self.handle

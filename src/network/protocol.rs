@@ -105,6 +105,8 @@ pub(crate) enum NodeRequest {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum AddressState {
+    /// A stand-in is being made for the pod.
+    Starting,
     /// With the reason.
     Waiting(String),
     Lent(Ipv4Addr),

@@ -255,9 +255,7 @@ impl Claim<'_> {
                     Some((name, StandIn { stage: Stage::Reserved(_), .. })) => name.clone(),
                     Some((_, StandIn { connection: Some((address, _)), .. })) => return AddressState::Lent(*address),
                     _ => {
-                        return AddressState::Waiting(
-                            state.shortage(self.pool.options).unwrap_or("a stand-in is starting".into()),
-                        );
+                        return state.shortage(self.pool.options).map_or(AddressState::Starting, AddressState::Waiting);
                     }
                 }
             };
