@@ -45,7 +45,7 @@ pub(super) struct MemberState {
     /// Whether the gateway has named `address` through this session.
     pub(super) is_lent: bool,
     pub(super) waiting_for: Option<String>,
-    is_stand_in_starting: bool,
+    pub(super) is_stand_in_starting: bool,
     pub(super) ports: Ports,
     /// Whether the stand-in listens on `ports`.
     pub(super) is_published: bool,
