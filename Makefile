@@ -41,7 +41,7 @@ chaos: tools
 bench: $(if $(ON),,cluster-tools $(if $(BINARY),,release))
 	BINARY="$(abspath $(PACKED))" $(CARGO) run --locked --release --package outrigger-bench --example bench
 
-lint: tools lint-tools
+lint: lint-tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --locked --all-targets -- -D warnings
 	python3 -m unittest discover --start-directory tests/tools/checks
@@ -83,4 +83,4 @@ libc-tools:
 	@tests/tools/install libc
 
 lint-tools:
-	@tests/tools/install lint
+	@tests/tools/install test libc lint

@@ -42,8 +42,7 @@ fn check(name: &str, command: &Command, inherited: &[&str]) {
     for inner in command.get_subcommands().filter(|inner| !inner.is_hide_set()) {
         let name = format!("{name} {}", inner.get_name());
         match inner.get_name() {
-            "doctor" => assert!(inner.get_arguments().filter_map(row_name).all(|flag| rows.contains_key(flag))),
-            "join" => check(&name, inner, &Vec::from_iter(rows.keys().copied())),
+            "doctor" | "join" => check(&name, inner, &Vec::from_iter(rows.keys().copied())),
             "reset" => check(&name, inner, &Vec::from_iter(self::rows("outrigger status").into_keys())),
             "image" => inner.get_subcommands().for_each(|leaf| check("outrigger status", leaf, &[])),
             "token" => {

@@ -65,10 +65,13 @@ impl NodeRecord {
     }
 
     /// The node runs without it, as on a full disk.
-    pub(crate) async fn write(self, root: &Path) {
+    pub(crate) async fn write(mut self, root: &Path) {
         let root = root.to_owned();
         let write = move || {
-            if Self::read(&root).ok().flatten().as_ref() != Some(&self) {
+            let earlier = Self::read(&root).ok().flatten();
+            // A start without `--rotate-certificates` leaves it the node's own all the same.
+            self.own_kubeconfig = self.own_kubeconfig.take().or_else(|| earlier.as_ref()?.own_kubeconfig.clone());
+            if earlier.as_ref() != Some(&self) {
                 write_atomic(
                     &root.join(Self::FILE),
                     &serde_json::to_vec(&self)?,

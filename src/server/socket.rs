@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use tokio::net::{TcpListener, TcpSocket};
 
-const BACKLOG: u32 = 1024;
+/// As for Go programs, `net.core.somaxconn` decides. Callers who find the queue full may be reset.
+const BACKLOG: u32 = 65535;
 
 /// Takes an address as Go programs do, where `:PORT` is every interface.
 pub(crate) async fn listen_at(text: &str) -> io::Result<TcpListener> {

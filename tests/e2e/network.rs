@@ -37,8 +37,8 @@ async fn pods_behind_a_firewall_are_members_through_every_fault() -> Result<()> 
 async fn a_mock_node_is_reached(site: &Site) -> Result<()> {
     let node = site.with_gateway(site.cluster.node(Backend::Mock)).await?;
     node.case(async |c| {
-        let status = &c.get(&c.node_path()).await?["status"];
-        assert_eq!(status["addresses"][0]["address"], site.gateway_address().await?.to_string());
+        let (gateway, node) = (site.gateway_address().await?.to_string(), async || c.get(&c.node_path()).await);
+        until("the gateway's address", node, |node| node["status"]["addresses"][0]["address"] == gateway).await?;
         c.start_ready("p", c.spec([c.sh(IDLE)])).await?;
         let pods = c.get(&format!("{}/proxy/pods", c.node_path())).await?;
         assert_eq!(pods["items"][0]["metadata"]["name"], "p");

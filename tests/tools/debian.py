@@ -61,7 +61,7 @@ def build_layer(folder: Path, build: Callable[[Path, Path], None]) -> None:
     """Calls `build` with `folder` and a root folder to make, and packs that into `folder/layer.tar.gz`."""
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+    with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary) / "root"
         build(folder, root)
         excluded = [f"--exclude={pattern}" for pattern in LEFT_OUT]

@@ -69,5 +69,5 @@ def build(folder: Path, work: Path) -> None:
 if __name__ == "__main__":
     destination = Path(sys.argv[1]).resolve()
     destination.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination) as temporary:
+    with tempfile.TemporaryDirectory() as temporary:
         build(destination, Path(temporary))

@@ -61,6 +61,10 @@ pub enum Feature {
     /// `image` volumes: see [`Mount::image`](crate::Mount::image). A backend that does not mention them has them with
     /// [`OtherVolumes`](Self::OtherVolumes).
     ImageVolumes,
+    /// `seLinuxOptions`. A backend that does not mention it has it with [`SecurityProfiles`](Self::SecurityProfiles).
+    SeLinux,
+    /// An AppArmor profile other than `Unconfined`, likewise.
+    AppArmor,
 }
 
 /// The [`Feature`]s that a backend offers. Any other is refused, so that nothing in a spec is dropped silently.
@@ -129,7 +133,11 @@ impl Support {
     fn check_needs(&self, needs: Vec<required_features::Need>) -> Result<()> {
         const MAX_FIELDS_NAMED: usize = 8;
         let verdict = |feature| {
-            let wider = (feature == Feature::ImageVolumes).then_some(Feature::OtherVolumes);
+            let wider = match feature {
+                Feature::ImageVolumes => Some(Feature::OtherVolumes),
+                Feature::SeLinux | Feature::AppArmor => Some(Feature::SecurityProfiles),
+                _ => None,
+            };
             self.features.get(&feature).or_else(|| self.features.get(&wider?))
         };
         let refusal = |(feature, field): required_features::Need| match verdict(feature) {
@@ -213,6 +221,19 @@ mod tests {
         assert!(none.check(&spec).unwrap_err().to_string().contains("spec.volumes[v].image"));
         assert_eq!((none.allow(Feature::ImageVolumes).check(&spec), others.check(&spec)), (Ok(()), Ok(())));
         assert!(others.allow_if(false, Feature::ImageVolumes, "no").check(&spec).is_err());
+    }
+
+    #[test]
+    fn a_security_module_comes_alone_or_with_all_profiles() {
+        let contexts = [
+            (Feature::SeLinux, json!({"seLinuxOptions": {"level": "s0"}})),
+            (Feature::AppArmor, json!({"appArmorProfile": {"type": "RuntimeDefault"}})),
+        ];
+        for (feature, context) in contexts {
+            let spec = spec(json!({"securityContext": context}), json!({}));
+            let allows = |feature| Support::none().allow(feature).check(&spec).is_ok();
+            assert_eq!([feature, Feature::SecurityProfiles, Feature::Seccomp].map(allows), [true, true, false]);
+        }
     }
 
     #[test]

@@ -20,6 +20,7 @@ mod protocol;
 mod shim;
 
 pub use node::backend::Local;
+pub use node::host::allow_absent_security_modules;
 pub use node::host_info::{HostInfo, probe_host};
 pub use node::inspect::{list_pods, list_volumes, open_images, remove_all_but_volumes};
 pub use node::process::{enter_user_namespace, request_delegated_scope};

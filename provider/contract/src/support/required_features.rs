@@ -48,9 +48,9 @@ impl Fields<'_> {
         self.need(seccomp == Some("RuntimeDefault"), Feature::Seccomp, "securityContext.seccompProfile");
         self.need(seccomp == Some("Localhost"), Feature::SecurityProfiles, "securityContext.seccompProfile");
         let confined = armor.is_some_and(|profile| profile.type_ != "Unconfined");
-        self.need(confined, Feature::SecurityProfiles, "securityContext.appArmorProfile");
+        self.need(confined, Feature::AppArmor, "securityContext.appArmorProfile");
         let labelled = se.is_some_and(|options| *options != SELinuxOptions::default());
-        self.need(labelled, Feature::SecurityProfiles, "securityContext.seLinuxOptions");
+        self.need(labelled, Feature::SeLinux, "securityContext.seLinuxOptions");
     }
 
     fn security(&mut self, context: &SecurityContext) {

@@ -14,6 +14,7 @@ use super::url::Url;
 use super::{HandlerResult, HandlerRunner, OUTPUT_LIMIT, Purpose, tls};
 
 const MAX_REDIRECTS: usize = 10;
+const MAX_HEADERS: usize = 1000;
 /// Servers recognize probes and hooks by these.
 pub(super) const PROBE_AGENT: &str = "kube-probe/1.34";
 const HOOK_AGENT: &str = "kube-lifecycle/1.34";
@@ -75,8 +76,11 @@ async fn fetch(
     if url.tls {
         connection = tls::wrap(connection, &url.host).await?;
     }
-    let (mut sender, connection) =
-        hyper::client::conn::http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(connection)).await?;
+    let mut builder = hyper::client::conn::http1::Builder::new();
+    // Servers have been written against what Go's client sends and accepts.
+    builder.title_case_headers(true).max_headers(MAX_HEADERS).ignore_invalid_headers_in_responses(true);
+    builder.allow_spaces_after_header_name_in_responses(true).allow_obsolete_multiline_headers_in_responses(true);
+    let (mut sender, connection) = builder.handshake(TokioIo::new(connection)).await?;
     drive_connection(connection, async {
         let (head, body) = sender.send_request(request).await?.into_parts();
         Ok(Response::from_parts(head, read(body).await?.0))

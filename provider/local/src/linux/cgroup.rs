@@ -56,6 +56,12 @@ fn put(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
     fs::write(&path, value.to_string()).context(path.display())
 }
 
+/// Whether the file is `null`, `zero`, `full`, `random` or `urandom`, which every container has anyway.
+pub(crate) fn is_standard_device(file: &rustix::fs::Stat) -> bool {
+    let is_character = rustix::fs::FileType::from_raw_mode(file.st_mode).is_char_device();
+    is_character && matches!((rustix::fs::major(file.st_rdev), rustix::fs::minor(file.st_rdev)), (1, 3 | 5 | 7 | 8 | 9))
+}
+
 fn is_writable(dir: &Path) -> bool {
     rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
 }
@@ -115,7 +121,14 @@ impl Cgroup {
         self.pass_controllers(dir)
     }
 
-    fn parse(memberships: &str, mounts: &str) -> Option<Self> {
+    /// This process's folder in the version 1 hierarchy `cpuset`, unless that has other controllers too.
+    pub(crate) fn own_cpuset() -> Option<PathBuf> {
+        let read = |path| fs::read_to_string(path).ok();
+        let all = Self::hierarchies(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?);
+        all.into_iter().find(|branch| branch.controllers == "cpuset").map(|branch| branch.dir)
+    }
+
+    fn hierarchies(memberships: &str, mounts: &str) -> Vec<Hierarchy> {
         let branch = |line: &str| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
             let dir = mounts.lines().rev().find_map(|mount| {
@@ -133,10 +146,14 @@ impl Cgroup {
             })?;
             Some(Hierarchy { controllers: controllers.into(), dir, lacks_cpu: false })
         };
+        memberships.lines().filter_map(branch).collect()
+    }
+
+    fn parse(memberships: &str, mounts: &str) -> Option<Self> {
         let wanted = |branch: &Hierarchy| {
             branch.controllers.split(',').any(|name| name.is_empty() || CONTROLLERS.contains(&name))
         };
-        let found = Self(memberships.lines().filter_map(branch).filter(wanted).collect());
+        let found = Self(Self::hierarchies(memberships, mounts).into_iter().filter(wanted).collect());
         found.has(&CONTROLLERS[..4]).then_some(found)
     }
 

@@ -50,6 +50,7 @@ pub(crate) fn build(host: &Host, pod: &PodSpec, spec: &ContainerSpec) -> Contain
         unmasked: security.proc_mount.as_deref() == Some("Unmasked"),
         user: user(pod, &security, &spec.image.user),
         program,
+        cpuset: host.cpuset.clone(),
         hosts: spec.hosts.clone(),
         resolv_conf: spec.resolv_conf.clone(),
         termination_log: container.termination_message_path.as_ref().filter(|path| !path.is_empty()).map(absolute),

@@ -15,7 +15,8 @@ use rustix::io::Errno;
 use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
-use tokio::sync::watch;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, watch};
 
 use self::paced::Paced;
 use crate::linux::cpu_budget;
@@ -27,6 +28,10 @@ use crate::protocol::{Reply, Request, StdioFds};
 
 /// How long after a command's end its output stays open for the background processes that it has left.
 const LINGER: Duration = Duration::from_secs(1);
+/// After that their output is discarded, for so many streams on the node and at this pace.
+const MAX_DISCARDED_STREAMS: usize = 256;
+const DISCARD_BYTES: usize = 1 << 16;
+const DISCARD_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) async fn exec(pod: &Pod, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
     let request = Request::Exec { attempt: attempt.clone(), streams };
@@ -82,6 +87,7 @@ fn join(answer: Option<Answer>, streams: Streams) -> Result<Process> {
 /// A pipe or a terminal.
 struct Output {
     fd: AsyncFd<OwnedFd>,
+    has_writers: bool,
     lingered: Fuse<BoxFuture<'static, ()>>,
     late_bytes: usize,
 }
@@ -92,7 +98,12 @@ impl Output {
             let _ = ended.changed().await;
             tokio::time::sleep(LINGER).await;
         };
-        Ok(Self { fd: register(fd, Interest::READABLE)?, lingered: lingered.boxed().fuse(), late_bytes: 0 })
+        Ok(Self {
+            fd: register(fd, Interest::READABLE)?,
+            has_writers: true,
+            lingered: lingered.boxed().fuse(),
+            late_bytes: 0,
+        })
     }
 }
 
@@ -101,7 +112,7 @@ impl AsyncRead for Output {
         let last_call = self.lingered.is_terminated() || self.lingered.poll_unpin(cx).is_ready();
         // The command itself cannot have left more than a full pipe. The rest is from children that outlive it.
         const LARGEST_PIPE: usize = 1 << 20;
-        let Self { fd, late_bytes, .. } = &mut *self;
+        let Self { fd, late_bytes, has_writers, .. } = &mut *self;
         if *late_bytes >= LARGEST_PIPE {
             return Poll::Ready(Ok(()));
         }
@@ -110,6 +121,7 @@ impl AsyncRead for Output {
             match (rustix::io::read(&*fd, buffer.initialize_unfilled()), readiness) {
                 (Ok(length), _) => {
                     *late_bytes += if last_call { length } else { 0 };
+                    *has_writers &= length > 0 || buffer.remaining() == 0;
                     buffer.advance(length);
                 }
                 (Err(Errno::AGAIN), Some(mut readiness)) => {
@@ -123,6 +135,29 @@ impl AsyncRead for Output {
             return Poll::Ready(Ok(()));
         }
     }
+}
+
+impl Drop for Output {
+    /// A process that the command has left in the background would die of SIGPIPE once nobody reads its output.
+    fn drop(&mut self) {
+        static DISCARDING: Semaphore = Semaphore::const_new(MAX_DISCARDED_STREAMS);
+        if self.has_writers
+            && !rustix::termios::isatty(&self.fd)
+            && let (Ok(runtime), Ok(permit), Ok(fd)) =
+                (Handle::try_current(), DISCARDING.try_acquire(), self.fd.get_ref().try_clone())
+        {
+            runtime.spawn(discard(fd).map(|_| drop(permit)));
+        }
+    }
+}
+
+async fn discard(fd: OwnedFd) -> io::Result<()> {
+    let fd = register(fd, Interest::READABLE)?;
+    let read = |fd: &OwnedFd| Ok(rustix::io::read(fd, &mut [0; DISCARD_BYTES])?);
+    while fd.async_io(Interest::READABLE, read).await? > 0 {
+        tokio::time::sleep(DISCARD_PAUSE).await;
+    }
+    Ok(())
 }
 
 struct Input(Option<AsyncFd<OwnedFd>>);

@@ -4,10 +4,10 @@
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use outrigger_contract::{Availability, EvictionSignal, NodeProfile, Pressure, Result, Usage};
+use outrigger_contract::{Availability, EvictionSignal, Feature, NodeProfile, Pressure, Result, Support, Usage};
 use outrigger_fs::Context;
 
 use crate::linux::cgroup::Cgroup;
@@ -26,11 +26,23 @@ pub(crate) struct Host {
     pub(crate) ids: IdRange,
     /// The cgroup beneath which pods get theirs.
     pub(crate) cgroup: Option<Cgroup>,
+    pub(crate) cpuset: Option<PathBuf>,
     pub(crate) memory_bytes: u64,
 }
 
 fn read(path: &str) -> io::Result<String> {
     fs::read_to_string(path).context(path)
+}
+
+/// Allows the settings of SELinux and AppArmor where they mean nothing. Where they do, none can be applied. Blocks.
+pub fn allow_absent_security_modules(support: Support) -> Support {
+    let lacks = |path, value| !read(path).is_ok_and(|found| found.trim() == value);
+    let remedy = |name| format!("this machine enforces {name}, whose settings the node cannot apply");
+    support.allow_if(lacks("/sys/fs/selinux/enforce", "1"), Feature::SeLinux, &remedy("SELinux")).allow_if(
+        lacks("/sys/module/apparmor/parameters/enabled", "Y"),
+        Feature::AppArmor,
+        &remedy("AppArmor"),
+    )
 }
 
 /// The ids that this process can give to files and containers.
@@ -49,7 +61,7 @@ impl Host {
         let rootless = ids != IdRange::ALL;
         let memory_bytes = field(&read("/proc/meminfo")?, "MemTotal:").unwrap_or_default() << 10;
         let cgroup = if rootless && !settings.delegated_cgroup { None } else { Cgroup::of_node(rootless) };
-        Ok(Self { rootless, ids, cgroup, memory_bytes })
+        Ok(Self { rootless, ids, cgroup, cpuset: Cgroup::own_cpuset(), memory_bytes })
     }
 
     /// Whether the node's account has supplementary groups that a container would lose with its own.

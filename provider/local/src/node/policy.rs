@@ -5,7 +5,7 @@ use outrigger_contract::{Error, Feature, Result, Support};
 
 use crate::linux::ids::IdRange;
 use crate::node::container_config::pod_wide;
-use crate::node::host::Host;
+use crate::node::host::{Host, allow_absent_security_modules};
 use crate::node::settings::{Network, Settings};
 use crate::protocol::ContainerConfig;
 
@@ -27,7 +27,7 @@ pub(crate) fn support(settings: &Settings, host: &Host, maps_ports: bool) -> Sup
         (Feature::HostIpc, settings.allow_host_ipc, "allowHostIPC", true),
     ];
     let always = [Feature::SharedProcesses, Feature::Sysctls, Feature::Seccomp, Feature::Claims, Feature::ImageVolumes];
-    let mut support = always.into_iter().fold(Support::none(), Support::allow);
+    let mut support = always.into_iter().fold(allow_absent_security_modules(Support::none()), Support::allow);
     for (feature, allowed, setting, needs_root) in by_setting {
         let able = !needs_root || host.cgroup.is_some() && !host.rootless;
         let first = if able { "" } else { "run the node as root with writable cgroups, and " };
@@ -97,6 +97,10 @@ pub(crate) fn unenforced(
         };
         notes.push(format!("resources.limits.{name} is not enforced: {cause}"));
     }
+    let profile = container.security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
+    if profile.is_some_and(|profile| profile.type_ != "Unconfined") {
+        notes.push("appArmorProfile is not enforced: this machine has no AppArmor".into());
+    }
     let is_beyond = |id: &str, count: u32| id.parse::<u32>().is_ok_and(|id| id >= count);
     if ids.is_subordinate() && (is_beyond(&config.user.user, ids.users) || is_beyond(&config.user.group, ids.groups)) {
         notes.push(format!(
@@ -129,7 +133,7 @@ mod tests {
 
     fn host(root: bool) -> Host {
         let ids = if root { IdRange::ALL } else { IdRange::SINGLE };
-        Host { rootless: !root, ids, cgroup: root.then(|| Cgroup(Vec::new())), memory_bytes: 1 << 30 }
+        Host { rootless: !root, ids, cgroup: root.then(|| Cgroup(Vec::new())), cpuset: None, memory_bytes: 1 << 30 }
     }
 
     fn spec(mut fields: Value, mut container: Value) -> PodSpec {

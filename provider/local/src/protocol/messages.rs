@@ -198,6 +198,9 @@ pub(crate) struct ContainerConfig {
     pub(crate) layers: Option<Vec<PathBuf>>,
     /// Folders that the machine's own programs must not bring along.
     pub(crate) hidden: Vec<PathBuf>,
+    /// The node's own cpuset of version 1, which the container stays in. Java ignores all limits unless it sees one.
+    #[serde(default)]
+    pub(crate) cpuset: Option<PathBuf>,
     pub(crate) read_only: bool,
     pub(crate) privileged: bool,
     pub(crate) unmasked: bool,

@@ -192,7 +192,7 @@ impl Backend for JobRuntime {
     }
 
     fn support(&self) -> Support {
-        self.settings.support()
+        outrigger_local::allow_absent_security_modules(self.settings.support())
     }
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {

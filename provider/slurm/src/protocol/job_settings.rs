@@ -94,6 +94,9 @@ impl JobSettings {
             .allow(Feature::Claims)
             .allow(Feature::ImageVolumes)
             .allow(Feature::NetworkAdmin)
+            // Only the agent can tell whether its compute node has these.
+            .allow(Feature::SeLinux)
+            .allow(Feature::AppArmor)
             .allow_if(mounts, Feature::HostPath, &set("siteFolders or allowHostPath"))
             .allow_if(self.allow_host_image, Feature::HostImage, &set("allowHostImage: true"))
             .allow_if(self.shares_network(), Feature::HostPort, &set("network: host"))

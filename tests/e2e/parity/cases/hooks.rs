@@ -12,6 +12,7 @@ cases!(
     post_start_failure_kills_the_container,
     post_start_holds_the_next_container,
     post_start_over_http,
+    post_start_leaves_a_process_that_prints,
     post_start_has_the_container_s_variables
 );
 
@@ -105,4 +106,10 @@ async fn post_start_has_the_container_s_variables(c: &Case) -> Result<Value> {
         after_start(c.sh(IDLE), hook).with(json!({"env": [{"name": "WHO", "value": "me"}], "workingDir": "/home"}));
     c.start_ready("p", c.spec([main])).await?;
     Ok(json!([c.exec("p", "cat /tmp/o").await?, c.log("p", "main").await?]))
+}
+
+async fn post_start_leaves_a_process_that_prints(c: &Case) -> Result<Value> {
+    let command = ["sh", "-c", "{ sleep 3; echo one; sleep 1; echo two >&2; echo alive >/tmp/done; } &"];
+    let main = c.sh("until grep alive /tmp/done 2>/dev/null; do sleep 0.2; done");
+    printed(c, main.with(json!({"lifecycle": {"postStart": {"exec": {"command": command}}}}))).await
 }

@@ -4,9 +4,10 @@ use super::*;
 
 cases!(root_is_refused_where_asked, a_named_user_is_not_known_to_be_no_root, read_only_root, capabilities,
     own_process_tree, shared_process_tree, host_path, seccomp, shared_memory, shared_memory_runs_nothing, devices, masked_and_read_only_paths,
-    working_folder_is_created, a_process_starts_clean, an_empty_home_is_filled_in, namespaces_shared_in_a_pod;
+    working_folder_is_created, a_process_starts_clean, an_empty_home_is_filled_in, namespaces_shared_in_a_pod,
+    a_32_bit_program_under_seccomp, selinux_options_without_selinux, one_device_in_place_of_another;
     root: user_and_groups, container_s_user_overrides_the_pod_s, a_user_has_no_capabilities, memory_limit,
-    a_child_s_death_for_memory_shows, limits_reach_the_cgroup, safe_sysctl);
+    a_child_s_death_for_memory_shows, limits_reach_the_cgroup, a_cpuset_is_shown, safe_sysctl);
 
 fn secured(container: Value, context: Value) -> Value {
     container.with(json!({"securityContext": context}))
@@ -144,4 +145,55 @@ async fn host_path(c: &Case) -> Result<Value> {
     };
     c.start("q", reading("/no/such/folder", "Directory")).await?;
     Ok(json!([c.output("p", reading("/etc/passwd", "File")).await?, event_kinds(c, "q", "FailedMount").await?]))
+}
+
+async fn a_32_bit_program_under_seccomp(c: &Case) -> Result<Value> {
+    // An ELF header, one segment, and the call `exit(7)`.
+    let words: [u32; 24] = [
+        0x464c_457f,
+        0x0001_0101,
+        0,
+        0,
+        0x0003_0002,
+        1,
+        0x0001_0054,
+        52,
+        0,
+        0,
+        0x0020_0034,
+        1,
+        0,
+        1,
+        0,
+        0x0001_0000,
+        0,
+        96,
+        96,
+        5,
+        4096,
+        0x0000_01b8,
+        0x0007_bb00,
+        0x80cd_0000,
+    ];
+    let bytes: String = words.iter().flat_map(|word| word.to_le_bytes()).map(|byte| format!("\\{byte:03o}")).collect();
+    let main = c.sh(&format!("printf '{bytes}' >/tmp/old; chmod +x /tmp/old; /tmp/old; echo $?"));
+    printed(c, secured(main, json!({"seccompProfile": {"type": "RuntimeDefault"}}))).await
+}
+
+async fn selinux_options_without_selinux(c: &Case) -> Result<Value> {
+    final_shape(c, secured(c.spec([c.sh("true")]), json!({"seLinuxOptions": {"level": "s0:c0,c1"}}))).await
+}
+
+async fn one_device_in_place_of_another(c: &Case) -> Result<Value> {
+    let mounts = ["/dev/random", "/noise"].map(|path| json!({"name": "v", "mountPath": path}));
+    let main = c.sh("for f in /dev/random /noise; do stat -c %t:%T $f; head -c 8 $f | wc -c; done");
+    let spec =
+        c.spec([main.with(json!({"volumeMounts": mounts}))]).volume(json!({"hostPath": {"path": "/dev/urandom"}}));
+    Ok(json!(c.output("p", spec).await?))
+}
+
+/// On version 1, Java ignores every limit unless there is one.
+async fn a_cpuset_is_shown(c: &Case) -> Result<Value> {
+    let script = "cd /sys/fs/cgroup; [ -e cgroup.controllers ] || grep -q . cpuset/cpuset.cpus; echo $?";
+    printed(c, c.sh(script)).await
 }

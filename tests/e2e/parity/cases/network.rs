@@ -3,7 +3,8 @@
 use super::*;
 
 cases!(containers_share_localhost, host_name_and_aliases, a_long_name_is_cut, full_name_as_host_name, resolver,
-    resolver_with_additions, too_many_name_servers, resolver_on_the_host_s_network, host_network;
+    resolver_with_additions, too_many_name_servers, resolver_on_the_host_s_network, host_network,
+    containers_share_their_resolver_file;
     root: two_pods_on_one_port_reach_each_other, hosts_file);
 
 const RESOLVER: &str =
@@ -76,4 +77,9 @@ async fn resolver_on_the_host_s_network(c: &Case) -> Result<Value> {
 async fn host_network(c: &Case) -> Result<Value> {
     let pod = c.start_ready("p", c.spec([c.sh(IDLE)]).with(json!({"hostNetwork": true}))).await?;
     Ok(json!(pod["status"]["podIP"] == pod["status"]["hostIP"]))
+}
+
+async fn containers_share_their_resolver_file(c: &Case) -> Result<Value> {
+    let first = c.sh("echo nameserver 127.0.0.9 >/etc/resolv.conf; echo 10.9.9.9 added >>/etc/hosts").named("first");
+    Ok(json!(c.output("p", c.spec([c.sh("cat /etc/resolv.conf; grep added /etc/hosts; true")]).after([first])).await?))
 }

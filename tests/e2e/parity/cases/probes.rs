@@ -9,6 +9,7 @@ cases!(
     http_probe_on_a_named_port,
     http_probe_s_request,
     http_probe_follows_redirects,
+    http_probe_takes_odd_headers,
     tcp_probe,
     grpc_probe,
     liveness_restarts,
@@ -231,4 +232,11 @@ async fn readiness_is_probed_while_stopping(c: &Case) -> Result<Value> {
     c.delete("pods/p").await?;
     let pod = c.wait("p", |pod| !pod.is_ready()).await?;
     Ok(json!([pod.phase(), pod.condition("Ready"), pod.is_running("main")]))
+}
+
+async fn http_probe_takes_odd_headers(c: &Case) -> Result<Value> {
+    let head = format!(r"HTTP/1.1 200 OK\r\nA B: c\r\nD : e\r\nF: g\r\n h\r\n{}\r\n", r"I: j\r\n".repeat(150));
+    let answer = format!(r#"while read -r line && [ ${{#line}} -gt 1 ]; do :; done; printf "{head}""#);
+    let main = c.sh(&format!("nc -ll -p 18099 -e sh -c '{answer}' & {IDLE}"));
+    Ok(shape(&c.start_ready("p", c.spec([probed(main, "readiness", json!({"httpGet": {"port": 18099}}))])).await?))
 }

@@ -2,97 +2,75 @@
 //!
 //! Left out for every container: key rings, `io_uring`, `userfaultfd`, `kexec`, swap, `pivot_root`, moving pages between
 //! NUMA nodes, and obsolete calls. They reach state that no namespace confines, or are a common way into the kernel.
+//!
+//! An architecture has those of the names that it knows.
 
-/// The number of a system call on this machine's architecture.
-pub(super) type Call = usize;
-
-macro_rules! calls {
-    ($($constant:ident)*) => { &[$(nc::$constant),*] };
-}
-
-pub(super) const CLONE: Call = nc::SYS_CLONE;
-pub(super) const CLONE3: Call = nc::SYS_CLONE3;
-pub(super) const PERSONALITY: Call = nc::SYS_PERSONALITY;
-pub(super) const SOCKET: Call = nc::SYS_SOCKET;
 /// The newest call that this table has judged.
-pub(super) const NEWEST: Call = nc::SYS_MSEAL;
+pub(super) const NEWEST: syscalls::Sysno = syscalls::Sysno::mseal;
 
-pub(super) const COMMON: &[Call] = calls![
-    SYS_ACCEPT SYS_ACCEPT4 SYS_ADJTIMEX SYS_BIND SYS_BRK SYS_CACHESTAT SYS_CAPGET SYS_CAPSET SYS_CHDIR SYS_CLOCK_ADJTIME
-    SYS_CLOCK_GETRES SYS_CLOCK_GETTIME SYS_CLOCK_NANOSLEEP SYS_CLOSE SYS_CLOSE_RANGE SYS_CONNECT SYS_COPY_FILE_RANGE
-    SYS_DUP SYS_DUP3 SYS_EPOLL_CREATE1 SYS_EPOLL_CTL SYS_EPOLL_PWAIT SYS_EPOLL_PWAIT2 SYS_EVENTFD2 SYS_EXECVE
-    SYS_EXECVEAT SYS_EXIT SYS_EXIT_GROUP SYS_FACCESSAT SYS_FACCESSAT2 SYS_FADVISE64 SYS_FALLOCATE SYS_FANOTIFY_MARK
-    SYS_FCHDIR SYS_FCHMOD SYS_FCHMODAT SYS_FCHMODAT2 SYS_FCHOWN SYS_FCHOWNAT SYS_FCNTL SYS_FDATASYNC SYS_FGETXATTR
-    SYS_FLISTXATTR SYS_FLOCK SYS_FREMOVEXATTR SYS_FSETXATTR SYS_FSTAT SYS_FSTATFS SYS_FSYNC SYS_FTRUNCATE SYS_FUTEX
-    SYS_FUTEX_REQUEUE SYS_FUTEX_WAIT SYS_FUTEX_WAITV SYS_FUTEX_WAKE SYS_GET_ROBUST_LIST SYS_GETCPU SYS_GETCWD
-    SYS_GETDENTS64 SYS_GETEGID SYS_GETEUID SYS_GETGID SYS_GETGROUPS SYS_GETITIMER SYS_GETPEERNAME SYS_GETPGID SYS_GETPID
-    SYS_GETPPID SYS_GETPRIORITY SYS_GETRANDOM SYS_GETRESGID SYS_GETRESUID SYS_GETRLIMIT SYS_GETRUSAGE SYS_GETSID
-    SYS_GETSOCKNAME SYS_GETSOCKOPT SYS_GETTID SYS_GETTIMEOFDAY SYS_GETUID SYS_GETXATTR SYS_INOTIFY_ADD_WATCH
-    SYS_INOTIFY_INIT1 SYS_INOTIFY_RM_WATCH SYS_IO_CANCEL SYS_IO_DESTROY SYS_IO_GETEVENTS SYS_IO_PGETEVENTS SYS_IO_SETUP
-    SYS_IO_SUBMIT SYS_IOCTL SYS_IOPRIO_GET SYS_IOPRIO_SET SYS_KILL SYS_LANDLOCK_ADD_RULE SYS_LANDLOCK_CREATE_RULESET
-    SYS_LANDLOCK_RESTRICT_SELF SYS_LGETXATTR SYS_LINKAT SYS_LISTEN SYS_LISTMOUNT SYS_LISTXATTR SYS_LLISTXATTR
-    SYS_LREMOVEXATTR SYS_LSEEK SYS_LSETXATTR SYS_MADVISE SYS_MAP_SHADOW_STACK SYS_MEMBARRIER SYS_MEMFD_CREATE
-    SYS_MEMFD_SECRET SYS_MINCORE SYS_MKDIRAT SYS_MKNODAT SYS_MLOCK SYS_MLOCK2 SYS_MLOCKALL SYS_MMAP SYS_MPROTECT
-    SYS_MQ_GETSETATTR SYS_MQ_NOTIFY SYS_MQ_OPEN SYS_MQ_TIMEDRECEIVE SYS_MQ_TIMEDSEND SYS_MQ_UNLINK SYS_MREMAP SYS_MSEAL
-    SYS_MSGCTL SYS_MSGGET SYS_MSGRCV SYS_MSGSND SYS_MSYNC SYS_MUNLOCK SYS_MUNLOCKALL SYS_MUNMAP SYS_NAME_TO_HANDLE_AT
-    SYS_NANOSLEEP SYS_NEWFSTATAT SYS_OPENAT SYS_OPENAT2 SYS_PIDFD_OPEN SYS_PIDFD_SEND_SIGNAL SYS_PIPE2 SYS_PKEY_ALLOC
-    SYS_PKEY_FREE SYS_PKEY_MPROTECT SYS_PPOLL SYS_PRCTL SYS_PREAD64 SYS_PREADV SYS_PREADV2 SYS_PRLIMIT64
-    SYS_PROCESS_MRELEASE SYS_PROCESS_VM_READV SYS_PROCESS_VM_WRITEV SYS_PSELECT6 SYS_PTRACE SYS_PWRITE64 SYS_PWRITEV
-    SYS_PWRITEV2 SYS_READ SYS_READAHEAD SYS_READLINKAT SYS_READV SYS_RECVFROM SYS_RECVMMSG SYS_RECVMSG
-    SYS_REMAP_FILE_PAGES SYS_REMOVEXATTR SYS_RENAMEAT SYS_RENAMEAT2 SYS_RESTART_SYSCALL SYS_RSEQ SYS_RT_SIGACTION
-    SYS_RT_SIGPENDING SYS_RT_SIGPROCMASK SYS_RT_SIGQUEUEINFO SYS_RT_SIGRETURN SYS_RT_SIGSUSPEND SYS_RT_SIGTIMEDWAIT
-    SYS_RT_TGSIGQUEUEINFO SYS_SCHED_GET_PRIORITY_MAX SYS_SCHED_GET_PRIORITY_MIN SYS_SCHED_GETAFFINITY SYS_SCHED_GETATTR
-    SYS_SCHED_GETPARAM SYS_SCHED_GETSCHEDULER SYS_SCHED_RR_GET_INTERVAL SYS_SCHED_SETAFFINITY SYS_SCHED_SETATTR
-    SYS_SCHED_SETPARAM SYS_SCHED_SETSCHEDULER SYS_SCHED_YIELD SYS_SECCOMP SYS_SEMCTL SYS_SEMGET SYS_SEMOP SYS_SEMTIMEDOP
-    SYS_SENDFILE SYS_SENDMMSG SYS_SENDMSG SYS_SENDTO SYS_SET_ROBUST_LIST SYS_SET_TID_ADDRESS SYS_SETFSGID SYS_SETFSUID
-    SYS_SETGID SYS_SETGROUPS SYS_SETITIMER SYS_SETPGID SYS_SETPRIORITY SYS_SETREGID SYS_SETRESGID SYS_SETRESUID
-    SYS_SETREUID SYS_SETRLIMIT SYS_SETSID SYS_SETSOCKOPT SYS_SETUID SYS_SETXATTR SYS_SHMAT SYS_SHMCTL SYS_SHMDT
-    SYS_SHMGET SYS_SHUTDOWN SYS_SIGALTSTACK SYS_SIGNALFD4 SYS_SOCKETPAIR SYS_SPLICE SYS_STATFS SYS_STATMOUNT SYS_STATX
-    SYS_SYMLINKAT SYS_SYNC SYS_SYNC_FILE_RANGE SYS_SYNCFS SYS_SYSINFO SYS_TEE SYS_TGKILL SYS_TIMER_CREATE
-    SYS_TIMER_DELETE SYS_TIMER_GETOVERRUN SYS_TIMER_GETTIME SYS_TIMER_SETTIME SYS_TIMERFD_CREATE SYS_TIMERFD_GETTIME
-    SYS_TIMERFD_SETTIME SYS_TIMES SYS_TKILL SYS_TRUNCATE SYS_UMASK SYS_UNAME SYS_UNLINKAT SYS_UTIMENSAT SYS_VMSPLICE
-    SYS_WAIT4 SYS_WAITID SYS_WRITE SYS_WRITEV
-];
+pub(super) const COMMON: &str = "accept accept4 adjtimex bind brk cachestat capget capset chdir clock_adjtime \
+    clock_getres clock_gettime clock_nanosleep close close_range connect copy_file_range dup dup3 epoll_create1 \
+    epoll_ctl epoll_pwait epoll_pwait2 eventfd2 execve execveat exit exit_group faccessat faccessat2 fadvise64 \
+    fallocate fanotify_mark fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl fdatasync fgetxattr \
+    flistxattr flock fremovexattr fsetxattr fstat fstatfs fsync ftruncate futex futex_requeue futex_wait \
+    futex_waitv futex_wake get_robust_list getcpu getcwd getdents64 getegid geteuid getgid getgroups getitimer \
+    getpeername getpgid getpid getppid getpriority getrandom getresgid getresuid getrlimit getrusage getsid \
+    getsockname getsockopt gettid gettimeofday getuid getxattr inotify_add_watch inotify_init1 inotify_rm_watch \
+    io_cancel io_destroy io_getevents io_pgetevents io_setup io_submit ioctl ioprio_get ioprio_set kill \
+    landlock_add_rule landlock_create_ruleset landlock_restrict_self lgetxattr linkat listen listmount listxattr \
+    llistxattr lremovexattr lseek lsetxattr madvise map_shadow_stack membarrier memfd_create memfd_secret \
+    mincore mkdirat mknodat mlock mlock2 mlockall mmap mprotect mq_getsetattr mq_notify mq_open mq_timedreceive \
+    mq_timedsend mq_unlink mremap mseal msgctl msgget msgrcv msgsnd msync munlock munlockall munmap \
+    name_to_handle_at nanosleep newfstatat openat openat2 pidfd_open pidfd_send_signal pipe2 pkey_alloc \
+    pkey_free pkey_mprotect ppoll prctl pread64 preadv preadv2 prlimit64 process_mrelease process_vm_readv \
+    process_vm_writev pselect6 ptrace pwrite64 pwritev pwritev2 read readahead readlinkat readv recvfrom \
+    recvmmsg recvmsg remap_file_pages removexattr renameat renameat2 restart_syscall rseq rt_sigaction \
+    rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo \
+    sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getattr sched_getparam \
+    sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setattr sched_setparam sched_setscheduler \
+    sched_yield seccomp semctl semget semop semtimedop sendfile sendmmsg sendmsg sendto set_robust_list \
+    set_tid_address setfsgid setfsuid setgid setgroups setitimer setpgid setpriority setregid setresgid \
+    setresuid setreuid setrlimit setsid setsockopt setuid setxattr shmat shmctl shmdt shmget shutdown \
+    sigaltstack signalfd4 socketpair splice statfs statmount statx symlinkat sync sync_file_range syncfs sysinfo \
+    tee tgkill timer_create timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create \
+    timerfd_gettime timerfd_settime times tkill truncate umask uname unlinkat utimensat vmsplice wait4 waitid \
+    write writev";
 
 /// Older forms that newer architectures never had.
-#[cfg(target_arch = "x86_64")]
-pub(super) const OF_ARCHITECTURE: &[Call] = calls![
-    SYS_ACCESS SYS_ALARM SYS_ARCH_PRCTL SYS_CHMOD SYS_CHOWN SYS_CREAT SYS_DUP2 SYS_EPOLL_CREATE SYS_EPOLL_WAIT
-    SYS_EVENTFD SYS_FORK SYS_FUTIMESAT SYS_GET_THREAD_AREA SYS_GETDENTS SYS_GETPGRP SYS_INOTIFY_INIT SYS_LCHOWN SYS_LINK
-    SYS_LSTAT SYS_MKDIR SYS_MKNOD SYS_MODIFY_LDT SYS_OPEN SYS_PAUSE SYS_PIPE SYS_POLL SYS_READLINK SYS_RENAME SYS_RMDIR
-    SYS_SELECT SYS_SET_THREAD_AREA SYS_SIGNALFD SYS_STAT SYS_SYMLINK SYS_TIME SYS_UNLINK SYS_UTIME SYS_UTIMES SYS_VFORK
-];
-#[cfg(not(target_arch = "x86_64"))]
-pub(super) const OF_ARCHITECTURE: &[Call] = &[];
+pub(super) const OLDER: &str = "access alarm arch_prctl chmod chown creat dup2 epoll_create epoll_wait \
+    eventfd fork futimesat get_thread_area getdents getpgrp inotify_init lchown link lstat mkdir mknod \
+    modify_ldt open pause pipe poll readlink rename rmdir select set_thread_area signalfd stat symlink time \
+    unlink utime utimes vfork";
+
+/// The forms of 32-bit x86. No filter sees the arguments of `socketcall`, which its C library needs for any socket.
+pub(super) const OF_32_BITS: &str = "_llseek _newselect chown32 clock_adjtime64 clock_getres_time64 \
+    clock_gettime64 clock_nanosleep_time64 fadvise64_64 fchown32 fcntl64 fstat64 fstatat64 fstatfs64 ftruncate64 \
+    futex_time64 getegid32 geteuid32 getgid32 getgroups32 getresgid32 getresuid32 getuid32 io_pgetevents_time64 \
+    ipc lchown32 lstat64 mmap2 mq_timedreceive_time64 mq_timedsend_time64 ppoll_time64 pselect6_time64 \
+    recvmmsg_time64 rt_sigtimedwait_time64 sched_rr_get_interval_time64 semtimedop_time64 sendfile64 setfsgid32 \
+    setfsuid32 setgid32 setgroups32 setregid32 setresgid32 setresuid32 setreuid32 setuid32 sigaction sigprocmask \
+    sigreturn socketcall stat64 statfs64 timer_gettime64 timer_settime64 timerfd_gettime64 timerfd_settime64 \
+    truncate64 ugetrlimit utimensat_time64 waitpid";
 
 /// What a capability adds.
-pub(super) const BY_CAPABILITY: &[(&str, &[Call])] = &[
-    ("BPF", calls![SYS_BPF]),
-    ("DAC_READ_SEARCH", calls![SYS_OPEN_BY_HANDLE_AT]),
-    ("PERFMON", calls![SYS_PERF_EVENT_OPEN]),
-    ("SYSLOG", calls![SYS_SYSLOG]),
+pub(super) const BY_CAPABILITY: &[(&str, &str)] = &[
+    ("BPF", "bpf"),
+    ("DAC_READ_SEARCH", "open_by_handle_at"),
+    ("PERFMON", "perf_event_open"),
+    ("SYSLOG", "syslog"),
     (
         "SYS_ADMIN",
-        calls![
-            SYS_BPF SYS_CLONE SYS_CLONE3 SYS_FANOTIFY_INIT SYS_FSCONFIG SYS_FSMOUNT SYS_FSOPEN SYS_FSPICK SYS_LOOKUP_DCOOKIE
-            SYS_LSM_GET_SELF_ATTR SYS_LSM_LIST_MODULES SYS_LSM_SET_SELF_ATTR SYS_MOUNT SYS_MOUNT_SETATTR SYS_MOVE_MOUNT
-            SYS_OPEN_TREE SYS_PERF_EVENT_OPEN SYS_QUOTACTL SYS_QUOTACTL_FD SYS_SETDOMAINNAME SYS_SETHOSTNAME SYS_SETNS
-            SYS_SYSLOG SYS_UMOUNT2 SYS_UNSHARE
-        ],
+        "bpf clone clone3 fanotify_init fsconfig fsmount fsopen fspick lookup_dcookie \
+        lsm_get_self_attr lsm_list_modules lsm_set_self_attr mount mount_setattr move_mount open_tree \
+        perf_event_open quotactl quotactl_fd setdomainname sethostname setns syslog umount2 unshare",
     ),
-    ("SYS_BOOT", calls![SYS_REBOOT]),
-    ("SYS_CHROOT", calls![SYS_CHROOT]),
-    ("SYS_MODULE", calls![SYS_DELETE_MODULE SYS_FINIT_MODULE SYS_INIT_MODULE]),
-    (
-        "SYS_NICE",
-        calls![
-            SYS_GET_MEMPOLICY SYS_MBIND SYS_SET_MEMPOLICY SYS_SET_MEMPOLICY_HOME_NODE
-        ],
-    ),
-    ("SYS_PACCT", calls![SYS_ACCT]),
-    ("SYS_PTRACE", calls![SYS_KCMP SYS_PIDFD_GETFD SYS_PROCESS_MADVISE]),
-    ("SYS_TIME", calls![SYS_CLOCK_SETTIME SYS_SETTIMEOFDAY]),
-    ("SYS_TTY_CONFIG", calls![SYS_VHANGUP]),
-    #[cfg(target_arch = "x86_64")]
-    ("SYS_RAWIO", calls![SYS_IOPERM SYS_IOPL]),
+    ("SYS_BOOT", "reboot"),
+    ("SYS_CHROOT", "chroot"),
+    ("SYS_MODULE", "delete_module finit_module init_module"),
+    ("SYS_NICE", "get_mempolicy mbind set_mempolicy set_mempolicy_home_node"),
+    ("SYS_PACCT", "acct"),
+    ("SYS_PTRACE", "kcmp pidfd_getfd process_madvise"),
+    ("SYS_TIME", "clock_settime settimeofday"),
+    ("SYS_TTY_CONFIG", "vhangup"),
+    ("SYS_RAWIO", "ioperm iopl"),
 ];

@@ -12,7 +12,7 @@ use std::path::Path;
 
 use libcontainer::rootfs::RootFS;
 use libcontainer::syscall::syscall::create_syscall;
-use oci_spec::runtime::{Linux, Spec};
+use oci_spec::runtime::{Linux, Mount, Spec};
 use outrigger_fs::Context;
 use rustix::fs::FileType;
 use rustix::mount::{self, MountFlags, MoveMountFlags};
@@ -26,6 +26,8 @@ use super::{Launch, SharedPids, Started, hooks};
 use crate::linux::paths;
 use crate::linux::sys;
 use crate::protocol::{ContainerConfig, PidNamespace};
+
+const DEFAULT_DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/tty", "/dev/urandom", "/dev/random"];
 
 /// Builds the container while `commit` runs, and starts its program only once that has succeeded.
 pub(super) fn start(
@@ -59,7 +61,19 @@ fn build(launch: &Launch<'_>, container: &ContainerConfig, spec: &Spec) -> io::R
     let root = std::path::absolute(ROOT)?;
     // Without root no device can be made, so the machine's are mounted.
     let bind_devices = launch.sandbox.rootless;
-    RootFS::new().prepare_rootfs(spec, &root, bind_devices, false).map_err(|error| with_causes(&error))?;
+    // libcontainer makes these after the mounts, and fails if a volume is in the place of one.
+    let is_device = |mount: &Mount| DEFAULT_DEVICES.iter().any(|path| mount.destination() == Path::new(path));
+    let (over_devices, others): (Vec<_>, _) = spec.mounts().iter().flatten().cloned().partition(is_device);
+    let mut first = spec.clone();
+    RootFS::new()
+        .prepare_rootfs(first.set_mounts(Some(others)), &root, bind_devices, false)
+        .map_err(|error| with_causes(&error))?;
+    for volume in over_devices {
+        let tree = detached(paths::handle(volume.source().as_deref().unwrap_or(Path::new("")))?.as_fd())?;
+        let target = paths::in_root(paths::handle(&root)?.as_fd(), volume.destination())?;
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+        mount::move_mount(&tree, "", &target, "", flags).context(volume.destination().display())?;
+    }
     hooks::run(&container.hooks, launch.name, spec)?;
     // Late, so that a small CPU limit does not slow the launch.
     if let Some(cgroup) = launch.cgroup {

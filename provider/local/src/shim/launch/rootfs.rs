@@ -4,7 +4,7 @@
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -63,6 +63,12 @@ fn make_dir(path: &Path, mode: u32) -> io::Result<()> {
     fs::create_dir_all(path)
         .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
         .context(path.display())
+}
+
+/// A container that has the file mounted never sees it empty.
+fn overwrite(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = File::options().create(true).write(true).truncate(false).open(path)?;
+    file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64))
 }
 
 /// Where the stage has a path of the container.
@@ -145,7 +151,8 @@ impl Stage {
                 chown_once(bind, source, container.program.uid)
                     .context(format_args!("cannot give the claim at {} to its user", bind.target.display()))?;
             }
-            self.add(source.as_fd(), &bind.target, if bind.device { 0 } else { flags(bind.read_only) })?;
+            let is_usable = bind.device || cgroup::is_standard_device(&rustix::fs::fstat(source)?);
+            self.add(source.as_fd(), &bind.target, if is_usable { 0 } else { flags(bind.read_only) })?;
         }
         self.follow_links()?;
         make_mount_points(&container.binds, &sources, &self.mounts[first_volume..])?;
@@ -191,12 +198,12 @@ impl Stage {
         for (name, text) in
             [("hosts", &container.hosts), ("resolv.conf", &container.resolv_conf), ("hostname", &hostname)]
         {
-            fs::write(name, text).context(name)?;
-            binds.push(bind(
-                self.dir.join(name),
-                &Path::new("/etc").join(name),
-                container.read_only && name != "hosts",
-            ));
+            // As on a kubelet, the pod's containers share these, and each start writes only the hosts file anew.
+            let path = launch.pod.memory().join(format!("etc-{name}"));
+            if name == "hosts" || !path.try_exists()? {
+                overwrite(&path, text).context(name)?;
+            }
+            binds.push(bind(path, &Path::new("/etc").join(name), container.read_only && name != "hosts"));
         }
         if let Some(target) = &container.termination_log {
             let path = launch.dir.termination_log();
@@ -208,18 +215,23 @@ impl Stage {
             binds.push(bind("/sys".into(), Path::new("/sys"), true));
         }
         if let Some(cgroup) = launch.cgroup {
-            binds.push(bind(self.cgroup_view(cgroup)?, Path::new(cgroup::MOUNT), !container.privileged));
+            binds.push(bind(self.cgroup_view(cgroup, container)?, Path::new(cgroup::MOUNT), !container.privileged));
         }
         Ok(binds)
     }
 
     /// A folder that holds the container's cgroup as the top of each hierarchy.
-    fn cgroup_view(&self, cgroup: &Cgroup) -> io::Result<PathBuf> {
+    fn cgroup_view(&self, cgroup: &Cgroup, container: &ContainerConfig) -> io::Result<PathBuf> {
         let view = self.dir.join("cgroup");
         for branch in &cgroup.0 {
             for name in branch.controllers.split(',') {
                 attach(&detached(paths::handle(&branch.dir)?.as_fd())?, &view.join(name))?;
             }
+        }
+        if let Some(cpuset) = &container.cpuset {
+            let tree = detached(paths::handle(cpuset)?.as_fd())?;
+            sys::restrict_mount(tree.as_fd(), libc::MOUNT_ATTR_RDONLY, true)?;
+            attach(&tree, &view.join("cpuset"))?;
         }
         Ok(view)
     }
