@@ -10,7 +10,8 @@ use outrigger_fs::{blocking, remove_tree, unless_missing};
 
 use crate::cli::service::Service;
 use crate::cli::stored_node::{NodeSelection, StoredNode};
-use crate::node::{GuardedProvider, NodeRecord, RootDir, host_name, pending_key};
+use crate::client::{ApiServer, Source};
+use crate::node::{ClientCertificate, GuardedProvider, NodeRecord, RootDir, host_name, pending_key};
 
 const REMOVALS_AT_ONCE: usize = 16;
 /// What the node itself keeps in its root folder. Anything else there is someone's own, and stays.
@@ -41,6 +42,10 @@ pub(crate) async fn run(options: ResetOptions, node: StoredNode) -> Result<ExitC
     };
     let early_lock = if service.is_none() { Some(lock().await?) } else { None };
     let kubeconfig = record.as_ref().and_then(|record| record.own_kubeconfig.as_deref());
+    let kubeconfig = match kubeconfig {
+        Some(path) if is_still_own(name, path).await => Some(path),
+        _ => None,
+    };
     let volumes = backend.list_volumes(setup).await?;
     describe(&node, service.as_ref(), kubeconfig, &volumes, options.delete_volumes).await?;
     if !options.yes {
@@ -71,6 +76,12 @@ pub(crate) async fn run(options: ResetOptions, node: StoredNode) -> Result<ExitC
         identity.as_ref().map(|_| format!(" A node may not delete its own Node: run `kubectl delete node {name}`."));
     println!("Node {name} is reset.{}", in_cluster.unwrap_or_default());
     Ok(ExitCode::SUCCESS)
+}
+
+/// Someone may have put other credentials in its place.
+async fn is_still_own(node: &str, kubeconfig: &Path) -> bool {
+    let certificate = ClientCertificate { node: node.into(), kubeconfig: kubeconfig.into(), bootstrap: None };
+    ApiServer::open(Source::file(kubeconfig)).await.is_ok_and(|server| certificate.validity(&server).is_ok())
 }
 
 async fn describe(

@@ -48,7 +48,7 @@ impl Profile {
     fn new(capabilities: &[impl AsRef<str>]) -> Self {
         let has = |name| capabilities.iter().any(|held| held.as_ref().trim_start_matches("CAP_") == name);
         let granted = table::BY_CAPABILITY.iter().filter(|(name, _)| has(*name)).map(|(_, calls)| *calls);
-        let lists = [table::COMMON, table::OLDER, table::OF_32_BITS].into_iter().chain(granted);
+        let lists = [table::COMMON, table::OTHER_NAMES, table::OLDER, table::OF_32_BITS].into_iter().chain(granted);
         let plain = lists.flat_map(str::split_whitespace).collect();
         let mut guarded = PERSONALITIES.map(|value| (Sysno::personality, Argument::Is(value))).to_vec();
         // A vsock reaches the hypervisor from any network namespace.
@@ -190,7 +190,7 @@ mod tests {
     fn every_name_is_a_call() {
         let every = Profile::new(&Vec::from_iter(table::BY_CAPABILITY.iter().map(|(name, _)| name)));
         let is_unknown = |name: &&str| name.parse::<Sysno>().is_err() && name.parse::<x86::Sysno>().is_err();
-        assert_eq!(Vec::from_iter(every.plain.into_iter().filter(is_unknown)), [""; 0]);
+        assert_eq!(Vec::from_iter(every.plain.into_iter().filter(is_unknown)), [table::OTHER_NAMES]);
     }
 
     #[test]

@@ -35,7 +35,7 @@ const DISCARD_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) async fn exec(pod: &Pod, attempt: &AttemptId, command: &[String], streams: Streams) -> Result<Process> {
     let request = Request::Exec { attempt: attempt.clone(), streams };
-    let mut process = join(pod.ask(request, &[wire::pack(&command)?.as_fd()]).await?, streams)?;
+    let mut process = join(pod.ask(request, &[wire::pack(&command)?.as_fd()]).await?, streams, true)?;
     let cgroup = pod.node.cgroup_of(&pod.uid).map(|cgroup| cgroup.child(&attempt_name(attempt)));
     if let Some(millis) = cgroup.as_ref().and_then(cpu_budget::limit_of) {
         for stream in [&mut process.stdout, &mut process.stderr] {
@@ -46,10 +46,11 @@ pub(crate) async fn exec(pod: &Pod, attempt: &AttemptId, command: &[String], str
 }
 
 pub(crate) async fn attach(pod: &Pod, attempt: &AttemptId, streams: Streams) -> Result<Process> {
-    join(pod.ask(Request::Attach { attempt: attempt.clone(), streams }, &[]).await?, streams)
+    join(pod.ask(Request::Attach { attempt: attempt.clone(), streams }, &[]).await?, streams, false)
 }
 
-fn join(answer: Option<Answer>, streams: Streams) -> Result<Process> {
+/// An attach has no process of its own, and the shim counts it as a client for as long as its output is open.
+fn join(answer: Option<Answer>, streams: Streams, is_exec: bool) -> Result<Process> {
     let Answer { reply, fds, channel } = answer.ok_or_else(sandbox_not_running)?;
     let Reply::Joined(present) = reply else { return Err(unexpected(&reply)) };
     let StdioFds { stdin, mut stdout, stderr, terminal } = StdioFds::take(present, &mut fds.into_iter());
@@ -68,7 +69,7 @@ fn join(answer: Option<Answer>, streams: Streams) -> Result<Process> {
             None => Err(Error::retry("the pod's sandbox ended while the command ran")),
         }
     });
-    let reader = |fd| Ok::<_, io::Error>(Box::new(Output::new(fd, ended.clone())?) as _);
+    let reader = |fd| Ok::<_, io::Error>(Box::new(Output::new(fd, ended.clone(), is_exec)?) as _);
     process.stdout = stdout.map(reader).transpose()?;
     process.stderr = stderr.map(reader).transpose()?;
     process.stdin =
@@ -87,20 +88,20 @@ fn join(answer: Option<Answer>, streams: Streams) -> Result<Process> {
 /// A pipe or a terminal.
 struct Output {
     fd: AsyncFd<OwnedFd>,
-    has_writers: bool,
+    must_discard: bool,
     lingered: Fuse<BoxFuture<'static, ()>>,
     late_bytes: usize,
 }
 
 impl Output {
-    fn new(fd: OwnedFd, mut ended: watch::Receiver<()>) -> io::Result<Self> {
+    fn new(fd: OwnedFd, mut ended: watch::Receiver<()>, must_discard: bool) -> io::Result<Self> {
         let lingered = async move {
             let _ = ended.changed().await;
             tokio::time::sleep(LINGER).await;
         };
         Ok(Self {
             fd: register(fd, Interest::READABLE)?,
-            has_writers: true,
+            must_discard,
             lingered: lingered.boxed().fuse(),
             late_bytes: 0,
         })
@@ -112,7 +113,7 @@ impl AsyncRead for Output {
         let last_call = self.lingered.is_terminated() || self.lingered.poll_unpin(cx).is_ready();
         // The command itself cannot have left more than a full pipe. The rest is from children that outlive it.
         const LARGEST_PIPE: usize = 1 << 20;
-        let Self { fd, late_bytes, has_writers, .. } = &mut *self;
+        let Self { fd, late_bytes, must_discard, .. } = &mut *self;
         if *late_bytes >= LARGEST_PIPE {
             return Poll::Ready(Ok(()));
         }
@@ -121,7 +122,7 @@ impl AsyncRead for Output {
             match (rustix::io::read(&*fd, buffer.initialize_unfilled()), readiness) {
                 (Ok(length), _) => {
                     *late_bytes += if last_call { length } else { 0 };
-                    *has_writers &= length > 0 || buffer.remaining() == 0;
+                    *must_discard &= length > 0 || buffer.remaining() == 0;
                     buffer.advance(length);
                 }
                 (Err(Errno::AGAIN), Some(mut readiness)) => {
@@ -141,7 +142,7 @@ impl Drop for Output {
     /// A process that the command has left in the background would die of SIGPIPE once nobody reads its output.
     fn drop(&mut self) {
         static DISCARDING: Semaphore = Semaphore::const_new(MAX_DISCARDED_STREAMS);
-        if self.has_writers
+        if self.must_discard
             && !rustix::termios::isatty(&self.fd)
             && let (Ok(runtime), Ok(permit), Ok(fd)) =
                 (Handle::try_current(), DISCARDING.try_acquire(), self.fd.get_ref().try_clone())

@@ -66,6 +66,8 @@ pub(super) fn set_up(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<i32> {
         mount_procfs(Path::new("/proc"))?;
     }
     tmpfs(&dir.memory(), "mode=700")?;
+    // Containers may write to their hosts and resolver files.
+    tmpfs(&dir.memory().join("etc"), "mode=700,size=64m")?;
     let shm = dir.memory().join("shm");
     tmpfs(&shm, "mode=1777,size=64m")?;
     sys::restrict_mount(paths::handle(&shm)?.as_fd(), libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC, false)?;

@@ -35,6 +35,10 @@ pub(crate) async fn terminals_carry_input_and_their_size(root: PathBuf) {
     let (fixture, attempt) = idle(root).await;
     let (script, streams) = ("read line; echo $line $(stty size)", Streams { tty: true, ..BOTH });
     let main = fixture.start(sh("a", script, json!({"stdin": true, "tty": true}))).await;
+    // A client that has left does not count towards the limit.
+    for _ in 0..100 {
+        drop(fixture.local.attach(&fixture.uid, &attempt, OUTPUT).await.unwrap());
+    }
     for mut process in [
         fixture.exec(&attempt, script, streams).await,
         fixture.local.attach(&fixture.uid, &main, streams).await.unwrap(),

@@ -189,7 +189,7 @@ impl Agent {
 
     async fn tell_gang_of_failure(&self, state: &DesiredState) {
         let (mut reports, supervisor) = (self.status.reports(), rustix::process::getppid());
-        while !self.status.has_finished() && reports.changed().await.is_ok() {}
+        while !self.status.has_finished() && !self.status.is_stopping() && reports.changed().await.is_ok() {}
         // If the supervisor has been killed, the parent is some other process.
         if let Some(supervisor) = supervisor.filter(|pid| Some(*pid) == rustix::process::getppid())
             && !self.status.has_succeeded(state.manifest.parse().spec.as_ref())

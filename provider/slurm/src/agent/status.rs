@@ -81,8 +81,8 @@ impl StatusWriter {
 
     /// The node has told the pod to stop. A pod that has already ended keeps its result.
     pub(super) fn set_stopping(&self) {
-        if !self.has_finished() {
-            let _ = self.stop.set(None);
+        if !self.has_finished() && self.stop.set(None).is_ok() {
+            self.reported.send_replace(());
         }
     }
 

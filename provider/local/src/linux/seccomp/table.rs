@@ -36,6 +36,9 @@ pub(super) const COMMON: &str = "accept accept4 adjtimex bind brk cachestat capg
     timerfd_gettime timerfd_settime times tkill truncate umask uname unlinkat utimensat vmsplice wait4 waitid \
     write writev";
 
+/// What `newfstatat` is called on other architectures, such as aarch64.
+pub(super) const OTHER_NAMES: &str = "fstatat";
+
 /// Older forms that newer architectures never had.
 pub(super) const OLDER: &str = "access alarm arch_prctl chmod chown creat dup2 epoll_create epoll_wait \
     eventfd fork futimesat get_thread_area getdents getpgrp inotify_init lchown link lstat mkdir mknod \
@@ -70,7 +73,7 @@ pub(super) const BY_CAPABILITY: &[(&str, &str)] = &[
     ("SYS_NICE", "get_mempolicy mbind set_mempolicy set_mempolicy_home_node"),
     ("SYS_PACCT", "acct"),
     ("SYS_PTRACE", "kcmp pidfd_getfd process_madvise"),
-    ("SYS_TIME", "clock_settime settimeofday"),
+    ("SYS_TIME", "clock_settime clock_settime64 settimeofday"),
     ("SYS_TTY_CONFIG", "vhangup"),
     ("SYS_RAWIO", "ioperm iopl"),
 ];

@@ -151,8 +151,9 @@ impl Stage {
                 chown_once(bind, source, container.program.uid)
                     .context(format_args!("cannot give the claim at {} to its user", bind.target.display()))?;
             }
-            let is_usable = bind.device || cgroup::is_standard_device(&rustix::fs::fstat(source)?);
-            self.add(source.as_fd(), &bind.target, if is_usable { 0 } else { flags(bind.read_only) })?;
+            let is_standard = cgroup::is_standard_device(&rustix::fs::fstat(source)?);
+            let flags = flags(bind.read_only) & !if is_standard { libc::MOUNT_ATTR_NODEV } else { 0 };
+            self.add(source.as_fd(), &bind.target, if bind.device { 0 } else { flags })?;
         }
         self.follow_links()?;
         make_mount_points(&container.binds, &sources, &self.mounts[first_volume..])?;
@@ -199,7 +200,7 @@ impl Stage {
             [("hosts", &container.hosts), ("resolv.conf", &container.resolv_conf), ("hostname", &hostname)]
         {
             // As on a kubelet, the pod's containers share these, and each start writes only the hosts file anew.
-            let path = launch.pod.memory().join(format!("etc-{name}"));
+            let path = launch.pod.memory().join("etc").join(name);
             if name == "hosts" || !path.try_exists()? {
                 overwrite(&path, text).context(name)?;
             }

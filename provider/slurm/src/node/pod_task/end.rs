@@ -76,7 +76,8 @@ impl PodTask {
             let mut has_succeeded = gang::has_succeeded(pod.spec.as_ref(), &report);
             // A Job would not replace it, and the others could never start again.
             if has_succeeded && self.known.stopping {
-                (report.fault, has_succeeded) = (Some(Cause::new("GangMemberDeleted", "")), false);
+                (report.fault, has_succeeded) =
+                    (Some(Cause::new("GangMemberDeleted", "it was deleted before it had finished")), false);
             }
             self.submitted.change_gangs(|gangs| gangs.end(&self.uid, has_succeeded));
             self.submitted.save_or_warn().await;
