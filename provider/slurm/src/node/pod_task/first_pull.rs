@@ -93,7 +93,12 @@ impl FirstPull<'_> {
             (stored, _) if cluster.for_jobs.downloader == Downloader::ComputeNode => (stored, None),
             (None, Some(PullPolicy::Never)) => return Ok(Err(Failure::NeverPull)),
             (Some(stored), Some(PullPolicy::Never | PullPolicy::IfNotPresent)) => {
-                (Some(stored), Some(format!("Container image {image:?} already present on machine")))
+                self.supplier.answer(image, 0, ImageOutcome::Stored(Box::new(stored))).await?;
+                // A kubelet says this only as it starts the container, which a missing volume may prevent.
+                let event = Event::normal("Pulled", format!("Container image {image:?} already present on machine"));
+                let held = |(name, _): &(String, _)| (name.as_str().into(), Some(event.clone().of(name.as_str())));
+                self.supplier.announced.lock().extend(self.containers.iter().map(held));
+                return Ok(Ok(()));
             }
             _ => match self.pull().await? {
                 Ok((stored, message)) => (Some(stored), Some(message)),
@@ -141,7 +146,7 @@ impl FirstPull<'_> {
     fn event(&self, event: Event) {
         for (container, _) in self.containers {
             if &*event.cause.reason == "Pulled" {
-                self.supplier.announced.lock().push(container.as_str().into());
+                self.supplier.announced.lock().push((container.as_str().into(), None));
             }
             self.supplier.reporter.event(event.clone().of(container.as_str()));
         }

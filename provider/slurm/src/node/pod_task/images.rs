@@ -23,8 +23,8 @@ use crate::protocol::pod_folder::PodFolder;
 /// The pause after a failure of the connection or of the pod's folder.
 pub(super) const RETRY: Duration = Duration::from_secs(2);
 
-/// A container for each event `Pulled` that the node has given, and the agent has yet to repeat.
-type Announced = Arc<Mutex<Vec<Arc<str>>>>;
+/// Each container whose first image the node has seen to, with its event `Pulled` if that has yet to be given.
+type Announced = Arc<Mutex<Vec<(Arc<str>, Option<Event>)>>>;
 
 pub(super) struct ImageSupplier {
     pub(super) cluster: Arc<Cluster>,
@@ -128,13 +128,13 @@ impl ImageWork {
     }
 
     /// The agent's engine tells of each container's first image too, of which the pod has heard by then.
-    pub(super) fn is_repeated(&self, event: &Event) -> bool {
+    pub(super) fn unless_repeated(&self, event: Event) -> Option<Event> {
         let mut announced = self.announced.lock();
-        let Some(at) = announced.iter().position(|name| Some(name) == event.container.as_ref()) else { return false };
-        if &*event.cause.reason == "Pulled" {
-            announced.swap_remove(at);
+        match (announced.iter().position(|(name, _)| Some(name) == event.container.as_ref()), &*event.cause.reason) {
+            (Some(at), "Pulled") => announced.swap_remove(at).1,
+            (Some(_), "Pulling") => None,
+            _ => Some(event),
         }
-        matches!(&*event.cause.reason, "Pulling" | "Pulled")
     }
 }
 

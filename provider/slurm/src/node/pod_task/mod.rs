@@ -355,8 +355,9 @@ impl PodTask {
                 status.events_and_spans.iter().filter(|(number, at, _)| *number > self.last_forwarded && is_new(*at))
             {
                 match entry.clone() {
-                    EventOrSpan::Event(event) if self.images.is_repeated(&event) => {}
-                    EventOrSpan::Event(event) => self.reporter.event(event),
+                    EventOrSpan::Event(event) => {
+                        self.images.unless_repeated(event).into_iter().for_each(|event| self.reporter.event(event));
+                    }
                     EventOrSpan::Span(span) => self.reporter.trace_past(span),
                 }
             }
