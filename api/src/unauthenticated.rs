@@ -4,7 +4,7 @@
 //! connection is closed: the oldest of the largest group. A group is one address's connections that have sent nothing,
 //! or those that have sent something.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -24,9 +24,20 @@ pub struct Unauthenticated {
 
 #[derive(Default)]
 struct Table {
-    /// Oldest first.
-    entries: BTreeMap<u64, Entry>,
+    entries: HashMap<u64, Entry>,
+    /// Kept up to date, so that a flood costs no pass over all connections for each new one.
+    groups: HashMap<GroupKey, Group>,
     next_id: u64,
+    received_bytes: usize,
+}
+
+/// An address, and whether its connections have sent nothing.
+type GroupKey = (IpAddr, bool);
+
+#[derive(Default)]
+struct Group {
+    /// Oldest first.
+    ids: BTreeSet<u64>,
     received_bytes: usize,
 }
 
@@ -38,7 +49,7 @@ struct Entry {
 }
 
 impl Entry {
-    fn group(&self) -> (IpAddr, bool) {
+    fn group(&self) -> GroupKey {
         (self.address, self.received_bytes == 0)
     }
 
@@ -48,20 +59,31 @@ impl Entry {
 }
 
 impl Table {
-    /// Of the group whose connections weigh most together, the one whose grace ends first, and that time.
-    fn next_to_close(&self, weight: impl Fn(&Entry) -> usize) -> Option<(u64, Instant)> {
-        let mut totals = HashMap::<_, usize>::new();
-        for entry in self.entries.values() {
-            *totals.entry(entry.group()).or_default() += weight(entry);
-        }
-        let most = totals.values().max()?;
-        let its =
-            self.entries.iter().filter(|(_, entry)| weight(entry) > 0 && totals.get(&entry.group()) == Some(most));
-        its.map(|(id, entry)| (*id, entry.grace_ends())).min_by_key(|(_, grace_ends)| *grace_ends)
+    /// Of the groups that weigh most, the connection whose grace ends first, and that time.
+    fn next_to_close(&self, weight: impl Fn(&Group) -> usize) -> Option<(u64, Instant)> {
+        let most = self.groups.values().map(&weight).max()?;
+        let oldest = self.groups.values().filter(|group| weight(group) == most).filter_map(|group| group.ids.first());
+        oldest.filter_map(|id| Some((*id, self.entries.get(id)?.grace_ends()))).min_by_key(|&(id, ends)| (ends, id))
+    }
+
+    fn insert(&mut self, id: u64, entry: Entry) {
+        let group = self.groups.entry(entry.group()).or_default();
+        group.ids.insert(id);
+        group.received_bytes += entry.received_bytes;
+        self.received_bytes += entry.received_bytes;
+        self.entries.insert(id, entry);
     }
 
     fn remove(&mut self, id: u64) -> Option<Entry> {
-        self.entries.remove(&id).inspect(|entry| self.received_bytes -= entry.received_bytes)
+        let entry = self.entries.remove(&id)?;
+        self.received_bytes -= entry.received_bytes;
+        let group = self.groups.get_mut(&entry.group())?;
+        group.ids.remove(&id);
+        group.received_bytes -= entry.received_bytes;
+        if group.ids.is_empty() {
+            self.groups.remove(&entry.group());
+        }
+        Some(entry)
     }
 
     fn close(&mut self, id: u64) {
@@ -81,7 +103,7 @@ impl Unauthenticated {
             let grace_ends = {
                 let mut table = self.table.lock();
                 let is_full = table.entries.len() >= UNAUTHENTICATED_CONNECTIONS;
-                match is_full.then(|| table.next_to_close(|_| 1)).flatten() {
+                match is_full.then(|| table.next_to_close(|group| group.ids.len())).flatten() {
                     Some((_, grace_ends)) if Instant::now() < grace_ends => grace_ends,
                     oldest => {
                         oldest.into_iter().for_each(|(id, _)| table.close(id));
@@ -97,7 +119,7 @@ impl Unauthenticated {
         let (id, must_close) = (table.next_id, CancellationToken::new());
         table.next_id += 1;
         let entry = Entry { address, accepted: Instant::now(), received_bytes: 0, must_close: must_close.clone() };
-        table.entries.insert(id, entry);
+        table.insert(id, entry);
         UnauthenticatedConnection { all: Arc::clone(self), id, must_close }
     }
 }
@@ -118,21 +140,22 @@ impl UnauthenticatedConnection {
     /// Counts bytes that the caller has sent, which the node may have to hold until the request is whole.
     pub(crate) fn count_received(&self, bytes: usize) {
         let mut table = self.all.table.lock();
-        let Some(entry) = table.entries.get_mut(&self.id) else { return };
-        entry.received_bytes += bytes;
-        table.received_bytes += bytes;
+        let Some(entry) = table.remove(self.id) else { return };
+        table.insert(self.id, Entry { received_bytes: entry.received_bytes + bytes, ..entry });
         while table.received_bytes > UNAUTHENTICATED_BYTES
-            && let Some((id, _)) = table.next_to_close(|entry| entry.received_bytes)
+            && let Some((id, _)) = table.next_to_close(|group| group.received_bytes)
         {
             table.close(id);
+            self.all.removed.notify_waiters();
         }
     }
 }
 
 impl Drop for UnauthenticatedConnection {
     fn drop(&mut self) {
-        self.all.table.lock().remove(self.id);
-        self.all.removed.notify_waiters();
+        if self.all.table.lock().remove(self.id).is_some() {
+            self.all.removed.notify_waiters();
+        }
     }
 }
 
@@ -198,6 +221,7 @@ mod tests {
         greedy[1..].iter().for_each(|connection| connection.count_received(UNAUTHENTICATED_BYTES / 3));
         assert_eq!((closed(&honest), closed(&greedy)), (vec![], vec![1]));
         drop((honest, greedy));
-        assert_eq!(all.table.lock().received_bytes, 0);
+        let table = all.table.lock();
+        assert_eq!((table.received_bytes, table.entries.len(), table.groups.len()), (0, 0, 0));
     }
 }

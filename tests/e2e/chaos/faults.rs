@@ -62,7 +62,7 @@ pub(super) struct Damage {
 
 pub(super) struct Injector<'a> {
     cluster: &'a Cluster,
-    node: &'a Node,
+    pub(super) node: &'a Node,
     site: Option<&'a Site>,
     /// `None` without root.
     disk: Option<&'a Disk>,

@@ -101,7 +101,9 @@ impl<'a> Chaos<'a> {
         let Self { backend, injected, audit, .. } = &self;
         let total: u64 = injected.values().sum();
         println!("chaos on {backend:?}: seed {seed}, {total} faults in {:.0?}: {injected:?}; {audit}", began.elapsed());
-        outcome.with_context(|| format!("with CHAOS_SEED={seed} CHAOS_FAULTS={faults}"))?;
+        outcome.with_context(|| {
+            format!("with CHAOS_SEED={seed} CHAOS_FAULTS={faults}; {}", self.injector.node.warnings())
+        })?;
         Ok(self.audit.checked())
     }
 
@@ -169,8 +171,13 @@ impl<'a> Chaos<'a> {
         until("every Job to end", unfinished, |(jobs, _)| jobs.is_empty()).await?;
         self.deployment_is_whole().await?;
         self.c.delete("deployments/d").await?;
-        self.collect_until("every pod to end", |open| open == 0).await?;
-        until("every pod to go", async || self.c.pods().await, Vec::is_empty).await?;
+        // A ReplicaSet may create a last pod as it is deleted, so the audit goes on until all have gone.
+        let left = async || {
+            self.audit.collect().await?;
+            self.c.pods().await
+        };
+        until("every pod to go", left, Vec::is_empty).await?;
+        self.audit.result()?;
 
         let checked = self.audit.checked().len();
         ensure!(checked >= jobs * self.pods_per_job(), "only {checked} pods were checked");

@@ -7,7 +7,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::namespaces::{HOST, free_port, log_folder, scratch};
 use super::node::{Backend, NodeBuilder};
-use super::{Shared, output, until, within};
+use super::{Shared, output, queued, until, within};
 use outrigger_control_plane::{ControlPlane, Options, Program, answers};
 
 /// A start takes seconds of CPU, which the other tests' deadlines would pay for.
@@ -15,7 +15,7 @@ static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(3);
 
 /// Hold it while a control plane of the test's own runs.
 pub(crate) async fn cluster_permit() -> Result<SemaphorePermit<'static>> {
-    Ok(PRIVATE_CLUSTERS.acquire().await?)
+    Ok(queued(PRIVATE_CLUSTERS.acquire()).await?)
 }
 
 /// The control plane that all tests share.

@@ -130,7 +130,7 @@ impl Site {
 
     async fn start_with(is_on_fuse: bool, has_rules: bool) -> Result<Self> {
         static SITES: Semaphore = Semaphore::const_new(3);
-        let (_permit, folder, ssh_port) = (SITES.acquire().await?, scratch("hpc"), free_port());
+        let (_permit, folder, ssh_port) = (super::queued(SITES.acquire()).await?, scratch("hpc"), free_port());
         for open in folder.ancestors().take(2) {
             fs::set_permissions(open, Permissions::from_mode(0o755))?;
         }

@@ -35,7 +35,7 @@ pub(crate) use self::http_proxy::HttpProxy;
 pub(crate) use self::namespaces::{HOST, free_port, is_root, log_file, scratch, tools};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
 pub(crate) use self::registry::{REGISTRY, mpi_image, push_images, registry, server_images};
-pub(crate) use self::runner::{Test, main, test};
+pub(crate) use self::runner::{Test, main, queued, test};
 
 /// The program under test: `E2E_BINARY`, or else the one that cargo has built.
 pub(crate) static BINARY: LazyLock<&str> =

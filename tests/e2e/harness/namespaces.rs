@@ -59,7 +59,7 @@ pub(crate) fn tools() -> PathBuf {
     env::var_os("OUTRIGGER_TOOLS").map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools"), PathBuf::from)
 }
 
-fn logs() -> PathBuf {
+pub(super) fn logs() -> PathBuf {
     env::var_os("E2E_LOGS").map_or_else(|| Path::new(env!("CARGO_TARGET_TMPDIR")).join("e2e"), PathBuf::from)
 }
 

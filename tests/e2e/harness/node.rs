@@ -217,6 +217,13 @@ impl Node {
         ControlPlane::node_ready(&self.client, &self.name, &self.program).await
     }
 
+    /// The last warnings in its log, for an error: a CI machine may keep no logs.
+    pub(crate) fn warnings(&self) -> String {
+        let log = self.program.log();
+        let last: Vec<_> = log.lines().rev().filter(|line| line.contains("WARN")).take(8).collect();
+        format!("the node's last warnings, newest first: {last:.400?}")
+    }
+
     pub(crate) fn target(&self) -> Target {
         Target { kubeconfig: self.kubeconfig.clone(), node: self.name.clone(), registry: REGISTRY.to_owned() }
     }

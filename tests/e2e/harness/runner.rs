@@ -1,19 +1,23 @@
 //! Lists and runs the tests.
 
+use std::cell::Cell;
 use std::env;
+use std::fs::File;
+use std::io::Write;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use futures::future::{FutureExt, LocalBoxFuture};
 use libtest_mimic::{Arguments, Completion, Trial};
 use tokio::runtime::{Handle, Runtime};
+use tokio::time::sleep;
 
 use super::namespaces;
 
 /// Tests wait much more than they compute.
 const TESTS_AT_ONCE: usize = 12;
-/// It includes the wait for a private cluster.
+/// Without the time that a test spends in [`queued`].
 const TIME_LIMIT: Duration = Duration::from_secs(900);
 /// An unoptimized build copies a test's nested futures through the stack, and a thread's usual 2 MiB do not hold them.
 const STACK_BYTES: usize = 32 << 20;
@@ -28,6 +32,35 @@ macro_rules! test_of {
     };
 }
 pub(crate) use test_of as test;
+
+thread_local! {
+    /// How many of this test's futures are in [`queued`].
+    static QUEUED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Waits for what other tests hold. How long they take is not this test's matter, so its time limit stands still.
+pub(crate) async fn queued<T>(acquire: impl Future<Output = T>) -> T {
+    struct Queued;
+    impl Drop for Queued {
+        fn drop(&mut self) {
+            QUEUED.set(QUEUED.get() - 1);
+        }
+    }
+    QUEUED.set(QUEUED.get() + 1);
+    let _queued = Queued;
+    acquire.await
+}
+
+/// Ends when the test has run for `limit`, or has been queued for so long that tests must be waiting for each other.
+async fn time_is_up(limit: Duration) -> anyhow::Error {
+    const STEP: Duration = Duration::from_secs(1);
+    let (mut running, mut waiting) = (Duration::ZERO, Duration::ZERO);
+    while running < limit && waiting < limit * 2 {
+        sleep(STEP).await;
+        *if QUEUED.get() == 0 { &mut running } else { &mut waiting } += STEP;
+    }
+    anyhow!("not done after {running:?} of its own and {waiting:?} of waiting for other tests")
+}
 
 pub(crate) struct Test {
     name: String,
@@ -54,20 +87,35 @@ impl Test {
 
     fn into_trial(self, runtime: Handle) -> Trial {
         let Self { name, body, needs_root, time_limit } = self;
-        Trial::ignorable_test(name, move || {
+        Trial::ignorable_test(name.clone(), move || {
+            let began = Instant::now();
             if let Some(reason) = needs_root.filter(|_| !namespaces::is_root()) {
                 return match env::var("CI").as_deref() {
                     Ok("true") => Err(format!("CI skips nothing, and this test needs root: {reason}").into()),
                     _ => Ok(Completion::ignored_with(format!("needs root: {reason}"))),
                 };
             }
-            let run = move || runtime.block_on(async { tokio::time::timeout(time_limit, body()).await });
+            let run = move || {
+                runtime.block_on(async {
+                    tokio::select! {
+                        outcome = body() => outcome,
+                        error = time_is_up(time_limit) => Err(error),
+                    }
+                })
+            };
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run)?;
             let outcome = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("not done after {time_limit:?}")));
+            record_time(&name, began);
             outcome.map(|()| Completion::Completed).map_err(|error| format!("{error:#}").into())
         })
     }
+}
+
+/// Adds a line to `seconds.log` among the logs, which shows where a run's time goes.
+fn record_time(test: &str, began: Instant) {
+    let line = format!("{} {test}\n", began.elapsed().as_secs());
+    let file = File::options().create(true).append(true).open(namespaces::logs().join("seconds.log"));
+    file.and_then(|mut file| file.write_all(line.as_bytes())).expect("a writable log folder");
 }
 
 pub(crate) fn main(mut tests: Vec<Test>) -> ExitCode {

@@ -53,7 +53,7 @@ fn nsenter(namespace: &Program) -> Result<String> {
 impl Site {
     pub(super) async fn start() -> Result<Self> {
         static ALONE: Mutex<()> = Mutex::const_new(());
-        let _alone = ALONE.lock().await;
+        let _alone = queued(ALONE.lock()).await;
         let image = crate::packages::make("image", &["SSH="]).await?;
         let cluster = Cluster::private(&[&format!("--service-cluster-ip-range={SERVICES}")]).await?;
         let inside = cluster.node(Backend::Local).name("inside").flag(format!("--cluster-dns={NAME_SERVER}"));

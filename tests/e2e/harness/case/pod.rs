@@ -87,6 +87,10 @@ impl fmt::Debug for Pod {
         let status = &self["status"];
         write!(f, "{} {} {} {}", self.name(), self.phase(), text(&status["reason"]), text(&status["message"]))?;
         write!(f, " {:?}", self.conditions())?;
+        let metadata = &self["metadata"];
+        if let Some(grace) = metadata["deletionGracePeriodSeconds"].as_u64() {
+            write!(f, " deleted with grace {grace} and finalizers {}", metadata["finalizers"])?;
+        }
         self.containers().iter().try_for_each(|(name, status)| {
             write!(f, "; {name}: {} after {} restarts", status["state"], status["restartCount"])
         })
