@@ -12,7 +12,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use kube::Client;
+use k8s_openapi::api::node::v1::RuntimeClass;
+use kube::{Api, Client};
 use outrigger_contract::{
     Data, Inputs, Manifest, NodeFacts, Result, Sensitive, ServiceAddress, TokenRequest, VolumeSource,
 };
@@ -56,6 +57,7 @@ struct PodCache {
     services: Option<ServicesSubscription>,
     tokens: HashMap<TokenRequest, Token>,
     claims: HashMap<String, VolumeSource>,
+    runtime_handler: Option<String>,
 }
 
 impl PodInputs {
@@ -132,5 +134,14 @@ impl Inputs for PodInputs {
         let folder = claims::volume_source(&self.shared.client, &self.manifest, name).await?;
         self.with_cache(|cache| cache.claims.insert(name.to_owned(), folder.clone()));
         Ok(folder)
+    }
+
+    async fn runtime_handler(&self, class: &str) -> Result<String> {
+        if let Some(handler) = self.with_cache(|cache| cache.runtime_handler.clone()) {
+            return Ok(handler);
+        }
+        let classes = Api::<RuntimeClass>::all(self.shared.client.clone());
+        let handler = fetch(&format!("RuntimeClass {class}"), || classes.get(class)).await?.handler;
+        Ok(self.with_cache(|cache| cache.runtime_handler.insert(handler).clone()))
     }
 }

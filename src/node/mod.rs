@@ -23,7 +23,7 @@ pub(crate) use self::client_certificate::{ClientCertificate, pending_key};
 pub(crate) use self::guarded_provider::GuardedProvider;
 pub(crate) use self::handle::{NodeHandle, NodeSnapshot};
 pub(crate) use self::lease::LeaseGate;
-pub(crate) use self::object::{Endpoint, NodeTemplate};
+pub(crate) use self::object::{Endpoint, NodeTemplate, declared_features};
 pub(crate) use self::record::{NodeRecord, host_name};
 pub(crate) use self::registration::{Registration, dry_run_create};
 pub(crate) use self::resolver_files::ResolverFiles;

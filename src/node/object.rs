@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
-use outrigger_contract::{Pressure, Resources, quantity};
+use outrigger_contract::{Feature, Pressure, Resources, Support, quantity};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -47,6 +47,14 @@ pub(crate) struct NodeTemplate {
     pub(crate) endpoint: watch::Receiver<Option<Endpoint>>,
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) reservation: Reservation,
+    pub(crate) declared_features: &'static [&'static str],
+}
+
+/// The Node's `status.declaredFeatures`, sorted. From 1.35 the control plane keeps a pod, or a resize, from a node that
+/// does not declare what it needs. Older API servers drop the field.
+pub(crate) fn declared_features(support: &Support) -> &'static [&'static str] {
+    const OF_RESIZE: &[&str] = &["GuaranteedQoSPodCPUResize", "InPlacePodVerticalScalingInitContainers"];
+    if support.allows(Feature::Resize) { OF_RESIZE } else { &[] }
 }
 
 impl BackendHealth {
@@ -125,6 +133,8 @@ impl NodeTemplate {
     pub(super) fn node(&self, health: &BackendHealth, now: Timestamp) -> Value {
         let provider_id = self.provider_id(health);
         json!({
+            "apiVersion": "v1",
+            "kind": "Node",
             "metadata": {"name": self.name, "labels": self.labels(health), "annotations": self.annotations},
             "spec": {"taints": self.taint.as_slice(), "providerID": provider_id},
             "status": self.status(health, &Node::default(), now),
@@ -158,6 +168,8 @@ impl NodeTemplate {
     ) -> Option<Value> {
         let (mut wanted, mut has) = (self.status(health, current, now), json!(current.status));
         let mut compared = wanted.clone();
+        // The types of 1.34 cannot read it back, so it goes only with the first write and with other changes.
+        compared["declaredFeatures"] = Value::Null;
         [&mut compared, &mut has].into_iter().for_each(normalize);
         if is_superset(&has, &compared)
             && (has["addresses"].is_null() || has["addresses"] == compared["addresses"])
@@ -189,6 +201,7 @@ impl NodeTemplate {
             "conditions": health.conditions(matches!(reason, Some(OUTAGE | NO_OUTAGE))).into_iter().map(condition).collect::<Value>(),
             // No Hostname address: the API server would prefer it, and could not resolve it.
             "addresses": ips.iter().map(|ip| json!({"type": "InternalIP", "address": ip})).collect::<Value>(),
+            "declaredFeatures": self.declared_features,
             "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
             "nodeInfo": {
                 "architecture": health.architecture(),
@@ -253,7 +266,17 @@ mod tests {
         let (name, backend, ips) = ("n".into(), "mock".into(), vec!["10.0.0.1".parse().unwrap()]);
         let ((labels, annotations, reservation), endpoint) =
             (Default::default(), watch::channel(Some(Endpoint { ips, port: 10250 })).1);
-        NodeTemplate { name, number: None, backend, labels, taint: None, endpoint, annotations, reservation }
+        NodeTemplate {
+            name,
+            number: None,
+            backend,
+            labels,
+            taint: None,
+            endpoint,
+            annotations,
+            reservation,
+            declared_features: declared_features(&Support::all()),
+        }
     }
 
     fn healthy() -> BackendHealth {
@@ -283,6 +306,15 @@ mod tests {
             !due["status"]["capacity"].to_string().contains("dongle") && !due.to_string().contains("KernelDeadlock"),
             "{due}"
         );
+    }
+
+    #[test]
+    fn features_are_declared_in_every_write() {
+        let expected = json!(["GuaranteedQoSPodCPUResize", "InPlacePodVerticalScalingInitContainers"]);
+        for write in [template().node(&healthy(), at(0)), patch_after(&healthy(), 300, |_| ()).unwrap()] {
+            assert_eq!(write["status"]["declaredFeatures"], expected);
+        }
+        assert!(declared_features(&Support::none()).is_empty());
     }
 
     #[test]

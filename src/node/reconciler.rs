@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{Patch, PatchParams, PostParams};
+use kube::core::Request;
 use kube::{Api, Resource};
+use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -78,15 +80,16 @@ impl NodeReconciler {
     pub(super) async fn register(&mut self, health: &BackendHealth) -> kube::Result<Arc<Node>> {
         let Some(mut node) = self.api.get_opt(&self.template.name).await? else {
             self.reported = Timestamp::now();
-            let mut node: Node =
-                serde_json::from_value(self.template.node(health, self.reported)).map_err(kube::Error::SerdeError)?;
+            // As JSON, since it has fields that are newer than the types.
+            let mut node = self.template.node(health, self.reported);
             // Read anew each time, so that a Node that was garbage-collected with its owner is not created again.
             if let Some(name) = &self.owner {
                 let role = Api::<ClusterRole>::all(self.api.clone().into_client()).get_metadata(name).await?;
-                node.metadata.owner_references = role.owner_ref(&()).map(|owner| vec![owner]);
+                node["metadata"]["ownerReferences"] = json!(role.owner_ref(&()).as_slice());
             }
-            node.spec.get_or_insert_default().unschedulable = self.is_cordoned.then_some(true);
-            let node = self.api.create(&PostParams::default(), &node).await?;
+            node["spec"]["unschedulable"] = self.is_cordoned.into();
+            let request = Request::new(self.api.resource_url()).create(&PostParams::default(), node.to_string().into());
+            let node = self.api.clone().into_client().request(request.map_err(kube::Error::BuildRequest)?).await?;
             if self.is_cordoned {
                 let name = &self.template.name;
                 tracing::warn!(

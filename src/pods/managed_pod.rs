@@ -19,7 +19,7 @@ use crate::inputs::PodInputs;
 pub(super) struct ManagedPod {
     pub(super) id: PodRef,
     pub(super) sync: Arc<Synchronizer>,
-    node: Arc<ManagedNode>,
+    pub(super) node: Arc<ManagedNode>,
     this: Weak<Self>,
     inputs: Arc<PodInputs>,
     locked: Mutex<Locked>,
@@ -33,10 +33,11 @@ pub(super) struct Locked {
     pub(super) spans: PodSpans,
     pub(super) pod_worker_runs: bool,
     pub(super) status_manager_runs: bool,
+    pub(super) resize_retry_runs: bool,
     /// Tells extensions of each change.
     pub(super) subscribers: Option<tokio::sync::watch::Sender<()>>,
     /// The version of the pod whose requests are allocated on its node.
-    allocated: Option<Manifest>,
+    pub(super) allocated: Option<Manifest>,
     /// The phase that the metrics count it under.
     counted_phase: Option<Phase>,
     /// Delays events until the pod's first status is written.
@@ -65,6 +66,7 @@ impl ManagedPod {
                 // Both tasks count as running, so that neither starts before the extensions have seen the pod.
                 pod_worker_runs: true,
                 status_manager_runs: true,
+                resize_retry_runs: false,
                 subscribers: None,
                 allocated,
                 counted_phase: None,
@@ -111,6 +113,7 @@ impl ManagedPod {
         let state = &locked.state;
         if let Some(manifest) = locked.allocated.take_if(|_| !state.occupies_node()) {
             manifest.parse().spec.iter().for_each(|spec| self.node.allocated.lock().subtract(spec));
+            self.node.freed.notify_waiters();
         }
         if state.is_terminated() {
             self.inputs.release();

@@ -13,6 +13,7 @@ mod lister;
 mod managed_pod;
 mod orphans;
 mod pod_worker;
+mod resize;
 mod spans;
 mod state;
 pub(crate) mod status;
@@ -28,7 +29,7 @@ use std::sync::Arc;
 use kube::Client;
 use outrigger_contract::{NodeIdentity, PodUid, Provider, Support};
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
 use self::admission::Allocated;
 pub(crate) use self::admission::requested;
@@ -89,12 +90,15 @@ pub(crate) struct Synchronizer {
 struct ManagedNode {
     handle: NodeHandle,
     allocated: Mutex<Allocated>,
+    /// Fires when a pod has ended or changed its size.
+    freed: Notify,
 }
 
 impl Synchronizer {
     pub(crate) fn new(deps: Dependencies, nodes: Vec<NodeHandle>) -> Arc<Self> {
-        let manage =
-            |handle: NodeHandle| (handle.name.clone(), Arc::new(ManagedNode { handle, allocated: Mutex::default() }));
+        let manage = |handle: NodeHandle| {
+            (handle.name.clone(), Arc::new(ManagedNode { handle, allocated: Mutex::default(), freed: Notify::new() }))
+        };
         for phase in status::Phase::ALL {
             deps.metrics.pods.with_label_values(&[phase.name()]).set(0);
         }

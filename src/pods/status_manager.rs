@@ -94,7 +94,11 @@ async fn write_status(pod: &ManagedPod) -> kube::Result<()> {
         Some((write, locked.spans.status(&locked.state, pod.node_name())))
     });
     let Some((write, parent)) = begun else { return Ok(()) };
-    let patch = Patch::Strategic(status::patch(&pod.id.uid, &write.status));
+    let mut patch = status::patch(&pod.id.uid, &write.status);
+    if write.was_resized {
+        status::delete_absent_resize_conditions(&mut patch);
+    }
+    let patch = Patch::Strategic(patch);
     let request = requests(pod).patch_subresource("status", &pod.id.name, &PatchParams::default(), &patch);
     let span = pod.identify(info_span!(parent: &parent, "api.patch_status", otel.status_description = Empty));
     let outcome = send(pod, Operation::WriteStatus, request, &parent).instrument(span).await;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use outrigger_contract::{Manifest, PodReport, Result};
+use serde_json::Value;
 
 use super::status::{self, ExtensionCondition, Phase, ReadinessGates, Transitions};
 
@@ -21,6 +22,15 @@ pub(super) struct PodUpdate {
     pub(super) finalizers: Finalizers,
     /// The spec's `terminationGracePeriodSeconds`.
     pub(super) termination_grace: Duration,
+    /// The paths of the fields in the spec that this build does not know.
+    pub(super) newer_fields: Vec<String>,
+}
+
+/// The fields of a spec that Kubernetes 1.34 does not have.
+#[derive(Clone, Debug)]
+pub(super) struct NewerFields {
+    pub(super) paths: Vec<String>,
+    pub(super) whole_spec: Value,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +74,7 @@ pub(super) struct PodHistory {
     pub(super) start_time: Option<Timestamp>,
     pub(super) transitions: Transitions,
     pub(super) extension_conditions: Vec<ExtensionCondition>,
+    pub(super) has_resize_condition: bool,
 }
 
 pub(super) fn grace_period(seconds: Option<i64>) -> Duration {
@@ -85,8 +96,16 @@ impl PodUpdate {
             readiness_gates,
             finalizers: Finalizers::of(meta.finalizers.as_deref().unwrap_or_default()),
             termination_grace: grace_period(pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds)),
+            newer_fields: Vec::new(),
             manifest: Manifest::new(pod)?,
         })
+    }
+
+    pub(super) fn with_newer_fields(self, newer: Option<Box<NewerFields>>) -> Result<Self> {
+        let Some(newer) = newer else { return Ok(self) };
+        let mut pod = self.manifest.to_json();
+        pod["spec"] = newer.whole_spec;
+        Ok(Self { manifest: Manifest::from_json(pod)?, newer_fields: newer.paths, ..self })
     }
 }
 
@@ -109,6 +128,7 @@ impl PodHistory {
                 .iter()
                 .filter_map(|type_| ExtensionCondition::find(status?, type_))
                 .collect(),
+            has_resize_condition: status.is_some_and(status::has_resize_condition),
         }
     }
 

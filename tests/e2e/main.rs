@@ -28,8 +28,10 @@ mod node;
 mod outages;
 mod packages;
 mod parity;
+mod pod_isolation;
 mod release;
 mod requests;
+mod resize;
 mod restart;
 mod root_folder;
 mod run;
@@ -80,7 +82,9 @@ fn main() -> std::process::ExitCode {
         node::tests(),
         packages::tests(),
         parity::tests(),
+        pod_isolation::tests(),
         release::tests(),
+        resize::tests(),
         restart::tests(),
         root_folder::tests(),
         run::tests(),

@@ -33,9 +33,10 @@
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 - {apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [extension-apiserver-authentication]}
 {{- if ne .Values.provider "mock" }}
-# For pods' variables and claims.
+# For pods' variables, claims and runtime classes.
 - {apiGroups: [""], resources: [services], verbs: [list, watch]}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
+- {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get]}
 {{- end }}
 {{- if .Values.rotateServerCertificates }}
 - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, list, watch]}

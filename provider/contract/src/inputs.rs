@@ -51,6 +51,11 @@ pub trait Inputs: Send + Sync {
     ///
     /// A claim that is bound to any other kind of volume is [rejected](crate::Error::rejected).
     async fn claim(&self, name: &str) -> Result<VolumeSource>;
+
+    /// The handler of a RuntimeClass. Without a cluster, a class is taken to be named after its handler.
+    async fn runtime_handler(&self, class: &str) -> Result<String> {
+        Ok(class.into())
+    }
 }
 
 /// A value that never shows in `Debug` output.

@@ -22,6 +22,7 @@ mod provider;
 pub mod quantity;
 mod report;
 pub mod resources;
+pub mod restart;
 mod runtime;
 mod spec;
 mod support;

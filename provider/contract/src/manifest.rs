@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::{Error, PodRef, PodUid, Result};
@@ -66,7 +67,21 @@ thread_local! {
 
 impl Manifest {
     /// The manifest of `pod`, which needs a UID, a namespace, a name and a spec.
-    pub fn new(mut pod: Pod) -> Result<Self> {
+    pub fn new(pod: Pod) -> Result<Self> {
+        Self::encode(pod, serde_json::to_string)
+    }
+
+    /// The same from a pod's JSON, whose spec is kept whole, with any fields that Kubernetes 1.34 does not have.
+    pub fn from_json(mut json: Value) -> Result<Self> {
+        let invalid = |error| Error::rejected(format!("the JSON is not that of a pod: {error}")).with_source(error);
+        Self::encode(Pod::deserialize(&json).map_err(invalid)?, |pod| {
+            let mut whole = serde_json::to_value(pod)?;
+            whole["spec"] = json["spec"].take();
+            Ok(whole.to_string())
+        })
+    }
+
+    fn encode(mut pod: Pod, to_text: impl FnOnce(&Pod) -> serde_json::Result<String>) -> Result<Self> {
         let (Some(uid), Some(namespace), Some(name), Some(_)) =
             (&pod.metadata.uid, &pod.metadata.namespace, &pod.metadata.name, &pod.spec)
         else {
@@ -78,7 +93,7 @@ impl Manifest {
         (meta.managed_fields, meta.resource_version, meta.finalizers) = (None, None, None);
         (meta.deletion_timestamp, meta.deletion_grace_period_seconds) = (None, None);
         pod.status = None;
-        let json = serde_json::to_string(&pod).map(compression::compress).map_err(|error| {
+        let json = to_text(&pod).map(compression::compress).map_err(|error| {
             Error::rejected(format!("pod {} cannot be encoded: {error}", id.name)).with_source(error)
         })?;
         let manifest = Self(Arc::new(ManifestData { id, generation, json }));
@@ -104,6 +119,16 @@ impl Manifest {
         #[expect(clippy::expect_used, reason = "the text was written from a `Pod`, or has been read as one before")]
         let read = || self.cache(serde_json::from_str(&compression::decompress(&self.0.json)).expect("a valid pod"));
         PARSE_CACHE.try_with(find).ok().flatten().unwrap_or_else(read)
+    }
+
+    /// The same as JSON, with the fields of the spec that [`parse`](Self::parse) has no place for.
+    pub fn to_json(&self) -> Value {
+        #[expect(clippy::expect_used, reason = "the text was written as JSON, or has been read as that before")]
+        let mut json: Value = serde_json::from_str(&compression::decompress(&self.0.json)).expect("valid JSON");
+        if self.0.generation > 0 {
+            json["metadata"]["generation"] = self.0.generation.into();
+        }
+        json
     }
 
     fn cache(&self, mut pod: Pod) -> Arc<Pod> {
@@ -158,6 +183,16 @@ mod tests {
         let stored = serde_json::to_string(&manifest(json!({}))).unwrap();
         assert!(stored.contains(r#""json":{"apiVersion":"v1","kind":"Pod","#), "{stored}");
         assert_eq!(serde_json::from_str::<Manifest>(&stored).unwrap(), manifest(json!({})));
+    }
+
+    #[test]
+    fn a_newer_field_outlasts_storage() {
+        let mut json = manifest(json!({"generation": 3})).to_json();
+        assert_eq!(Manifest::from_json(json.clone()).unwrap(), manifest(json!({})));
+        json["spec"]["containers"][0]["newer"] = json!({"a": 1});
+        let stored = serde_json::to_string(&Manifest::from_json(json.clone()).unwrap()).unwrap();
+        assert_eq!(serde_json::from_str::<Manifest>(&stored).unwrap().to_json(), json);
+        assert!(Manifest::from_json(json!([])).is_err() && Manifest::from_json(json!({})).is_err());
     }
 
     #[test]

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::Event;
+use crate::resources::Size;
 
 /// Where one pod's reports, events and spans go. No method blocks or fails.
 ///
@@ -84,6 +85,9 @@ pub struct PodReport {
     /// Where the backend runs the pod. It is the pod's `status.message` unless there is a `fault`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub location: Option<Box<str>>,
+    /// Why the pod's containers do not have their new resources yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resize_error: Option<Box<str>>,
 }
 
 /// A CamelCase reason with a message for people.
@@ -100,6 +104,8 @@ impl Cause {
     pub const PROVIDER_FAILED: &str = "ProviderFailed";
     /// The reason of a failed [`dial`](crate::Access::dial) to a port on which something other than the pod listens.
     pub const PORT_IN_USE: &str = "PortInUse";
+    /// The reason of a failed [`sandbox`](crate::Runtime::sandbox) call that shows only as an event, as on a kubelet.
+    pub const FAILED_SANDBOX: &str = "FailedCreatePodSandBox";
 
     /// A cause.
     pub fn new(reason: &str, message: impl Into<Box<str>>) -> Self {
@@ -136,6 +142,9 @@ pub struct ContainerReport {
     /// How many pulls of its image have failed in a row.
     #[serde(default)]
     pub failed_pulls: u32,
+    /// The CPU and memory that it has. If `None`, the node shows those of the manifest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<Size>,
 }
 
 impl ContainerReport {
@@ -152,6 +161,7 @@ impl ContainerReport {
             image: None,
             image_id: None,
             failed_pulls: 0,
+            size: None,
         }
     }
 }

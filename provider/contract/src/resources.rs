@@ -1,6 +1,53 @@
-//! How much of a resource a pod's containers need together.
+//! How much of a resource a container has, and a pod's containers need together.
 
-use k8s_openapi::api::core::v1::{Container, PodSpec};
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use serde::{Deserialize, Serialize};
+
+use crate::Resources;
+
+const RESIZABLE: [&str; 2] = ["cpu", "memory"];
+
+/// What a resize can change: a container's requests and limits of CPU and memory. It is small and cheap to clone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size(Arc<str>);
+
+impl Size {
+    /// That part of `resources`.
+    pub fn of<'a>(resources: Option<&'a ResourceRequirements>) -> Self {
+        let lists = resources.map(|all| [&all.requests, &all.limits]).unwrap_or([&None; 2]);
+        let amount = |list: &'a Option<Resources>, name| Some(list.as_ref()?.get(name)?.0.as_str());
+        let amounts = RESIZABLE.map(|name| lists.map(|list| amount(list, name).unwrap_or_default()));
+        let amounts = amounts.as_flattened();
+        if amounts.iter().all(|amount| amount.is_empty()) { Self::default() } else { Self(amounts.join(",").into()) }
+    }
+
+    /// The request and the limit, each empty if it is not set.
+    fn amounts(&self, resource: &str) -> [&str; 2] {
+        let before = RESIZABLE.iter().take_while(|name| **name != resource).count();
+        let mut amounts = self.0.split(',').skip(2 * before);
+        [(); 2].map(|()| amounts.next().unwrap_or_default())
+    }
+
+    /// Whether the two differ in the request or the limit of `resource`.
+    pub fn differs_in(&self, other: &Self, resource: &str) -> bool {
+        self.amounts(resource) != other.amounts(resource)
+    }
+
+    /// Replaces that part of `resources`.
+    pub fn apply_to(&self, resources: &mut ResourceRequirements) {
+        for name in RESIZABLE {
+            for (list, amount) in [&mut resources.requests, &mut resources.limits].into_iter().zip(self.amounts(name)) {
+                let mut amounts = list.take().unwrap_or_default();
+                amounts.remove(name);
+                amounts.extend((!amount.is_empty()).then(|| (name.into(), Quantity(amount.into()))));
+                *list = Some(amounts).filter(|amounts| !amounts.is_empty());
+            }
+        }
+    }
+}
 
 /// Whether an init container is a sidecar: one that keeps running beside the containers that start after it.
 ///
@@ -55,6 +102,18 @@ mod tests {
         let init = [sidecar(1), plain(5), sidecar(2)];
         assert_eq!(peak_of(&init, &[plain(1)]), 6);
         assert_eq!(peak_of(&init, &[plain(4)]), 7);
+    }
+
+    #[test]
+    fn a_size_is_the_cpu_and_memory_alone() {
+        let parse = |text| serde_json::from_str::<ResourceRequirements>(text).unwrap();
+        let small = Size::of(Some(&parse(r#"{"requests": {"cpu": "1"}, "limits": {"memory": "1Gi", "a/b": "1"}}"#)));
+        let mut other = parse(r#"{"requests": {"cpu": "1", "memory": "5"}, "limits": {"memory": "2Gi", "c/d": "2"}}"#);
+        assert_eq!(["cpu", "memory"].map(|name| small.differs_in(&Size::of(Some(&other)), name)), [false, true]);
+        small.apply_to(&mut other);
+        assert_eq!(other, parse(r#"{"requests": {"cpu": "1"}, "limits": {"memory": "1Gi", "c/d": "2"}}"#));
+        Size::of(None).apply_to(&mut other);
+        assert_eq!(other, parse(r#"{"limits": {"c/d": "2"}}"#));
     }
 
     #[test]

@@ -1,13 +1,16 @@
 //! The backend that starts containers and reports their exits.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Container;
 
 use crate::{
-    Access, AttemptId, Backend, Cause, ContainerSpec, Exit, Image, ImageRequest, PodUid, Result, SandboxSpec, Volume,
+    Access, AttemptId, Backend, Cause, ContainerSpec, Error, Exit, Image, ImageRequest, Manifest, PodUid, Result,
+    SandboxSpec, Volume,
 };
 
 /// Runs containers. The engine decides what starts and stops when, and may drop any call's future to cancel it, except
@@ -85,6 +88,11 @@ pub trait Runtime: Backend + Access {
     fn needs_inputs(&self) -> bool {
         true
     }
+
+    /// Whether its sandboxes have [`Sandbox::read_file`]. If not, pods with a `fileKeyRef` are refused.
+    fn reads_volumes(&self) -> bool {
+        false
+    }
 }
 
 /// What one pod's containers share. Dropping it leaves them running.
@@ -130,6 +138,22 @@ pub trait Sandbox: Send + Sync {
     async fn provide(&self, volume: &Volume) -> Result<()> {
         let _ = volume;
         Ok(())
+    }
+
+    /// The first `max_bytes` of a regular file in an `emptyDir` volume, or `None` if there is no such volume or file.
+    ///
+    /// The pod controls the links in a volume, so resolve `path` beneath the volume's root.
+    async fn read_file(&self, volume: &str, path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>> {
+        let _ = (volume, path, max_bytes);
+        Err(Error::unsupported("reading a volume"))
+    }
+
+    /// Gives the pod, and each container that is `running`, its new CPU and memory. Idempotent. An error is retried.
+    ///
+    /// A runtime that has this declares [`Feature::Resize`](crate::Feature::Resize).
+    async fn resize(&self, manifest: &Manifest, running: &[(AttemptId, Container)]) -> Result<()> {
+        let _ = (manifest, running);
+        Err(Error::unsupported("resizing a pod"))
     }
 
     /// Starts an attempt at most once. If it was started before, returns what the first call returned.

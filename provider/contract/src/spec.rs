@@ -23,12 +23,15 @@ pub struct SandboxSpec {
     pub reporter: Arc<dyn Reporter>,
     /// The most processes and threads that the pod may have. `u64::MAX` is no limit, and `None` the runtime's default.
     pub max_pids: Option<u64>,
+    /// The handler of the pod's RuntimeClass, unless the sandbox exists already. For one that the runtime does not
+    /// know, it returns a temporary error with the reason [`FAILED_SANDBOX`](crate::Cause::FAILED_SANDBOX).
+    pub runtime_handler: Option<String>,
 }
 
 impl SandboxSpec {
     /// A new pod's sandbox.
     pub fn new(manifest: Manifest, hostname: String, reporter: Arc<dyn Reporter>) -> Self {
-        Self { manifest, hostname, prior: None, reporter, max_pids: None }
+        Self { manifest, hostname, prior: None, reporter, max_pids: None, runtime_handler: None }
     }
 }
 

@@ -52,11 +52,11 @@ pub enum Feature {
     ResourceClaims,
     /// `runtimeClassName`.
     RuntimeClass,
-    /// A container's `restartPolicyRules`, and any `restartPolicy` of its own but a sidecar's.
+    /// A container's `restartPolicyRules`, and any `restartPolicy` of its own but a sidecar's. The engine declares it.
     RestartRules,
     /// `lifecycle.stopSignal`.
     StopSignal,
-    /// `valueFrom.fileKeyRef`.
+    /// `valueFrom.fileKeyRef`. The engine declares it for a runtime that [reads volumes](crate::Runtime::reads_volumes).
     VariableFiles,
     /// `image` volumes: see [`Mount::image`](crate::Mount::image). A backend that does not mention them has them with
     /// [`OtherVolumes`](Self::OtherVolumes).
@@ -65,6 +65,13 @@ pub enum Feature {
     SeLinux,
     /// An AppArmor profile other than `Unconfined`, likewise.
     AppArmor,
+    /// A change of a container's CPU or memory. Without it a resize is `Infeasible`, and the manifest keeps the old.
+    Resize,
+    /// A restart rule with any action but `Restart`.
+    RestartAllContainers,
+    /// Fields that Kubernetes 1.34 does not have: see [`Manifest::to_json`](crate::Manifest::to_json). Without it, the
+    /// node refuses those that concern security, volumes or variables, and warns of the rest.
+    NewerFields,
 }
 
 /// The [`Feature`]s that a backend offers. Any other is refused, so that nothing in a spec is dropped silently.
@@ -130,17 +137,23 @@ impl Support {
         self.check_needs(required_features::of_named_container(spec, name))
     }
 
+    /// Whether `feature` is offered.
+    pub fn allows(&self, feature: Feature) -> bool {
+        self.verdict(feature).map_or(self.everything, Option::is_none)
+    }
+
+    fn verdict(&self, feature: Feature) -> Option<&Option<Box<str>>> {
+        let wider = match feature {
+            Feature::ImageVolumes => Some(Feature::OtherVolumes),
+            Feature::SeLinux | Feature::AppArmor => Some(Feature::SecurityProfiles),
+            _ => None,
+        };
+        self.features.get(&feature).or_else(|| self.features.get(&wider?))
+    }
+
     fn check_needs(&self, needs: Vec<required_features::Need>) -> Result<()> {
         const MAX_FIELDS_NAMED: usize = 8;
-        let verdict = |feature| {
-            let wider = match feature {
-                Feature::ImageVolumes => Some(Feature::OtherVolumes),
-                Feature::SeLinux | Feature::AppArmor => Some(Feature::SecurityProfiles),
-                _ => None,
-            };
-            self.features.get(&feature).or_else(|| self.features.get(&wider?))
-        };
-        let refusal = |(feature, field): required_features::Need| match verdict(feature) {
+        let refusal = |(feature, field): required_features::Need| match self.verdict(feature) {
             Some(Some(remedy)) => Some(format!("{field} is not allowed on this node: {remedy}")),
             None if !self.everything => Some(format!("{field} is not supported by this node's backend")),
             _ => None,
@@ -185,6 +198,7 @@ mod tests {
             (json!({}), json!({"livenessProbe": {}}), "livenessProbe"),
             (json!({}), json!({"restartPolicy": "Always"}), "[main].restartPolicy"),
             (json!({}), json!({"restartPolicyRules": [{"action": "Restart"}]}), "restartPolicyRules"),
+            (json!({}), json!({"restartPolicyRules": [{"action": "Other"}]}), "restartPolicyRules[Other]"),
             (json!({}), json!({"lifecycle": {"stopSignal": "SIGINT"}}), "lifecycle.stopSignal"),
             (json!({}), json!({"env": [{"name": "A", "valueFrom": {"fileKeyRef": {}}}]}), "fileKeyRef"),
         ];

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use outrigger_contract::{
-    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, ErrorKind, Feature, LogBatches, LogRequest,
-    NodeIdentity, NodeProfile, PodRef, PodUid, Process, Provider, Result, Runtime, Streams, Support, UsageReport,
+    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, ErrorKind, LogBatches, LogRequest, NodeIdentity,
+    NodeProfile, PodRef, PodUid, Process, Provider, Result, Runtime, Streams, Support, UsageReport,
 };
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::backoff::Backoff;
 use crate::guard::{catch_panic, until_answered, within};
 use crate::pod_task::{Call, PodHandle, SharedRuntime};
+use crate::support::support_of;
 
 /// How long a removal waits for a `sandbox` or `start` call in flight, before it goes ahead beside it.
 const CALL_IN_FLIGHT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -123,10 +124,6 @@ async fn remove_again<R: Runtime>(runtime: Arc<SharedRuntime<R>>, uid: PodUid, p
         tracing::warn!(k8s.pod.uid = %uid, %error, "cannot remove what a late call has left of a deleted pod");
         sleep(Backoff::RETRY.next(&mut failures)).await;
     }
-}
-
-pub(crate) fn support_of(runtime: &dyn Runtime) -> Support {
-    runtime.support().allow(Feature::Lifecycle).allow_if(false, Feature::RestartRules, "use the pod's restartPolicy")
 }
 
 #[async_trait]

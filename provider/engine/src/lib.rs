@@ -15,7 +15,9 @@ mod lifecycle;
 mod pod_task;
 mod poller;
 mod resolve;
+mod revisions;
 mod storage_limits;
+mod support;
 #[cfg(test)]
 mod tests;
 mod time;

@@ -25,7 +25,7 @@ pub use node::host_info::{HostInfo, probe_host};
 pub use node::inspect::{list_pods, list_volumes, open_images, remove_all_but_volumes};
 pub use node::process::{enter_user_namespace, request_delegated_scope};
 pub use node::second_user::{last_lines, second_user_event};
-pub use node::settings::{Network, Settings};
+pub use node::settings::{Network, Settings, runtime_of_handler};
 pub use node::shared_network::SharedNetwork;
 pub use shim::spawner::dispatch;
 

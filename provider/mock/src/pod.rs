@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use outrigger_contract::k8s::Pod;
+use outrigger_contract::k8s::{Container, Pod};
 use outrigger_contract::{
     AttemptId, Check, ContainerReport, ContainerSpec, ContainerState, Exit, Manifest, PodRef, PodReport, Result,
     Sandbox, Signal, Started,
@@ -173,6 +173,10 @@ impl Sandbox for MockPod {
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {
         let planned_exit = self.behaviour(&spec.attempt.container).and_then(Behaviour::planned_exit);
         Ok(Started::at(self.begin(spec.attempt.clone(), Timestamp::now(), Duration::ZERO, planned_exit)))
+    }
+
+    async fn resize(&self, _: &Manifest, _: &[(AttemptId, Container)]) -> Result<()> {
+        Ok(())
     }
 
     async fn wait(&self, attempt: &AttemptId) -> Result<Exit> {

@@ -1,5 +1,6 @@
 //! What a node checks before it takes a pod: the scheduler may have been bypassed, or have known less.
 
+mod newer_fields;
 mod node_affinity;
 mod requests;
 mod resource_fit;
@@ -10,43 +11,58 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::PodSpec;
 use outrigger_contract::{Cause, Event, Reporter};
 
+pub(super) use self::newer_fields::newer_fields_warning;
 use self::node_affinity::matches_node;
 pub(crate) use self::requests::requested;
 pub(super) use self::resource_fit::Allocated;
 use super::state::{InBackend, PodState};
 use super::update::{PodHistory, PodUpdate};
-use super::{ManagedNode, ManagedPod, Now, Synchronizer};
+use super::{ManagedNode, ManagedPod, Now, Synchronizer, resize};
 use crate::node::NodeSnapshot;
 
 /// Starts to manage a new pod. One that does not pass is failed, unless the backend has it or it is on its way out.
 pub(super) async fn admit(
     sync: &Arc<Synchronizer>,
     node: &Arc<ManagedNode>,
-    update: PodUpdate,
+    mut update: PodUpdate,
     history: PodHistory,
     in_backend: InBackend,
 ) {
-    let object = update.manifest.parse();
+    let earlier = history.report.as_ref().and_then(|report| resize::as_reported(&update.manifest, report));
+    let desired = earlier.map(|earlier| std::mem::replace(&mut update.manifest, earlier));
+    let (object, newer_fields) = (update.manifest.parse(), std::mem::take(&mut update.newer_fields));
     let has_started = history.any_container_started();
     let mut state = PodState::new(update, history, in_backend, Now::read());
     let rejection = match &object.spec {
         Some(spec) if in_backend == InBackend::No && state.occupies_node() && state.stop_by().is_none() => {
-            check(sync, node, spec, has_started).await.err()
+            check(sync, node, spec, &newer_fields, has_started).await.err()
         }
         _ => None,
     };
     if let Some(Cause { reason, message }) = &rejection {
         state.reject(Cause::new(reason, format!("Pod was rejected: {message}")));
     }
+    let warning = match rejection {
+        Some(Cause { reason, message }) => Some(Event::warning(&reason, message)),
+        None => newer_fields_warning(&sync.support, &newer_fields).filter(|_| !has_started),
+    };
     let pod = ManagedPod::start(sync, node.clone(), state, &object);
-    if let Some(Cause { reason, message }) = rejection {
-        pod.event(Event::warning(&reason, message));
+    warning.into_iter().for_each(|event| pod.event(event));
+    if desired.is_some() {
+        pod.allocate(desired, PodState::handle_allocated);
     }
 }
 
 /// A pod that has started is checked only for fields that the backend does not support.
-async fn check(sync: &Synchronizer, node: &ManagedNode, spec: &PodSpec, has_started: bool) -> Result<(), Cause> {
+async fn check(
+    sync: &Synchronizer,
+    node: &ManagedNode,
+    spec: &PodSpec,
+    newer: &[String],
+    has_started: bool,
+) -> Result<(), Cause> {
     sync.support.check(spec).map_err(|error| Cause::new(error.reason().unwrap_or_default(), error.to_string()))?;
+    newer_fields::check(&sync.support, newer)?;
     if has_started {
         return Ok(());
     }

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use outrigger_contract::{Cause, Resources, quantity};
 
 use super::requests::{HostPort, PodRequests};
+use crate::pods::status::{RESIZE_DEFERRED, RESIZE_INFEASIBLE};
 
 /// The sum of the requests of the pods that have not ended.
 #[derive(Default)]
@@ -24,12 +25,7 @@ impl Allocated {
             let Some(capacity) = offered.or(name.starts_with("hugepages-").then_some(0)) else { continue };
             let used = self.millis.get(name).copied().unwrap_or_default();
             if used.saturating_add(*wanted) > capacity {
-                let [wanted, used, capacity] =
-                    [*wanted, used, capacity].map(|n| if name == "cpu" { n } else { n / 1000 });
-                let message = format!(
-                    "Node didn't have enough resource: {name}, requested: {wanted}, used: {used}, capacity: {capacity}"
-                );
-                return Err(Cause::new(&format!("OutOf{name}"), message));
+                return Err(Cause::new(&format!("OutOf{name}"), shortage(name, *wanted, used, capacity)));
             }
         }
         if requests.ports.iter().any(|wanted| self.ports.iter().any(|taken| taken.collides_with(wanted))) {
@@ -37,6 +33,31 @@ impl Allocated {
             return Err(Cause::new("NodePorts", message));
         }
         Ok(())
+    }
+
+    /// Whether a pod that has the requests of `old` may have those of `new`. Only what grows is checked.
+    pub(in crate::pods) fn check_resize(
+        &self,
+        old: &PodSpec,
+        new: &PodSpec,
+        allocatable: &Resources,
+    ) -> Result<(), Cause> {
+        let (old, mut verdict) = (PodRequests::of(old).millis, Ok(()));
+        for (name, wanted) in PodRequests::of(new).millis {
+            let had = old.get(&name).copied().unwrap_or_default();
+            let offered = allocatable.get(&name).and_then(|amount| quantity::millis(&amount.0).ok());
+            let Some(capacity) = offered.filter(|_| wanted > had) else { continue };
+            let used = self.millis.get(&name).map_or(0, |total| total.saturating_sub(had));
+            if wanted > capacity {
+                let [wanted, capacity] = [wanted, capacity].map(|millis| as_kubelet_counts(&name, millis));
+                let message =
+                    format!("Node didn't have enough capacity: {name}, requested: {wanted}, capacity: {capacity}");
+                return Err(Cause::new(RESIZE_INFEASIBLE, message));
+            } else if used.saturating_add(wanted) > capacity {
+                verdict = verdict.and(Err(Cause::new(RESIZE_DEFERRED, shortage(&name, wanted, used, capacity))));
+            }
+        }
+        verdict
     }
 
     pub(in crate::pods) fn add(&mut self, spec: &PodSpec) {
@@ -60,6 +81,15 @@ impl Allocated {
             }
         }
     }
+}
+
+fn as_kubelet_counts(resource: &str, millis: u128) -> u128 {
+    if resource == "cpu" { millis } else { millis / 1000 }
+}
+
+fn shortage(name: &str, wanted: u128, used: u128, capacity: u128) -> String {
+    let [wanted, used, capacity] = [wanted, used, capacity].map(|millis| as_kubelet_counts(name, millis));
+    format!("Node didn't have enough resource: {name}, requested: {wanted}, used: {used}, capacity: {capacity}")
 }
 
 #[cfg(test)]
@@ -88,6 +118,20 @@ mod tests {
         assert_eq!(&*rejection(&allocated, &spec(json!({}))).unwrap().reason, "OutOfpods");
         allocated.subtract(&large);
         assert_eq!(rejection(&allocated, &large), None);
+    }
+
+    #[test]
+    fn a_resize_waits_for_room_unless_the_node_can_never_have_it() {
+        let cpu = |amount: &str| spec(json!({"resources": {"requests": {"cpu": amount}}}));
+        let mut allocated = Allocated::default();
+        ["600m", "300m"].iter().for_each(|amount| allocated.add(&cpu(amount)));
+        let verdict = |amount, allocatable| {
+            let allocatable = serde_json::from_value(json!({"cpu": allocatable})).unwrap();
+            allocated.check_resize(&cpu("300m"), &cpu(amount), &allocatable).err().map(|cause| cause.reason.to_string())
+        };
+        let verdicts = ["400m", "401m", "1001m"].map(|amount| verdict(amount, "1").unwrap_or_default());
+        assert_eq!(verdicts, ["", "Deferred", "Infeasible"]);
+        assert_eq!(verdict("200m", "100m"), None, "a pod may shrink on a node that is overcommitted");
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod backend_sync;
 mod deletion;
 mod overrides;
 mod reports;
+mod resize;
 mod stage;
 mod status_writes;
 #[cfg(test)]
@@ -20,6 +21,7 @@ use self::deletion::ApiObject;
 pub(super) use self::deletion::DeletionStage;
 pub(crate) use self::overrides::Overrides;
 use self::reports::ReportSource;
+use self::resize::Resize;
 use self::stage::{Apply, FinalStatus, Stage, Terminated};
 pub(super) use self::status_writes::ApiAction;
 use self::status_writes::StatusWrites;
@@ -71,6 +73,7 @@ pub(super) struct PodState {
     writes: StatusWrites,
     /// `None` while nothing is overridden, as for most pods.
     overrides: Option<Box<Overrides>>,
+    resize: Option<Box<Resize>>,
     readiness_gates: ReadinessGates,
     transitions: Transitions,
     finalizers: Finalizers,
@@ -105,10 +108,14 @@ impl PodState {
             report_source,
             phase: update.phase,
             overrides: Overrides { conditions: history.extension_conditions, ..Overrides::default() }.boxed(),
+            resize: None,
             readiness_gates: update.readiness_gates.clone(),
             transitions: history.transitions,
             finalizers: update.finalizers,
         };
+        if history.has_resize_condition {
+            state.resize_mut(now);
+        }
         if let Some(deletion) = update.deletion {
             // Part of the grace period may have passed while no process of the node ran.
             state.stage.terminate_by(now.instant_of(deletion.ends_at.max(now.wall)));
@@ -124,19 +131,7 @@ impl PodState {
     /// Takes in a version of the pod's object. Returns whether the manifest has changed.
     pub(super) fn handle_update(&mut self, update: PodUpdate, source: UpdateSource, now: Now) -> bool {
         self.finalizers = update.finalizers;
-        let has_changed = update.manifest != self.manifest;
-        if has_changed || update.manifest.generation() != self.manifest.generation() {
-            match self.report_source {
-                ReportSource::Adopted => {}
-                // A deletion raises the generation. The final status will carry it, so one write can serve for both.
-                ReportSource::ThisProcess if !has_changed && update.deletion.is_some() => self.writes.mark_minor(now),
-                ReportSource::ThisProcess => self.writes.mark_changed(),
-            }
-            self.manifest = update.manifest;
-        }
-        if has_changed && let Some(apply) = self.stage.apply_mut() {
-            apply.request();
-        }
+        let has_changed = self.replace_manifest(update.manifest, update.deletion.is_some().then_some(now));
         if update.readiness_gates != self.readiness_gates {
             self.readiness_gates = update.readiness_gates;
             self.writes.mark_changed();
@@ -150,6 +145,29 @@ impl PodState {
             // Someone else has ended the pod, and a terminal phase never changes.
             self.phase = update.phase;
             self.stage.terminate_by(later(now.instant, update.termination_grace));
+        }
+        has_changed
+    }
+
+    /// Takes in a manifest whose resources the node has decided on anew. Returns whether it has changed.
+    pub(super) fn handle_allocated(&mut self, manifest: Manifest) -> bool {
+        self.replace_manifest(manifest, None)
+    }
+
+    /// `deleted` is the present time, if the pod is being deleted.
+    fn replace_manifest(&mut self, manifest: Manifest, deleted: Option<Now>) -> bool {
+        let has_changed = manifest != self.manifest;
+        if has_changed || manifest.generation() != self.manifest.generation() {
+            match (self.report_source, deleted) {
+                (ReportSource::Adopted, _) => {}
+                // A deletion raises the generation. The final status will carry it, so one write can serve for both.
+                (ReportSource::ThisProcess, Some(now)) if !has_changed => self.writes.mark_minor(now),
+                (ReportSource::ThisProcess, _) => self.writes.mark_changed(),
+            }
+            self.manifest = manifest;
+        }
+        if has_changed && let Some(apply) = self.stage.apply_mut() {
+            apply.request();
         }
         has_changed
     }

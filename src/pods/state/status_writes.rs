@@ -29,6 +29,8 @@ pub(in crate::pods) enum ApiAction {
 /// A status on its way to the API server.
 pub(in crate::pods) struct StatusWrite {
     pub(in crate::pods) status: PodStatus,
+    /// The API server's status may have conditions about a resize that are over.
+    pub(in crate::pods) was_resized: bool,
     fingerprint: u64,
     is_final: bool,
 }
@@ -142,7 +144,7 @@ impl PodState {
             self.mark_final_status_written();
             return None;
         }
-        Some(StatusWrite { status, fingerprint, is_final: self.is_terminated() })
+        Some(StatusWrite { status, was_resized: self.resize.is_some(), fingerprint, is_final: self.is_terminated() })
     }
 
     pub(in crate::pods) fn handle_written(&mut self, write: &StatusWrite, resource_version: Option<&str>) {
@@ -207,7 +209,11 @@ impl PodState {
             not_ready: overrides.not_ready.as_ref(),
             extension_conditions: &overrides.conditions,
         };
-        let mut status = status::generate(&self.manifest.parse(), &inputs, &mut transitions, now.wall);
+        let pod = self.manifest.parse();
+        let mut status = status::generate(&pod, &inputs, &mut transitions, now.wall);
+        if let Some((conditions, spec)) = status.conditions.as_mut().zip(pod.spec.as_ref()) {
+            conditions.extend(self.resize_conditions(spec));
+        }
         let hold = overrides.hold_start.as_ref().filter(|_| !self.is_terminated());
         if let Some(cause) = self.stage.apply_failure().or(hold) {
             (status.reason, status.message) = (Some(cause.reason.to_string()), Some(cause.message.to_string()));

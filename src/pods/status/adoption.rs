@@ -1,6 +1,7 @@
 //! Reads back the report behind a status that an earlier process of this node wrote.
 
 use k8s_openapi::api::core::v1 as core;
+use outrigger_contract::resources::Size;
 use outrigger_contract::{Cause, ContainerReport, ContainerState, Exit, PodReport};
 
 use super::Phase;
@@ -41,6 +42,7 @@ fn container(status: &core::ContainerStatus) -> ContainerReport {
     report.attempt = status.restart_count.try_into().unwrap_or_default();
     report.last = status.last_state.as_ref().and_then(|last| last.terminated.as_ref()).map(exit);
     (report.started, report.ready) = (status.started == Some(true), status.ready);
+    report.size = status.resources.as_ref().map(|resources| Size::of(Some(resources)));
     report.image = Some(status.image.as_str().into());
     report.image_id = Some(status.image_id.as_str()).filter(|id| !id.is_empty()).map(Into::into);
     report

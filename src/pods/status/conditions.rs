@@ -115,9 +115,9 @@ pub(super) fn generate(
     let unready = names(|container| matches!(container.role, Role::Sidecar | Role::Regular) && !container.is_ready());
     // A pod that is stopped while Pending does not get the reason `PodFailed`: a kubelet generates its conditions
     // first, and fails it afterwards.
-    let never_restarts = pod.spec.as_ref().is_some_and(|spec| spec.restart_policy.as_deref() == Some("Never"));
     let failed_to_initialize = |container: &Container<'_>| {
-        never_restarts && container.role == Role::Init && container.has_run() && !container.is_initialized()
+        let has_given_up = container.last_exit().is_some_and(|exit| !container.restarts_after(exit.code));
+        container.role == Role::Init && container.has_run() && has_given_up && !container.is_initialized()
     };
     let was_pending = inputs.report.fault.is_none()
         && containers.iter().any(|container| container.role == Role::Regular && !container.has_run())

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1 as core;
-use outrigger_contract::resources::is_sidecar;
+use outrigger_contract::resources::{Size, is_sidecar};
+use outrigger_contract::restart::rule_matches;
 use outrigger_contract::{ContainerReport, ContainerState, Exit, PodReport};
 
 use super::{Ending, StatusInputs, api_time, non_empty, non_empty_list};
@@ -22,6 +23,10 @@ pub(super) struct Container<'a> {
     pub(super) role: Role,
     image: Option<&'a str>,
     mounts: Option<&'a [core::VolumeMount]>,
+    resources: Option<&'a core::ResourceRequirements>,
+    /// Its own, or else the pod's.
+    restart_policy: &'a str,
+    restart_rules: &'a [core::ContainerRestartRule],
     report: Option<&'a ContainerReport>,
 }
 
@@ -53,6 +58,26 @@ impl Container<'_> {
         self.runs() || self.last_exit().is_some_and(|exit| exit.started_at.is_some() || &*exit.reason != Exit::UNKNOWN)
     }
 
+    pub(super) fn restarts_after(&self, code: i32) -> bool {
+        let by_policy = self.restart_policy != "Never" && (self.restart_policy != "OnFailure" || code != 0);
+        by_policy || rule_matches(self.restart_rules, code)
+    }
+
+    /// The CPU and memory that it runs with, if the backend says.
+    fn size_in_force(&self) -> Option<&Size> {
+        self.report.filter(|_| self.runs())?.size.as_ref()
+    }
+
+    pub(super) fn has_old_size(&self) -> bool {
+        self.size_in_force().is_some_and(|size| *size != Size::of(self.resources))
+    }
+
+    fn resources_in_force(&self) -> core::ResourceRequirements {
+        let mut resources = self.resources.cloned().unwrap_or_default();
+        self.size_in_force().inspect(|size| size.apply_to(&mut resources));
+        resources
+    }
+
     fn has_started(&self) -> bool {
         self.runs() && self.report.is_some_and(|report| report.started)
     }
@@ -81,23 +106,29 @@ impl Container<'_> {
 /// Init containers, then the others, in the spec's order.
 pub(super) fn pair_with_reports<'a>(spec: &'a core::PodSpec, report: &'a PodReport) -> Vec<Container<'a>> {
     let reports: HashMap<&str, &ContainerReport> = report.containers.iter().map(|one| (&*one.name, one)).collect();
-    let container =
-        |role, name: &'a String, image: &'a Option<String>, mounts: &'a Option<Vec<core::VolumeMount>>| Container {
-            name,
-            role,
-            image: image.as_deref(),
-            mounts: mounts.as_deref(),
-            report: reports.get(name.as_str()).copied(),
-        };
-    let init = spec.init_containers.iter().flatten().map(|one| {
-        let role = if is_sidecar(one) { Role::Sidecar } else { Role::Init };
-        container(role, &one.name, &one.image, &one.volume_mounts)
+    let of_spec = |role, one: &'a core::Container| Container {
+        name: &one.name,
+        role,
+        image: one.image.as_deref(),
+        mounts: one.volume_mounts.as_deref(),
+        resources: one.resources.as_ref(),
+        restart_policy: one.restart_policy.as_deref().or(spec.restart_policy.as_deref()).unwrap_or("Always"),
+        restart_rules: one.restart_policy_rules.as_deref().unwrap_or_default(),
+        report: reports.get(one.name.as_str()).copied(),
+    };
+    let init = spec.init_containers.iter().flatten();
+    let init = init.map(|one| of_spec(if is_sidecar(one) { Role::Sidecar } else { Role::Init }, one));
+    let ephemeral = spec.ephemeral_containers.iter().flatten().map(|one| Container {
+        name: &one.name,
+        role: Role::Ephemeral,
+        image: one.image.as_deref(),
+        mounts: one.volume_mounts.as_deref(),
+        resources: None,
+        restart_policy: "Never",
+        restart_rules: &[],
+        report: reports.get(one.name.as_str()).copied(),
     });
-    let regular = spec.containers.iter().map(|one| container(Role::Regular, &one.name, &one.image, &one.volume_mounts));
-    let ephemeral = spec.ephemeral_containers.iter().flatten();
-    init.chain(regular)
-        .chain(ephemeral.map(|one| container(Role::Ephemeral, &one.name, &one.image, &one.volume_mounts)))
-        .collect()
+    init.chain(spec.containers.iter().map(|one| of_spec(Role::Regular, one))).chain(ephemeral).collect()
 }
 
 /// Initialization is over once it has been passed, even if init containers run again or a sidecar restarts.
@@ -199,6 +230,8 @@ fn container_status(
         image_id: container.report.and_then(|report| report.image_id.as_deref()).unwrap_or_default().to_owned(),
         container_id: container.has_attempt().then(|| id(attempt)),
         volume_mounts: non_empty_list(mounts),
+        resources: container.has_attempt().then(|| container.resources_in_force()),
+        allocated_resources: container.resources.filter(|_| container.has_attempt()).and_then(|it| it.requests.clone()),
         ..Default::default()
     }
 }

@@ -4,6 +4,7 @@ mod adoption;
 mod conditions;
 mod containers;
 mod patch;
+mod resize;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,10 @@ pub(crate) use self::adoption::report_from_status;
 pub(crate) use self::conditions::{ExtensionCondition, ReadinessGates, Transitions, disruption_target};
 use self::containers::{Container, Role};
 pub(crate) use self::patch::{fingerprint, patch};
+pub(crate) use self::resize::{
+    RESIZE_DEFERRED, RESIZE_INFEASIBLE, delete_absent_resize_conditions, has_resize_condition, resize_in_progress,
+    resize_pending,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -104,9 +109,8 @@ pub(crate) fn phase(spec: &PodSpec, report: &PodReport) -> Phase {
         return if clean { Phase::Succeeded } else { Phase::Failed };
     }
 
-    let policy = spec.restart_policy.as_deref().unwrap_or("Always");
     let will_not_restart = |container: &Container<'_>| match container.state() {
-        ContainerState::Terminated(exit) => policy == "Never" || (policy == "OnFailure" && exit.code == 0),
+        ContainerState::Terminated(exit) => !container.restarts_after(exit.code),
         _ => false,
     };
     let nothing_runs = !containers.iter().any(Container::runs);

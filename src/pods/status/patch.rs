@@ -7,6 +7,7 @@ use outrigger_contract::PodUid;
 use serde_json::{Value, json};
 
 use super::conditions::OWNED;
+use super::resize;
 
 /// A strategic merge patch that needs no read before it: it clears what it does not set, leaves others' conditions
 /// alone, and fails on another pod of the same name.
@@ -40,7 +41,7 @@ pub(crate) fn fingerprint(status: &PodStatus, extension_conditions: &[&str]) -> 
     let of_extensions: Vec<_> = extension_conditions.iter().map(|name| condition(name)).collect();
     let owned = (
         (&status.phase, &status.reason, &status.message, &status.start_time, status.observed_generation),
-        (&status.host_ips, &status.pod_ips, OWNED.map(condition), of_extensions),
+        (&status.host_ips, &status.pod_ips, OWNED.map(condition), resize::CONDITIONS.map(condition), of_extensions),
         (&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses),
     );
     let mut hasher = DefaultHasher::new();

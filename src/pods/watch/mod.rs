@@ -4,6 +4,7 @@ mod reconcile;
 #[cfg(test)]
 mod tests;
 mod watched_pod;
+mod watched_spec;
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use anyhow::Context as _;
 use futures::StreamExt;
 use kube::Api;
 use kube::runtime::watcher;
-use outrigger_contract::{PodRef, PodUid, Result};
+use outrigger_contract::{PodRef, PodUid, Reporter, Result};
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -86,12 +87,14 @@ impl PodManager for Arc<Synchronizer> {
         }
     }
 
-    fn update(&self, update: PodUpdate, source: UpdateSource) {
-        let manifest = update.manifest.clone();
-        let Some(pod) = self.pod(&manifest.id().uid) else { return };
-        if pod.update(|locked| locked.state.handle_update(update, source, Now::read())) {
-            pod.notify_extensions(&manifest.parse());
-        }
+    fn update(&self, mut update: PodUpdate, source: UpdateSource) {
+        let Some(pod) = self.pod(&update.manifest.id().uid) else { return };
+        let warning = admission::newer_fields_warning(&self.support, &update.newer_fields);
+        let has_changed = pod.allocate(Some(update.manifest.clone()), |state, allocated| {
+            update.manifest = allocated;
+            state.handle_update(update, source, Now::read())
+        });
+        warning.into_iter().filter(|_| has_changed).for_each(|event| pod.event(event));
     }
 
     fn mark_gone(&self, uid: &PodUid) {

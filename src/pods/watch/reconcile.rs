@@ -153,10 +153,10 @@ impl<M: PodManager> Reconciler<M> {
 
     fn update_or_return_new(&self, pod: WatchedPod, source: UpdateSource) -> Option<NewPod> {
         let (node, is_known) = (self.node_of(&pod)?, self.pods.contains(&pod.uid()?));
-        let (pod, conditions) = (pod.into(), &self.scope.extension_conditions);
+        let ((pod, newer), conditions) = (pod.into_parts(), &self.scope.extension_conditions);
         let history = (!is_known).then(|| PodHistory::of(&pod, conditions));
-        let update =
-            PodUpdate::new(pod, conditions).inspect_err(|error| tracing::warn!("a pod is ignored: {error}")).ok()?;
+        let update = PodUpdate::new(pod, conditions).and_then(|update| update.with_newer_fields(newer));
+        let update = update.inspect_err(|error| tracing::warn!("a pod is ignored: {error}")).ok()?;
         match history {
             Some(history) => Some(NewPod { node: node.clone(), update, history }),
             None => {

@@ -4,18 +4,21 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::core::v1::{Pod, PodSpec, PodStatus};
+use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use kube::Resource;
 use outrigger_contract::PodUid;
 use serde::{Deserialize, Deserializer};
+
+use super::watched_spec::WatchedSpec;
+use crate::pods::update::NewerFields;
 
 /// Boxed, since a watch moves each pod through several layers.
 #[derive(Clone, Debug, Deserialize)]
 pub(super) struct WatchedPod {
     #[serde(deserialize_with = "without_managed_fields")]
     metadata: Box<ObjectMeta>,
-    spec: Option<Box<PodSpec>>,
+    spec: Option<WatchedSpec>,
     status: Option<Box<PodStatus>>,
 }
 
@@ -50,13 +53,12 @@ impl WatchedPod {
     }
 
     pub(super) fn node(&self) -> Option<&str> {
-        self.spec.as_ref()?.node_name.as_deref()
+        self.spec.as_ref()?.known.node_name.as_deref()
     }
-}
 
-impl From<WatchedPod> for Pod {
-    fn from(WatchedPod { metadata, spec, status }: WatchedPod) -> Self {
-        Self { metadata: *metadata, spec: spec.map(|spec| *spec), status: status.map(|status| *status) }
+    pub(super) fn into_parts(self) -> (Pod, Option<Box<NewerFields>>) {
+        let (spec, newer) = self.spec.map(|spec| (*spec.known, spec.newer)).unzip();
+        (Pod { metadata: *self.metadata, spec, status: self.status.map(|status| *status) }, newer.flatten())
     }
 }
 
@@ -107,6 +109,6 @@ mod tests {
         let text = json!({"metadata": metadata, "spec": {"containers": []}, "status": {"phase": "Pending"}});
         let mut whole: Pod = serde_json::from_value(text.clone()).unwrap();
         assert!(whole.metadata.managed_fields.take().is_some());
-        assert_eq!(Pod::from(serde_json::from_value::<WatchedPod>(text).unwrap()), whole);
+        assert_eq!(serde_json::from_value::<WatchedPod>(text).unwrap().into_parts().0, whole);
     }
 }

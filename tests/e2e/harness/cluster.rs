@@ -1,6 +1,7 @@
 //! Control planes: one that all tests share, and private ones for tests that break or reconfigure theirs.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -21,7 +22,19 @@ pub(crate) async fn cluster_permit() -> Result<SemaphorePermit<'static>> {
 /// The control plane that all tests share.
 pub(crate) async fn shared() -> Result<&'static Cluster> {
     static CLUSTER: Shared<Cluster> = Shared::new();
-    CLUSTER.get(Cluster::start("shared-cluster", 6443, [&[], &[]], None)).await
+    // Off by default in 1.34, and unknown before.
+    let gates: &[&str] =
+        if kubernetes_minor() >= 34 { &["--feature-gates=ContainerRestartRules=true,EnvFiles=true"] } else { &[] };
+    CLUSTER.get(Cluster::start("shared-cluster", 6443, [gates, &[]], None)).await
+}
+
+/// The 34 of the tests' Kubernetes 1.34.3.
+pub(super) fn kubernetes_minor() -> u32 {
+    static MINOR: LazyLock<u32> = LazyLock::new(|| {
+        let ran = std::process::Command::new("kube-apiserver").arg("--version").output().expect("kube-apiserver");
+        String::from_utf8_lossy(&ran.stdout).split('.').nth(1).and_then(|it| it.parse().ok()).expect("a version")
+    });
+    *MINOR
 }
 
 /// A client certificate, and a kubeconfig with it.

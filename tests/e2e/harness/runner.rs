@@ -13,6 +13,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 use tokio::runtime::{Handle, Runtime};
 use tokio::time::sleep;
 
+use super::cluster::kubernetes_minor;
 use super::namespaces;
 
 /// Tests wait much more than they compute.
@@ -66,18 +67,24 @@ pub(crate) struct Test {
     name: String,
     body: Box<dyn FnOnce() -> LocalBoxFuture<'static, Result<()>> + Send>,
     needs_root: Option<&'static str>,
+    oldest_kubernetes: Option<u32>,
     time_limit: Duration,
 }
 
 impl Test {
     pub(crate) fn new(name: impl Into<String>, body: impl AsyncFnOnce() -> Result<()> + Send + 'static) -> Self {
         let body = Box::new(|| async move { body().await }.boxed_local());
-        Self { name: name.into(), body, needs_root: None, time_limit: TIME_LIMIT }
+        Self { name: name.into(), body, needs_root: None, oldest_kubernetes: None, time_limit: TIME_LIMIT }
     }
 
     /// For an ordinary user the test is listed as skipped, with `reason`. With `CI=true` it fails instead.
     pub(crate) fn needs_root(self, reason: &'static str) -> Self {
         Self { needs_root: Some(reason), ..self }
+    }
+
+    /// On a release before 1.`minor`, whose API lacks what the test uses, it is listed as skipped.
+    pub(crate) fn needs_kubernetes(self, minor: u32) -> Self {
+        Self { oldest_kubernetes: Some(minor), ..self }
     }
 
     /// Replaces the 15 minutes after which a test fails.
@@ -86,7 +93,7 @@ impl Test {
     }
 
     fn into_trial(self, runtime: Handle) -> Trial {
-        let Self { name, body, needs_root, time_limit } = self;
+        let Self { name, body, needs_root, oldest_kubernetes, time_limit } = self;
         Trial::ignorable_test(name.clone(), move || {
             let began = Instant::now();
             if let Some(reason) = needs_root.filter(|_| !namespaces::is_root()) {
@@ -94,6 +101,9 @@ impl Test {
                     Ok("true") => Err(format!("CI skips nothing, and this test needs root: {reason}").into()),
                     _ => Ok(Completion::ignored_with(format!("needs root: {reason}"))),
                 };
+            }
+            if let Some(minor) = oldest_kubernetes.filter(|minor| kubernetes_minor() < *minor) {
+                return Ok(Completion::ignored_with(format!("needs Kubernetes 1.{minor}")));
             }
             let run = move || {
                 runtime.block_on(async {

@@ -19,6 +19,11 @@ use crate::harness::{Case, REGISTRY, Target, Test, local, push_images};
 pub(crate) fn tests() -> Vec<Test> {
     let test = |comparison: Comparison| {
         let test = Test::new(format!("parity::{}", comparison.name()), async move || comparison.run().await);
+        let test = if comparison.group == "gated" && env::var_os("E2E_NODE").is_none() {
+            test.needs_kubernetes(34)
+        } else {
+            test
+        };
         if comparison.needs_root && env::var_os("E2E_NODE").is_none() {
             return test.needs_root("a pod network, a second user or a cgroup");
         }

@@ -13,7 +13,44 @@ pub(super) fn tests() -> Vec<Test> {
     let on = |runtime| {
         Test::new(format!("slurm::runtimes::pods_run_on_{runtime}"), async move || pods_run_on(runtime).await)
     };
-    vec![on("local"), on("apptainer")]
+    vec![on("local"), on("apptainer"), test!(a_runtime_class_chooses_the_runtime).needs_kubernetes(34)]
+}
+
+/// Each runtime also restarts by a rule and reads a file of variables, and neither can resize.
+async fn a_runtime_class_chooses_the_runtime() -> Result<()> {
+    let site = Site::start().await?;
+    let node = site.node().await?.setting("runtimeHandlers", json!({"sif": "apptainer"})).start().await?;
+    on(&site, &node, async |c| {
+        let of_class = async |handler: &str, spec: Value| {
+            let name = format!("{}-{handler}", c.namespace);
+            c.post("/apis/node.k8s.io/v1/runtimeclasses", json!({"metadata": {"name": name}, "handler": handler}))
+                .await?;
+            c.start(handler, spec.with(json!({"runtimeClassName": name}))).await
+        };
+        let rule = json!({"action": "Restart", "exitCodes": {"operator": "In", "values": [42]}});
+        let init = c.sh("[ -e /v/env ] && exit; echo \"A='1 2'\" > /v/env; exit 42").named("init").mounting();
+        let init = init.restarting("Never").with(json!({"restartPolicyRules": [rule]}));
+        let env = json!([{"name": "A", "valueFrom": {"fileKeyRef": {"volumeName": "v", "path": "env", "key": "A"}}}]);
+        let cpu = |amount| json!({"name": "main", "resources": {"requests": {"cpu": amount}}});
+        let main =
+            c.sh(&format!("echo $A on $(grep -c apptainer /proc/self/mountinfo); {IDLE}")).with(json!({"env": env}));
+        let spec = c.spec([main.with(cpu("1"))]).after([init]).scratch();
+
+        let unknown = of_class("absent", spec.clone()).await?;
+        tokio::try_join!(of_class("runc", spec.clone()), of_class("sif", spec))?;
+        for (name, is_local) in [("runc", true), ("sif", false)] {
+            assert_eq!(c.ready(name).await?.restarts("init"), 1);
+            assert_eq!(c.logged(name, "main", "1 2 on ").await?.ends_with(" 0\n"), is_local, "{name}");
+        }
+        c.event("absent", "FailedCreatePodSandBox").await?;
+        assert_eq!(jobs(&site, &unknown, "%i").await?, "");
+
+        c.patch("pods/runc/resize", json!({"spec": {"containers": [cpu("2")]}})).await?;
+        let pod = c.wait("runc", |pod| pod.condition("PodResizePending") == "True Infeasible").await?;
+        assert_eq!(pod.container("main")["allocatedResources"]["cpu"], "1");
+        Ok(())
+    })
+    .await
 }
 
 const AWKWARD: &str = "it's \"quoted\" \\ `id` $(id) ${HOME} é\n#SBATCH --partition=closed\n\n";

@@ -78,6 +78,9 @@ impl Fields<'_> {
         let signal = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.stop_signal.as_ref());
         self.need(signal.is_some(), Feature::StopSignal, "lifecycle.stopSignal");
         self.need(any(&container.restart_policy_rules), Feature::RestartRules, "restartPolicyRules");
+        for rule in container.restart_policy_rules.iter().flatten().filter(|rule| rule.action != "Restart") {
+            self.need(true, Feature::RestartAllContainers, &format!("restartPolicyRules[{}]", rule.action));
+        }
         let mut sources = container.env.iter().flatten().flat_map(|variable| &variable.value_from);
         self.need(sources.any(|from| from.file_key_ref.is_some()), Feature::VariableFiles, "env.valueFrom.fileKeyRef");
         let mapped = container.ports.iter().flatten().any(|port| port.host_port.is_some_and(|port| port != 0));
@@ -173,6 +176,7 @@ pub(super) fn of_named_container(spec: &PodSpec, name: &str) -> Vec<Need> {
         fields.need(true, Feature::Lifecycle, "name");
         fields.need(ephemeral.target_container_name.is_some(), Feature::SharedProcesses, "targetContainerName");
         let container = Container {
+            env: ephemeral.env.clone(),
             image: ephemeral.image.clone(),
             security_context: ephemeral.security_context.clone(),
             volume_devices: ephemeral.volume_devices.clone(),

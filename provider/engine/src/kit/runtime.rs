@@ -32,7 +32,8 @@ async fn prepare(runtime: &dyn Runtime, pod: &TestPod) -> Result<(Arc<dyn Sandbo
         Some(image) => image,
         None => runtime.pull(&request).await?,
     };
-    let mut spec = resolve::container(&manifest, pod.attempt(), image, &sandbox.ips(), None, Some(inputs)).await?;
+    let mut spec =
+        resolve::container(&manifest, pod.attempt(), image, &sandbox.ips(), None, Some(inputs), None).await?;
     spec.resolv_conf = resolve::resolv_conf(&manifest, &inputs.node()).0;
     Ok((sandbox, spec))
 }

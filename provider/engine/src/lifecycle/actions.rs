@@ -4,11 +4,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outrigger_contract::resources::Size;
 use outrigger_contract::{
     AttemptId, Cause, Check, ContainerSpec, Error, Event, Exit, Image, Result, Signal, Timestamp,
 };
 
 use crate::handlers::{Handler, HandlerResult};
+use crate::revisions::{Revision, Standing};
 
 /// A container's position in its pod: init containers, then regular ones, then ephemeral ones in the order they were
 /// added.
@@ -20,6 +22,8 @@ pub(crate) enum Input {
     Sandbox(Result<OpenedSandbox>),
     Volumes(ProvidedVolumes),
     Destroyed(Result<()>),
+    /// What [`Action::Resize`] asked for.
+    Resized(Result<Vec<(AttemptId, Size)>>),
     /// A Secret, ConfigMap, Service or token of the pod has changed.
     InputsChanged,
     /// The pod must be evicted.
@@ -51,7 +55,8 @@ pub(crate) enum Outcome {
     Inspected(Result<Option<Box<Image>>>),
     Pulled(Result<Box<Image>>),
     Configured(Result<Box<ContainerSpec>>),
-    Started(Result<Timestamp>),
+    /// With the standing of the container's revision as the start began.
+    Started(Standing, Result<Timestamp>),
     Exited(Box<Exit>),
     Hooked(HandlerResult),
     Probed(ProbeKind, HandlerResult),
@@ -69,6 +74,14 @@ pub(crate) enum Action {
     DestroySandbox,
     /// Destroys the sandbox to end containers that SIGKILL has not ended. No result but their exits.
     KillSandbox,
+    /// Gives the pod and these attempts the resources of the current manifest.
+    Resize(Vec<(AttemptId, Size)>),
+    /// See [`Revisions::record`](crate::revisions::Revisions::record). No result.
+    RecordStanding {
+        revision: Revision,
+        watched_for: Standing,
+        seen: Standing,
+    },
     Begin(Index, AttemptId, Operation),
     /// Cancels one group of a container's operations. None of them delivers a result afterwards.
     Cancel(Index, CancelGroup),
@@ -85,7 +98,7 @@ pub(crate) enum Operation {
         volume_images: Vec<(String, Arc<str>)>,
         target: Option<AttemptId>,
     },
-    Start(Box<ContainerSpec>),
+    Start(Box<ContainerSpec>, Option<Revision>),
     Wait {
         logs_as_message: bool,
     },
@@ -112,7 +125,7 @@ impl Operation {
     pub(crate) fn cancel_group(&self) -> Option<CancelGroup> {
         match self {
             Self::Inspect(_) | Self::Pull(_) | Self::Configure { .. } => Some(CancelGroup::Creation),
-            Self::Start(_) => None,
+            Self::Start(..) => None,
             Self::Wait { .. } => Some(CancelGroup::Wait),
             Self::Hook(_) => Some(CancelGroup::Hook),
             Self::Probe(..) => Some(CancelGroup::Probe),

@@ -26,7 +26,8 @@ impl PodLifecycle {
         failure: Option<Cause>,
         step: &mut Step,
     ) {
-        let count = self.containers.len();
+        let (count, mut is_resized) = (self.containers.len(), false);
+        self.has_record = record.is_some();
         let status_shows_sandbox =
             record.is_none() && prior.is_some_and(|prior| prior.sandbox_ready && !prior.finished);
         let mut ran_in_sandbox = Vec::with_capacity(count);
@@ -36,11 +37,18 @@ impl PodLifecycle {
             let mut attempts: Vec<_> = record.into_iter().flatten().filter(|it| it.id.container == *name).collect();
             attempts.sort_by_key(|attempt| attempt.id.number);
             container.restore(&attempts, status, record.is_none(), step);
+            if let Some(size) = status.and_then(|status| status.size.clone()).filter(|it| *it != container.spec.size) {
+                container.old_size = container.is_alive().then(|| Box::new(size));
+                is_resized = true;
+            }
             container.exit.iter_mut().chain(&mut container.earlier_exit).for_each(|exit| limit_message(exit, count));
             let recorded_in_sandbox = attempts.last().is_some_and(|attempt| !attempt.sandbox_gone);
             ran_in_sandbox.push(
                 recorded_in_sandbox || container.is_alive() || (status_shows_sandbox && container.latest.is_some()),
             );
+        }
+        if is_resized {
+            self.request_resize();
         }
         if ran_in_sandbox.contains(&true) {
             self.sandbox.adopt(prior.map_or(&[], |prior| &prior.ips));

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use outrigger_contract::resources::Size;
 use outrigger_contract::{AttemptId, Cause, ContainerReport, Event, Exit, Timestamp};
 
 use super::actions::{Action, CancelGroup, Index, Operation, ProbeKind};
 use super::container_start::Creation;
 use super::graceful_stop::Stopping;
+use super::held_status::HeldStatus;
 use super::probes::Prober;
 use super::spec::ParsedContainer;
 use super::step::Step;
@@ -24,11 +26,17 @@ pub(super) struct Container {
     pub(super) earlier_exit: Option<Box<Exit>>,
     /// An init container's status when it last succeeded.
     pub(super) success_report: Option<Box<ContainerReport>>,
+    /// The status that it shows in place of its own.
+    pub(super) held: Option<Box<HeldStatus>>,
+    /// The CPU and memory that its running attempt still has, after a resize.
+    pub(super) old_size: Option<Box<Size>>,
+    /// Its latest attempt that ended did so by itself, as it started.
+    pub(super) has_crashed: bool,
     /// The reason and message of its `Waiting` state, if something is wrong.
     pub(super) waiting_cause: Option<Box<Cause>>,
     /// The containers after it may start in this sandbox: an init container has succeeded, or a sidecar has started.
     pub(super) initialized: bool,
-    /// It was stopped for a restart (a failed probe or a new image), so it restarts whatever its exit code.
+    /// It was stopped for a restart (a failed probe, a new image or a resize), so it restarts whatever its exit code.
     pub(super) restart_required: bool,
     /// What failed, if the latest attempt failed to start.
     pub(super) start_failure: Option<StartFailure>,
@@ -96,6 +104,9 @@ impl Container {
             exit: None,
             earlier_exit: None,
             success_report: None,
+            held: None,
+            old_size: None,
+            has_crashed: false,
             waiting_cause: None,
             initialized: false,
             restart_required: false,

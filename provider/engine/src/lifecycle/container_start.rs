@@ -10,6 +10,7 @@ use super::container::{Container, LatestAttempt, RunningAttempt, StartFailure, S
 use super::image_pull::ImageResult;
 use super::step::Step;
 use crate::backoff::Backoff;
+use crate::revisions::Revision;
 use crate::time::Tick;
 
 /// How often a missing image or a bad configuration is checked again.
@@ -158,13 +159,18 @@ impl Container {
             Target::Running(attempt) => Some(attempt),
             Target::NotRunning => {
                 let error = Error::retry("the container that targetContainerName names is not running");
-                return self.handle_configured(Err(error), step);
+                return self.handle_configured(Err(error), None, step);
             }
         };
         self.begin(Operation::Configure { image, volume_images, target }, step);
     }
 
-    pub(super) fn handle_configured(&mut self, result: Result<Box<ContainerSpec>>, step: &mut Step) {
+    pub(super) fn handle_configured(
+        &mut self,
+        result: Result<Box<ContainerSpec>>,
+        revision: Option<Revision>,
+        step: &mut Step,
+    ) {
         let Some(&mut Creation::Configuring { outdated }) = self.creation() else { return };
         match result {
             Ok(spec) => {
@@ -172,7 +178,7 @@ impl Container {
                     image: self.spec.image.clone(),
                     image_id: spec.image.id.clone(),
                 });
-                self.begin(Operation::Start(spec), step);
+                self.begin(Operation::Start(spec, self.revision(revision)), step);
             }
             Err(error) => {
                 self.fail_creation(error.reason().unwrap_or("CreateContainerConfigError"), &error, step);

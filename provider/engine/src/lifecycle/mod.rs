@@ -7,10 +7,12 @@ mod adoption;
 mod container;
 mod container_start;
 mod graceful_stop;
+mod held_status;
 mod hooks;
 mod image_pull;
 mod probes;
 mod report;
+mod resize;
 mod restart_backoff;
 mod sandbox;
 mod spec;
@@ -25,7 +27,8 @@ use outrigger_contract::k8s::Pod;
 
 pub(crate) use self::actions::{Action, CancelGroup, Index, Input, OpenedSandbox, Operation, Outcome, ProvidedVolumes};
 use self::container::Container;
-use self::sandbox::Sandbox;
+use self::resize::Resize;
+use self::sandbox::{Sandbox, SandboxState};
 use self::spec::{ParsedContainer, ParsedPodSpec};
 pub(crate) use self::step::Step;
 use self::termination::Termination;
@@ -70,6 +73,9 @@ pub(crate) struct PodLifecycle {
     containers: Vec<Container>,
     /// Set once nothing may start any more.
     termination: Option<Box<Termination>>,
+    resize: Option<Box<Resize>>,
+    /// Whether the runtime records its attempts. If not, the status is the only record of a start, and is never held.
+    has_record: bool,
     finished: bool,
 }
 
@@ -89,6 +95,8 @@ impl PodLifecycle {
             sandbox: Sandbox::new(has_volumes),
             containers,
             termination: None,
+            resize: None,
+            has_record: false,
             finished: false,
         }
     }
@@ -105,18 +113,28 @@ impl PodLifecycle {
         self.finished
     }
 
-    /// Applies an update of the pod: images, deadlines, ephemeral containers, and the metadata in its volumes.
+    /// Applies an update of the pod: images, resources, deadlines, ephemeral containers, and the metadata in its volumes.
     pub(crate) fn handle_manifest(&mut self, manifest: Manifest, pod: &Pod, step: &mut Step) {
         self.manifest = manifest;
         self.spec = ParsedPodSpec::of(pod);
-        let known = self.containers.len();
+        let (known, mut is_resized) = (self.containers.len(), false);
         for spec in ParsedContainer::all_of(pod) {
             match self.containers.iter_mut().find(|container| container.spec.name == spec.name) {
-                Some(container) if container.spec.image != spec.image => container.change_image(spec.image, step),
-                Some(_) => {}
+                Some(container) => {
+                    if container.spec.image != spec.image {
+                        container.change_image(spec.image, step);
+                    }
+                    if container.spec.size != spec.size {
+                        container.change_size(spec.size, step);
+                        is_resized = true;
+                    }
+                }
                 None if self.termination.is_none() => self.containers.push(Container::new(self.containers.len(), spec)),
                 None => {}
             }
+        }
+        if is_resized {
+            self.request_resize();
         }
         // A new container may mount a volume that none did before.
         self.sandbox.refresh_volumes(self.containers.len() > known);
@@ -129,6 +147,7 @@ impl PodLifecycle {
             Input::Sandbox(result) => self.handle_sandbox_opened(result, step),
             Input::Volumes(provided) => self.handle_volumes_provided(provided, step),
             Input::Destroyed(result) => self.handle_sandbox_destroyed(result, step),
+            Input::Resized(result) => self.handle_resized(result, step),
             Input::InputsChanged => {
                 self.sandbox.refresh_volumes(false);
                 self.containers.iter_mut().for_each(Container::inputs_changed);
@@ -144,13 +163,19 @@ impl PodLifecycle {
         match outcome {
             Outcome::Inspected(result) => container.handle_inspected(result, step),
             Outcome::Pulled(result) => container.handle_pulled(result, step),
-            Outcome::Configured(result) => container.handle_configured(result, step),
-            Outcome::Started(result) => match container.handle_started(result, termination, step) {
-                container_start::SandboxHealth::Intact => self.sandbox.reset_backoff(),
-                container_start::SandboxHealth::Lost => self.sandbox_lost(step),
-            },
+            Outcome::Configured(result) => container.handle_configured(result, self.spec.revision, step),
+            Outcome::Started(standing, result) => {
+                if result.is_ok() && self.has_record {
+                    container.hold_status_at_start(standing, step);
+                }
+                match container.handle_started(result, termination, step) {
+                    container_start::SandboxHealth::Intact => self.sandbox.reset_backoff(),
+                    container_start::SandboxHealth::Lost => self.sandbox_lost(step),
+                }
+            }
             Outcome::Exited(mut exit) => {
                 termination_message::limit_message(&mut exit, count);
+                container.hold_status_at_exit(exit.code, self.spec.revision, step);
                 container.handle_exit(exit, step);
             }
             Outcome::Hooked(result) => container.handle_hook_result(result, grace, step),
@@ -171,7 +196,12 @@ impl PodLifecycle {
         self.advance_sandbox(step);
         if self.termination.is_none() {
             self.restart_for_new_images(step);
+            self.advance_resize(step);
             self.advance_creations(step);
+        }
+        for container in &mut self.containers {
+            container.held.take_if(|_| self.termination.is_some() || self.sandbox.state != SandboxState::Open);
+            container.release_status_if_due(self.spec.revision, step);
         }
         if self.sandbox.can_signal() {
             self.advance_stops(step);

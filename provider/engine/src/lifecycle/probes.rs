@@ -164,7 +164,7 @@ impl PodLifecycle {
             |other: &Container| other.index != index && other.spec.role == Role::Regular && other.is_alive();
         let is_last = !self.containers.iter().any(is_another);
         let container = &mut self.containers[index];
-        container.restart_required = container.spec.role == Role::Sidecar || self.spec.restart != RestartPolicy::Never;
+        container.restart_required = container.spec.restart != RestartPolicy::Never;
         let failure = format!("{} failed {} probe", container.spec.name, kind.name().to_lowercase());
         let why = match container.spec.role {
             Role::Sidecar => format!("Init container {failure}"),

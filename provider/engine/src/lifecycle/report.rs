@@ -5,7 +5,7 @@ use outrigger_contract::{Cause, ContainerReport, ContainerState, PodReport};
 use super::PodLifecycle;
 use super::container::Container;
 use super::sandbox::SandboxState;
-use super::spec::{RestartPolicy, Role};
+use super::spec::Role;
 
 impl PodLifecycle {
     /// `None` between the last exit and the end of the teardown, so that the cluster learns of both at once.
@@ -44,10 +44,12 @@ impl PodLifecycle {
             Some(termination) if self.finished => termination.fault.clone(),
             _ => self.sandbox.fault.as_deref().cloned(),
         };
-        let of_container = |container: &Container| match &container.success_report {
+        report.resize_error = self.resize.as_ref().and_then(|resize| resize.error.clone());
+        let of_container = |container: &Container| match (&container.held, &container.success_report) {
+            (Some(held), _) => held.report.clone(),
             // The API server lets a succeeded init container run again only under `Always`. Otherwise its rerun in a
             // new sandbox is hidden.
-            Some(success_report) if self.spec.restart != RestartPolicy::Always && !self.finished => {
+            (_, Some(success_report)) if !container.restarts_after(0) && !self.finished => {
                 Some((**success_report).clone())
             }
             _ => container.report(self.termination.is_some(), slow_cause.as_ref()),
@@ -83,6 +85,7 @@ impl Container {
         let mut report = ContainerReport::new(self.spec.name.clone(), state);
         (report.attempt, report.last) = (attempt, last.clone());
         report.failed_pulls = self.failed_pulls.into();
+        report.size = Some(self.old_size.as_deref().unwrap_or(&self.spec.size).clone());
         report.started = running.is_some_and(|running| running.started);
         report.ready = report.started && self.spec.role != Role::Init && running.is_some_and(|running| running.ready);
         if let Some(latest) = &self.latest {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use outrigger_contract::restart::rule_matches;
 use outrigger_contract::{Cause, Exit, PodRef};
 
 use super::PodLifecycle;
@@ -18,21 +19,30 @@ use crate::time::go_duration;
 const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(600);
 
 impl Container {
+    /// Whether its policy or one of its rules has it start again after an exit with `code`.
+    pub(super) fn restarts_after(&self, code: i32) -> bool {
+        rule_matches(self.spec.restart_rules(), code)
+            || match self.spec.restart {
+                RestartPolicy::Always => true,
+                RestartPolicy::OnFailure => code != 0,
+                RestartPolicy::Never => false,
+            }
+    }
+
     /// Whether a container that is not running should be started.
-    pub(super) fn should_start(&self, policy: RestartPolicy) -> bool {
+    pub(super) fn should_start(&self) -> bool {
         let Some(exit) = &self.exit else { return true };
-        match (self.spec.role, policy) {
-            (Role::Ephemeral, _) => false,
-            (Role::Init, _) => !self.initialized && policy != RestartPolicy::Never,
-            (Role::Sidecar, _) | (Role::Regular, RestartPolicy::Always) => true,
-            (Role::Regular, RestartPolicy::OnFailure) => self.restart_required || exit.code != 0,
-            (Role::Regular, RestartPolicy::Never) => self.restart_required,
+        match self.spec.role {
+            Role::Ephemeral => false,
+            // One that has succeeded runs again in a new sandbox.
+            Role::Init => !self.initialized && (exit.code == 0 || self.restarts_after(exit.code)),
+            Role::Sidecar | Role::Regular => self.restart_required || self.restarts_after(exit.code),
         }
     }
 
     /// Whether it has exited and will not restart.
-    pub(super) fn is_done(&self, policy: RestartPolicy) -> bool {
-        matches!(self.state, State::Idle) && !self.should_start(policy)
+    pub(super) fn is_done(&self) -> bool {
+        matches!(self.state, State::Idle) && !self.should_start()
     }
 
     pub(super) fn handle_exit(&mut self, exit: Box<Exit>, step: &mut Step) {
@@ -56,7 +66,7 @@ impl Container {
     pub(super) fn record_exit(&mut self, exit: Box<Exit>, step: &Step) {
         let initializes = self.spec.role == Role::Init && exit.code == 0;
         self.earlier_exit = self.exit.replace(exit);
-        self.backoff_since = step.now.tick;
+        (self.backoff_since, self.old_size) = (step.now.tick, None);
         if initializes {
             self.success_report = self.report(false, None).map(Box::new);
         }
@@ -97,20 +107,27 @@ impl Container {
         (self.recent_restarts, self.failed_pulls) = (0, 0);
         self.cancel_creation(step);
     }
+
+    pub(super) fn has_old_image(&self) -> bool {
+        self.latest.as_ref().is_some_and(|latest| latest.image != self.spec.image)
+    }
+
+    /// Stops a regular container or sidecar that runs, and has it start again under any policy.
+    pub(super) fn stop_for_restart(&mut self, why: &str, grace: Duration, step: &mut Step) {
+        if matches!(self.spec.role, Role::Regular | Role::Sidecar)
+            && self.running().is_some_and(|running| running.stopping.is_none())
+        {
+            self.restart_required = true;
+            self.stop(format!("Container {} {why}", self.spec.name), step.now.tick + grace, step);
+        }
+    }
 }
 
 impl PodLifecycle {
     /// Restarts the containers whose image has changed. A running init container is left to finish.
     pub(super) fn restart_for_new_images(&mut self, step: &mut Step) {
-        for container in &mut self.containers {
-            if matches!(container.spec.role, Role::Regular | Role::Sidecar)
-                && container.running().is_some_and(|running| running.stopping.is_none())
-                && container.latest.as_ref().is_some_and(|latest| latest.image != container.spec.image)
-            {
-                container.restart_required = true;
-                let why = format!("Container {} definition changed, will be restarted", container.spec.name);
-                container.stop(why, step.now.tick + self.spec.grace, step);
-            }
+        for container in self.containers.iter_mut().filter(|container| container.has_old_image()) {
+            container.stop_for_restart("definition changed, will be restarted", self.spec.grace, step);
         }
     }
 }

@@ -115,7 +115,7 @@ impl PodLifecycle {
     }
 
     fn sandbox_failed(&mut self, error: &Error, exists: bool, step: &mut Step) {
-        step.event(Event::warning("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {error}")));
+        step.event(Event::warning(Cause::FAILED_SANDBOX, format!("Failed to create pod sandbox: {error}")));
         if let Some(volumes) = &mut self.sandbox.volumes {
             volumes.busy = false;
         }
@@ -125,7 +125,7 @@ impl PodLifecycle {
         if error.kind() == ErrorKind::Rejected && !alive {
             self.terminate(step.now.tick, Some(fault), step);
         } else {
-            self.sandbox.fault = Some(Box::new(fault));
+            self.sandbox.fault = (&*fault.reason != Cause::FAILED_SANDBOX).then(|| Box::new(fault));
         }
         let retry = step.now.tick + Backoff::RETRY.next(&mut self.sandbox.failures);
         self.sandbox.state = SandboxState::Closed { exists: exists && (alive || self.termination.is_none()), retry };

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outrigger_contract::k8s::{Container, Lifecycle, LifecycleHandler, Pod, PodSpec, Probe};
-use outrigger_contract::resources::is_sidecar;
+use outrigger_contract::k8s::{Container, ContainerRestartRule, Lifecycle, LifecycleHandler, Pod, PodSpec, Probe};
+use outrigger_contract::resources::{Size, is_sidecar};
 
 use super::actions::ProbeKind;
 use crate::handlers::Handler;
 use crate::resolve;
+use crate::revisions::Revision;
 use crate::time::seconds;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,17 +39,17 @@ pub(super) struct ParsedPodSpec {
     pub(super) restart: RestartPolicy,
     pub(super) grace: Duration,
     pub(super) active_deadline: Option<Duration>,
+    /// Set for a pod that a rollout may count.
+    pub(super) revision: Option<Revision>,
 }
 
 impl ParsedPodSpec {
     pub(super) fn of(pod: &Pod) -> Self {
         let spec = pod.spec.as_ref();
+        let restart = RestartPolicy::of(spec.and_then(|spec| spec.restart_policy.as_ref()));
         Self {
-            restart: match spec.and_then(|spec| spec.restart_policy.as_deref()) {
-                Some("Never") => RestartPolicy::Never,
-                Some("OnFailure") => RestartPolicy::OnFailure,
-                _ => RestartPolicy::Always,
-            },
+            restart,
+            revision: Revision::of(pod).filter(|_| restart == RestartPolicy::Always),
             grace: seconds(spec.and_then(|spec| spec.termination_grace_period_seconds).unwrap_or(30)),
             active_deadline: spec.and_then(|spec| spec.active_deadline_seconds).map(seconds),
         }
@@ -60,6 +61,9 @@ pub(super) struct ParsedContainer {
     pub(super) image: Arc<str>,
     pub(super) role: Role,
     pub(super) pull: PullPolicy,
+    /// Its own, or else the pod's.
+    pub(super) restart: RestartPolicy,
+    pub(super) size: Size,
     pub(super) logs_as_message: bool,
     /// Boxed, since most containers have none of it.
     pub(super) extras: Option<Box<Extras>>,
@@ -73,6 +77,9 @@ pub(super) struct Extras {
     /// The container whose processes an ephemeral one joins.
     pub(super) target: Option<Box<str>>,
     pub(super) image_volumes: Vec<ImageVolume>,
+    pub(super) restart_rules: Vec<ContainerRestartRule>,
+    /// The resources whose `resizePolicy` is `RestartContainer`.
+    pub(super) restart_to_resize: Vec<String>,
 }
 
 /// An `image` volume that the container mounts.
@@ -123,7 +130,10 @@ impl ParsedContainer {
             (ProbeKind::Liveness, &container.liveness_probe),
             (ProbeKind::Readiness, &container.readiness_probe),
         ];
+        let restarts = container.resize_policy.iter().flatten().filter(|it| it.restart_policy == "RestartContainer");
         let extras = Extras {
+            restart_rules: container.restart_policy_rules.clone().unwrap_or_default(),
+            restart_to_resize: restarts.filter(|_| role != Role::Init).map(|it| it.resource_name.clone()).collect(),
             post_start: hook(|lifecycle| &lifecycle.post_start),
             pre_stop: hook(|lifecycle| &lifecycle.pre_stop),
             probes: probes
@@ -137,6 +147,8 @@ impl ParsedContainer {
             name: container.name.as_str().into(),
             image: image.into(),
             role,
+            restart: RestartPolicy::of(container.restart_policy.as_ref().or(pod.restart_policy.as_ref())),
+            size: Size::of(container.resources.as_ref()),
             pull: PullPolicy::of(container.image_pull_policy.as_deref(), image),
             logs_as_message: container.termination_message_policy.as_deref() == Some("FallbackToLogsOnError"),
             extras: (extras != Extras::default()).then(|| Box::new(extras)),
@@ -145,6 +157,10 @@ impl ParsedContainer {
 
     pub(super) fn probes(&self) -> &[ParsedProbe] {
         self.extras.as_ref().map_or(&[], |extras| &extras.probes)
+    }
+
+    pub(super) fn restart_rules(&self) -> &[ContainerRestartRule] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.restart_rules)
     }
 
     pub(super) fn has_probe(&self, kind: ProbeKind) -> bool {
@@ -162,6 +178,16 @@ impl ImageVolume {
             Some(Self { name: volume.name.clone(), image: image.into(), pull, id: None })
         });
         volumes.collect()
+    }
+}
+
+impl RestartPolicy {
+    fn of(name: Option<&String>) -> Self {
+        match name.map(String::as_str) {
+            Some("Never") => Self::Never,
+            Some("OnFailure") => Self::OnFailure,
+            _ => Self::Always,
+        }
     }
 }
 

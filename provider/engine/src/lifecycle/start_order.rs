@@ -24,14 +24,14 @@ impl Container {
 
 impl PodLifecycle {
     pub(super) fn advance_creations(&mut self, step: &mut Step) {
-        let sandbox_is_ready = self.sandbox.is_ready();
+        let sandbox_is_ready = self.sandbox.is_ready() && !self.resize_holds_starts();
         let (mut blocked, mut queued) = (false, false);
         for index in 0..self.containers.len() {
             let target = self.target_of(index);
             let container = &mut self.containers[index];
             let ephemeral = container.spec.role == Role::Ephemeral;
             if ephemeral || !blocked {
-                if matches!(container.state, State::Idle) && container.should_start(self.spec.restart) {
+                if matches!(container.state, State::Idle) && container.should_start() {
                     container.begin_creation(self.manifest.id(), step);
                 }
                 container.advance_creation(sandbox_is_ready && (ephemeral || !queued), target, step);
@@ -51,10 +51,15 @@ impl PodLifecycle {
     }
 
     /// Ends a pod with `restartPolicy: Never` that has lost its sandbox, since a new one would run its containers
-    /// again.
+    /// again. A container's own policy or rules can allow that.
     pub(super) fn terminate_unless_restartable(&mut self, step: &mut Step) {
         let has_run = self.containers.iter().any(|container| container.latest.is_some() || container.is_alive());
-        if self.spec.restart == RestartPolicy::Never && has_run {
+        let may_restart = |container: &Container| {
+            let has_own_policy =
+                container.spec.restart != RestartPolicy::Never || !container.spec.restart_rules().is_empty();
+            matches!(container.spec.role, Role::Init | Role::Regular) && has_own_policy
+        };
+        if self.spec.restart == RestartPolicy::Never && has_run && !self.containers.iter().any(may_restart) {
             self.terminate(step.now.tick, None, step);
         }
     }

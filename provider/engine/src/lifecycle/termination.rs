@@ -8,7 +8,7 @@ use super::PodLifecycle;
 use super::actions::Action;
 use super::container::Container;
 use super::sandbox::SandboxState;
-use super::spec::{RestartPolicy, Role};
+use super::spec::Role;
 use super::step::Step;
 use crate::time::Tick;
 
@@ -59,11 +59,9 @@ impl PodLifecycle {
 
     /// Whether no init or regular container will run any more.
     pub(super) fn is_complete(&self) -> bool {
-        let policy = self.spec.restart;
         let of_role = |role| self.containers.iter().filter(move |container| container.spec.role == role);
-        let failed = |init: &Container| init.is_done(policy) && !init.initialized;
-        (policy == RestartPolicy::Never && of_role(Role::Init).any(failed))
-            || of_role(Role::Regular).all(|container| container.is_done(policy))
+        of_role(Role::Init).any(|init| init.is_done() && !init.initialized)
+            || of_role(Role::Regular).all(Container::is_done)
     }
 
     pub(super) fn active_deadline(&self) -> Option<Tick> {

@@ -14,6 +14,7 @@ use super::{PodTask, runtime_calls, storage, volumes};
 use crate::guard::panicked;
 use crate::handlers::{HandlerResult, HandlerRunner};
 use crate::lifecycle::{Action, Index, Input, Operation, Outcome};
+use crate::revisions::Standing;
 use crate::storage_limits::EVICTED;
 
 impl PodTask {
@@ -59,6 +60,14 @@ impl PodTask {
                     CallResult::Nothing
                 });
             }
+            Action::Resize(sizes) => {
+                let (handle, manifest) = (self.handle.clone(), self.lifecycle.manifest().clone());
+                let resize = runtime_calls::resize(handle, self.sandbox.clone(), manifest, sizes);
+                self.pending_calls.add(CallKind::Other, resize.map(Input::Resized).map(CallResult::Input));
+            }
+            Action::RecordStanding { revision, watched_for, seen } => {
+                self.handle.runtime.revisions.record(revision, watched_for, seen);
+            }
             Action::Begin(index, attempt, operation) => self.begin_operation(index, attempt, operation),
             Action::Cancel(index, group) => self.pending_calls.cancel(|kind| kind == CallKind::Container(index, group)),
         }
@@ -77,17 +86,11 @@ impl PodTask {
                 let pull = runtime_calls::pull(handle, self.pod(), image);
                 self.pending_calls.add(call_kind, pull.map(Outcome::Pulled).map(to_input));
             }
-            (Operation::Configure { image, volume_images, target }, _) => {
-                let configure = runtime_calls::configure(
-                    handle,
-                    self.pod(),
-                    attempt,
-                    image,
-                    self.addresses().0,
-                    target,
-                    self.resolv_conf.clone(),
-                );
+            (Operation::Configure { image, volume_images, target }, sandbox) => {
+                let (ips, resolv_conf) = (self.addresses().0, self.resolv_conf.clone());
+                let configure = runtime_calls::configure(handle, self.pod(), attempt, image, ips, sandbox);
                 let configure = configure.map_ok(move |mut spec| {
+                    (spec.target, spec.resolv_conf) = (target, resolv_conf.as_deref().cloned().unwrap_or_default());
                     for mount in &mut spec.mounts {
                         mount.image =
                             volume_images.iter().find(|(name, _)| *name == mount.volume).map(|it| it.1.clone());
@@ -111,11 +114,10 @@ impl PodTask {
                 let span = handle.reporter.trace(span);
                 self.pending_calls.add(call_kind, tracing::Instrument::instrument(std::future::pending(), span));
             }
-            (Operation::Start(spec), Some(sandbox)) => {
-                self.pending_calls.add(
-                    CallKind::Uncancellable,
-                    runtime_calls::start(handle, sandbox, spec).map(Outcome::Started).map(to_input),
-                );
+            (Operation::Start(spec, revision), Some(sandbox)) => {
+                let standing = revision.map_or(Standing::Stable, |it| handle.runtime.revisions.standing(it));
+                let start = runtime_calls::start(handle, sandbox, spec).map(move |it| Outcome::Started(standing, it));
+                self.pending_calls.add(CallKind::Uncancellable, start.map(to_input));
             }
             (Operation::Wait { logs_as_message }, Some(sandbox)) => {
                 self.pending_calls.add(

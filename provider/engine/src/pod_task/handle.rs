@@ -12,16 +12,18 @@ use tokio::time::Instant;
 
 use super::stop_deadline::StopDeadline;
 use super::supervision::{self, Origin};
+use crate::revisions::Revisions;
 
 /// The runtime, with what all its pods share.
 pub(crate) struct SharedRuntime<R: ?Sized> {
     pub(super) slowly_measured_pods: AtomicU32,
+    pub(super) revisions: Revisions,
     runtime: R,
 }
 
 impl<R> SharedRuntime<R> {
     pub(crate) fn new(runtime: R) -> Self {
-        Self { slowly_measured_pods: AtomicU32::new(0), runtime }
+        Self { slowly_measured_pods: AtomicU32::new(0), revisions: Revisions::default(), runtime }
     }
 }
 

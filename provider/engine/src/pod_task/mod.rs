@@ -229,6 +229,6 @@ mod tests {
             size_of::<PodHandle>(),
             PodLifecycle::BYTES_PER_CONTAINER,
         );
-        assert!(sizes.0 <= 64 && sizes.1 <= 320 && sizes.2 <= 208 && sizes.3 <= 208, "{sizes:?}");
+        assert!(sizes.0 <= 64 && sizes.1 <= 320 && sizes.2 <= 208 && sizes.3 <= 240, "{sizes:?}");
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use outrigger_contract::k8s::Pod;
+use outrigger_contract::resources::Size;
 use outrigger_contract::{
     Attempt, AttemptId, Cause, ContainerSpec, ErrorKind, Event, Exit, Image, ImageRequest, Manifest, NodeFacts,
     PodReport, Result, Sandbox, SandboxSpec, Signal, Timestamp,
@@ -17,10 +18,10 @@ use tracing::{Instrument, Span, info_span};
 use super::slow_calls::Call;
 use super::{PodHandle, termination_message};
 use crate::backoff::Backoff;
-use crate::engine::support_of;
 use crate::guard::{REQUEST_TIMEOUT, catch_panic, panicked, within};
 use crate::lifecycle::OpenedSandbox;
 use crate::resolve;
+use crate::support::support_of;
 
 /// How long a pod's end waits for its sandbox to be destroyed.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -51,6 +52,11 @@ pub(super) async fn open_sandbox(
         let hostname = resolve::hostname(&pod, &node, own_network)?;
         let mut spec = SandboxSpec::new(manifest, hostname, handle.reporter.clone());
         (spec.prior, spec.max_pids) = (prior, node.pod_max_pids);
+        let class = pod.spec.as_ref().and_then(|spec| spec.runtime_class_name.as_ref()).filter(|_| !exists);
+        if let Some((inputs, class)) = handle.needed_inputs().zip(class) {
+            let handler = inputs.runtime_handler(class).await;
+            spec.runtime_handler = Some(handler.map_err(|error| error.with_reason(Cause::FAILED_SANDBOX))?);
+        }
         let sandbox = handle.runtime.sandbox(&spec).await?;
         let compose = |mut node: Arc<NodeFacts>| {
             if let Some(own) = sandbox.name_server().filter(|_| node.cluster_dns.is_empty()) {
@@ -108,8 +114,7 @@ pub(super) async fn configure(
     attempt: AttemptId,
     image: Box<Image>,
     ips: Vec<IpAddr>,
-    target: Option<AttemptId>,
-    resolv_conf: ResolvConf,
+    sandbox: Option<Arc<dyn Sandbox>>,
 ) -> Result<Box<ContainerSpec>> {
     let span = info_span!("inputs.resolve", k8s.container.name = &*attempt.container, otel.status_description = Empty);
     traced(&handle, span, async {
@@ -117,13 +122,26 @@ pub(super) async fn configure(
             let checked = support_of(&**handle.runtime).check_container(spec, &attempt.container);
             checked.map_err(|refusal| refusal.with_reason("CreateContainerConfigError"))?;
         }
-        let traceparent = handle.traceparent.as_deref();
-        let mut spec = resolve::container(&pod, attempt, *image, &ips, traceparent, handle.needed_inputs()).await?;
-        spec.target = target;
-        spec.resolv_conf = resolv_conf.as_deref().cloned().unwrap_or_default();
-        Ok(Box::new(spec))
+        let (traceparent, inputs) = (handle.traceparent.as_deref(), handle.needed_inputs());
+        resolve::container(&pod, attempt, *image, &ips, traceparent, inputs, sandbox.as_deref()).await.map(Box::new)
     })
     .await
+}
+
+/// Returns `sizes` once the attempts have them.
+pub(super) async fn resize(
+    handle: Arc<PodHandle>,
+    sandbox: Option<Arc<dyn Sandbox>>,
+    manifest: Manifest,
+    sizes: Vec<(AttemptId, Size)>,
+) -> Result<Vec<(AttemptId, Size)>> {
+    let Some(sandbox) = sandbox else { return Ok(sizes) };
+    let pod = manifest.parse();
+    let container =
+        |(attempt, _): &(AttemptId, _)| Some((attempt.clone(), resolve::with_pod_limits(&pod, &attempt.container)?));
+    let running: Vec<_> = sizes.iter().filter_map(container).collect();
+    let resize = handle.call(Call::new("resize"), || sandbox.resize(&manifest, &running));
+    traced(&handle, info_span!("pod.resize", otel.status_description = Empty), resize).await.map(|()| sizes)
 }
 
 pub(super) async fn start(

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::{Component, Path, PathBuf};
 
 use outrigger_contract::k8s::{Container, Pod, VolumeMount};
-use outrigger_contract::{AttemptId, ContainerSpec, Error, Image, Inputs, Mount, Result};
+use outrigger_contract::{AttemptId, ContainerSpec, Error, Image, Inputs, Mount, Result, Sandbox};
 
 use super::env::{self, Variables};
 use super::expand::{SizeBudget, expand};
@@ -22,6 +22,7 @@ pub(crate) async fn container(
     pod_ips: &[IpAddr],
     traceparent: Option<&str>,
     inputs: Option<&dyn Inputs>,
+    sandbox: Option<&dyn Sandbox>,
 ) -> Result<ContainerSpec> {
     let found = find_container(pod, &attempt.container).map(Box::new);
     let Some(inputs) = inputs else { return Ok(ContainerSpec::new(attempt, found.unwrap_or_default(), image)) };
@@ -33,7 +34,7 @@ pub(crate) async fn container(
     let (container, image, node) = (&*resolved.container, &resolved.image, inputs.node());
     let pod_ips = if pod_ips.is_empty() { &node.ips } else { pod_ips };
     let mut budget = SizeBudget::new();
-    let variables = env::variables(pod, container, pod_ips, inputs, &mut budget).await?;
+    let variables = env::variables(pod, container, pod_ips, inputs, sandbox, &mut budget).await?;
     for mount in container.volume_mounts.iter().flatten() {
         resolved.mounts.push(resolve_mount(pod, container, mount, &variables, &mut budget)?);
     }

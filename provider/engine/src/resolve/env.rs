@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use bytes::Bytes;
 use futures::future::join;
 use outrigger_contract::k8s::{Container, EnvFromSource, EnvVar, EnvVarSource, Pod};
-use outrigger_contract::{Error, Inputs, NodeFacts, Result, Sensitive, ServiceAddress};
+use outrigger_contract::{Error, Inputs, NodeFacts, Result, Sandbox, Sensitive, ServiceAddress};
 
+use super::env_file::EnvFiles;
 use super::expand::{SizeBudget, expand};
 use super::objects::{FetchBudget, Kind, Objects, Reference};
 use super::{downward_api, namespace, resources, spec, text};
@@ -19,6 +20,7 @@ pub(super) async fn variables(
     container: &Container,
     pod_ips: &[IpAddr],
     inputs: &dyn Inputs,
+    sandbox: Option<&dyn Sandbox>,
     budget: &mut SizeBudget,
 ) -> Result<Variables> {
     let sources = container.env_from.as_deref().unwrap_or_default();
@@ -39,11 +41,16 @@ pub(super) async fn variables(
         }
     }
     let scope = Scope { pod, container, pod_ips, node: &inputs.node(), objects };
+    let mut files = EnvFiles::new(sandbox);
     for entry in entries {
         let value = match source_of(entry) {
             None => expand(text(&entry.value), budget, |name| variables.get(name).map(String::as_str))?,
             Some(source) => {
-                let Some(value) = scope.fetch(&entry.name, source)? else { continue };
+                let value = match &source.file_key_ref {
+                    Some(selector) => files.value(selector).await?,
+                    None => scope.fetch(&entry.name, source)?,
+                };
+                let Some(value) = value else { continue };
                 budget.spend(value.len())?;
                 value
             }
@@ -73,7 +80,7 @@ impl<'a> Scope<'a> {
         let Some((reference, key)) = key_reference(source) else {
             return Err(Error::retry(format!(
                 "variable {variable} has a valueFrom that this node does not support: use fieldRef, resourceFieldRef, \
-                 configMapKeyRef or secretKeyRef"
+                 configMapKeyRef, secretKeyRef or fileKeyRef"
             )));
         };
         match self.objects.get(reference)?.and_then(|data| data.entries.get(key)) {
@@ -87,9 +94,11 @@ impl<'a> Scope<'a> {
     }
 }
 
+/// A file that an init container has written may hold secrets too.
 pub(super) fn uses_secrets(container: &Container) -> bool {
+    let may_be_secret = |source: &EnvVarSource| source.secret_key_ref.is_some() || source.file_key_ref.is_some();
     container.env_from.iter().flatten().any(|source| source.secret_ref.is_some())
-        || container.env.iter().flatten().filter_map(source_of).any(|source| source.secret_key_ref.is_some())
+        || container.env.iter().flatten().filter_map(source_of).any(may_be_secret)
 }
 
 fn source_of(entry: &EnvVar) -> Option<&EnvVarSource> {

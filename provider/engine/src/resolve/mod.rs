@@ -4,6 +4,7 @@ mod container;
 mod dns;
 mod downward_api;
 mod env;
+mod env_file;
 mod expand;
 mod hosts;
 mod objects;
@@ -23,7 +24,7 @@ pub(crate) use self::container::container;
 pub(crate) use self::dns::resolv_conf;
 pub(crate) use self::expand::probe_command;
 pub(crate) use self::hosts::hostname;
-pub(crate) use self::volumes::volumes;
+pub(crate) use self::volumes::{check_volume_kinds, volumes};
 
 /// The container `name`, be it a regular, an init or an ephemeral one.
 pub(crate) fn find_container(pod: &Pod, name: &str) -> Option<Container> {
@@ -32,6 +33,13 @@ pub(crate) fn find_container(pod: &Pod, name: &str) -> Option<Container> {
         // Kubernetes keeps the fields of the two types the same.
         serde_json::to_value(ephemeral).and_then(serde_json::from_value).ok()
     })
+}
+
+/// The same, with the pod's own limits where it has none.
+pub(crate) fn with_pod_limits(pod: &Pod, name: &str) -> Option<Container> {
+    let mut container = find_container(pod, name)?;
+    resources::inherit_limits(pod, &mut container);
+    Some(container)
 }
 
 /// The request for `image`. A pull secret that cannot be read is left out, as the image may not need it.
@@ -67,7 +75,7 @@ pub async fn image_request(
 pub async fn ask_for_inputs(pod: &Pod, inputs: &dyn Inputs) {
     let ephemeral = spec(pod).ephemeral_containers.iter().flatten().filter_map(|one| find_container(pod, &one.name));
     let variables = init_and_regular_containers(pod).cloned().chain(ephemeral).map(|container| async move {
-        drop(env::variables(pod, &container, &[], inputs, &mut expand::SizeBudget::new()).await);
+        drop(env::variables(pod, &container, &[], inputs, None, &mut expand::SizeBudget::new()).await);
     });
     let variables: Vec<_> = variables.collect();
     let pull_secrets = spec(pod).image_pull_secrets.iter().flatten().filter(|secret| !secret.name.is_empty());

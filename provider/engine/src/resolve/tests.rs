@@ -103,7 +103,7 @@ fn image() -> Image {
 fn resolved_with(image: Image, spec: Value, main: Value) -> Result<ContainerSpec> {
     let attempt = AttemptId { container: "main".into(), number: 0 };
     let (pod, ips) = (pod(spec, main), [[10, 0, 0, 7].into()]);
-    container(&pod, attempt, image, &ips, Some("00-trace"), Some(&Cluster)).now_or_never().unwrap()
+    container(&pod, attempt, image, &ips, Some("00-trace"), Some(&Cluster), None).now_or_never().unwrap()
 }
 
 fn resolved(spec: Value, main: Value) -> ContainerSpec {

@@ -53,6 +53,26 @@ pub(crate) async fn volumes(pod: &Pod, inputs: &dyn Inputs) -> Vec<(String, Resu
     resolved.into_iter().map(|(_, name, result)| (name, result)).collect()
 }
 
+/// Refuses a pod that mounts what [`volumes`] can never resolve.
+pub(crate) fn check_volume_kinds(spec: &k8s::PodSpec) -> Result<()> {
+    let containers = spec.init_containers.iter().flatten().chain(&spec.containers);
+    let mounted: HashSet<_> = containers.flat_map(|it| it.volume_mounts.iter().flatten()).map(|it| &it.name).collect();
+    let is_known = |volume: &k8s::Volume| {
+        let mut sources = volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
+        let is_folder = volume.empty_dir.is_some() || volume.host_path.is_some() || volume.image.is_some();
+        let is_claim = volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some();
+        (is_files(volume) || is_folder || is_claim)
+            && sources.all(|source| source.cluster_trust_bundle.is_none() && source.pod_certificate.is_none())
+    };
+    match spec.volumes.iter().flatten().find(|volume| mounted.contains(&volume.name) && !is_known(volume)) {
+        Some(volume) => Err(Error::rejected(format!(
+            "spec.volumes[{}] is of a kind, or has a source, that this node cannot mount",
+            volume.name
+        ))),
+        None => Ok(()),
+    }
+}
+
 fn is_files(volume: &k8s::Volume) -> bool {
     projection(volume).is_some()
 }

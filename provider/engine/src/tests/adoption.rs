@@ -81,6 +81,7 @@ async fn a_new_sandbox_runs_the_init_containers_again() {
         fixture.apply().await;
         assert_eq!(fixture.summary("a"), "1 started, last Completed 0");
         fixture.exit("a", 0).await;
+        fixture.advance(1.0).await;
         assert_eq!(fixture.summary("main"), "1 ready, last ContainerStatusUnknown 137");
         assert_eq!(fixture.report().ips, [std::net::IpAddr::from([127, 0, 1, 2])]);
     }

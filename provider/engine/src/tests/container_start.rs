@@ -106,6 +106,7 @@ async fn a_volume_that_cannot_be_renewed_holds_no_restart() {
     let fixture = Fixture::new(mounting_a_config_map());
     fixture.inputs.set_config_map("m", data("a", "1"));
     fixture.apply().await;
+    fixture.advance(1.0).await;
     fixture.state().errors.insert("provide", Error::retry("disk full"));
     fixture.inputs.set_config_map("m", data("a", "2"));
     fixture.exit("main", 1).await;

@@ -199,7 +199,8 @@ impl Backend for FakeRuntime {
     }
 
     fn support(&self) -> Support {
-        Support::none().allow(Feature::SharedProcesses).allow(Feature::ImageVolumes)
+        let offered = [Feature::SharedProcesses, Feature::ImageVolumes, Feature::OtherVolumes, Feature::VariableFiles];
+        offered.into_iter().fold(Support::none(), Support::allow)
     }
 
     async fn remove(&self, _: &PodUid) -> Result<()> {
@@ -324,6 +325,11 @@ impl Sandbox for FakeSandbox {
             Ok(Started::at(state.begin(spec).started_at))
         };
         self.host.call(format!("start {container}/{number}"), start).await
+    }
+
+    async fn resize(&self, _: &Manifest, running: &[(AttemptId, k8s::Container)]) -> Result<()> {
+        let names: Vec<_> = running.iter().map(|(id, _)| format!("{}/{}", id.container, id.number)).collect();
+        self.host.call(format!("resize [{}]", names.join(" ")), || Ok(())).await
     }
 
     async fn wait(&self, attempt: &AttemptId) -> Result<Exit> {

@@ -54,6 +54,7 @@ async fn the_restart_policy_decides_what_follows_an_exit() {
     for (policy, code, expected) in cases {
         let fixture = Fixture::start(single(policy, json!({}))).await;
         fixture.exit("main", code).await;
+        fixture.advance(1.0).await;
         assert_eq!(fixture.summary("main"), expected, "{policy}");
         assert_eq!(fixture.report().finished, expected.starts_with('0'));
     }
@@ -145,6 +146,7 @@ async fn a_new_image_ends_the_back_off() {
     fixture.exit("main", 1).await;
     fixture.exit("main", 1).await;
     fixture.edit(|spec| spec["containers"][0]["image"] = "app:2".into()).await;
+    fixture.advance(1.0).await;
     assert_eq!(fixture.summary("main"), "2 ready, last Error 1");
 }
 

@@ -7,10 +7,13 @@ mod eviction;
 mod fake_runtime;
 mod graceful_stop;
 mod hangs;
+mod held_status;
 mod lifecycle;
 mod panics;
 mod probes;
 mod properties;
+mod resize;
+mod restart_rules;
 
 use std::sync::Arc;
 use std::time::Duration;

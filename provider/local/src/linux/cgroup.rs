@@ -1,5 +1,7 @@
 //! Control groups, of version 1 or 2: where they are, their limits and their readings.
 
+mod update;
+
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -238,7 +240,11 @@ impl Cgroup {
         for branch in &self.0 {
             fs::create_dir_all(&branch.dir).context(branch.dir.display())?;
         }
-        for (file, value) in limits.files(self.unified()) {
+        self.write(limits.files(self.unified()).iter())
+    }
+
+    fn write<'a>(&self, files: impl Iterator<Item = &'a (&'static str, String)>) -> io::Result<()> {
+        for (file, value) in files {
             let dir = self.dir(file.split('.').next().unwrap_or_default())?;
             // A kernel that does not account for swap lacks its files.
             let is_missing = file.contains("sw") && !dir.join(file).exists();

@@ -13,6 +13,7 @@ pub(crate) mod netlink;
 pub(crate) mod packet_socket;
 pub(crate) mod paths;
 pub(crate) mod pids;
+pub(crate) mod pod_users;
 pub(crate) mod process_group;
 pub(crate) mod procfs;
 pub(crate) mod seccomp;

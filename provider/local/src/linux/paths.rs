@@ -1,7 +1,7 @@
 //! Working in folders whose content a pod controls. No link in them is followed out.
 
 use std::ffi::CString;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
@@ -40,6 +40,15 @@ fn resolve(root: BorrowedFd<'_>, path: &Path, how: ResolveFlags) -> io::Result<O
 /// Resolves `path` as if `root` were `/`.
 pub(crate) fn in_root(root: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
     resolve(root, path, ResolveFlags::IN_ROOT)
+}
+
+/// The first `max_bytes` of the file that `handle` names, unless it is of a special kind: a pipe would block for ever.
+pub(crate) fn read_if_regular(handle: &OwnedFd, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
+    let mut content = Vec::new();
+    if kind(handle)? != FileType::RegularFile {
+        return Ok(None);
+    }
+    std::fs::File::open(path_of(handle))?.take(max_bytes).read_to_end(&mut content).map(|_| Some(content))
 }
 
 /// Where `path` leads if `root` is `/`, whether or not anything is there. Links in places that are `covered` don't count.

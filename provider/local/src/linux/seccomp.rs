@@ -3,6 +3,7 @@
 //! Capabilities are the container's bounding set, named with or without `CAP_`. On x86-64, 32-bit programs get the
 //! same rules. A program of any other architecture is killed at its first system call.
 
+mod oci_profile;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +15,8 @@ use seccompiler::{
     sock_filter,
 };
 use syscalls::{Sysno, x86};
+
+pub(crate) use self::oci_profile::compile_profile;
 
 const NEW_NAMESPACES: i32 = libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWIPC

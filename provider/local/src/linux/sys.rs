@@ -131,7 +131,20 @@ pub(crate) fn die_after(seconds: u32) {
 
 /// Adds `MOUNT_ATTR_` flags to a mount, and if `recursive` to those beneath it.
 pub(crate) fn restrict_mount(mount: BorrowedFd<'_>, flags: u64, recursive: bool) -> io::Result<()> {
-    let attributes = libc::mount_attr { attr_set: flags, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    set_mount(mount, libc::mount_attr { attr_set: flags, attr_clr: 0, propagation: 0, userns_fd: 0 }, recursive)
+}
+
+/// Shifts the owners of a detached mount's files as `user_namespace` shifts ids.
+pub(crate) fn idmap_mount(mount: BorrowedFd<'_>, user_namespace: BorrowedFd<'_>) -> io::Result<()> {
+    let userns_fd = user_namespace.as_raw_fd().unsigned_abs().into();
+    set_mount(
+        mount,
+        libc::mount_attr { attr_set: libc::MOUNT_ATTR_IDMAP, attr_clr: 0, propagation: 0, userns_fd },
+        false,
+    )
+}
+
+fn set_mount(mount: BorrowedFd<'_>, attributes: libc::mount_attr, recursive: bool) -> io::Result<()> {
     let how = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     let (fd, size) = (mount.as_raw_fd(), size_of_val(&attributes));
     // SAFETY: the path and the attributes outlive the call, and the size is theirs.

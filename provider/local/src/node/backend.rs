@@ -275,6 +275,10 @@ impl Runtime for Local {
         self.pod(uid).attempts().await.map(Some)
     }
 
+    fn reads_volumes(&self) -> bool {
+        true
+    }
+
     async fn record_eviction(&self, uid: &PodUid, cause: &Cause) -> Result<()> {
         let cause = cause.clone();
         Ok(self.pod(uid).with_dir(move |dir| dir.record_eviction(&cause)).await?)

@@ -120,7 +120,7 @@ fn request(resources: Option<&ResourceRequirements>, name: &str) -> Option<u64> 
     if requests.is_some_and(|list| list.contains_key(name)) { amount(requests, name) } else { limit(resources, name) }
 }
 
-fn limits(resources: Option<&ResourceRequirements>) -> Limits {
+pub(super) fn limits(resources: Option<&ResourceRequirements>) -> Limits {
     Limits {
         memory_bytes: limit(resources, "memory"),
         cpu_millis: limit(resources, "cpu"),

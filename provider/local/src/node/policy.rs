@@ -26,7 +26,17 @@ pub(crate) fn support(settings: &Settings, host: &Host, maps_ports: bool) -> Sup
         (Feature::HostPid, settings.allow_host_pid, "allowHostPID", true),
         (Feature::HostIpc, settings.allow_host_ipc, "allowHostIPC", true),
     ];
-    let always = [Feature::SharedProcesses, Feature::Sysctls, Feature::Seccomp, Feature::Claims, Feature::ImageVolumes];
+    let always = [
+        Feature::SharedProcesses,
+        Feature::Sysctls,
+        Feature::Seccomp,
+        Feature::Claims,
+        Feature::ImageVolumes,
+        Feature::SecurityProfiles,
+        Feature::UserNamespace,
+        Feature::RuntimeClass,
+        Feature::Resize,
+    ];
     let mut support = always.into_iter().fold(allow_absent_security_modules(Support::none()), Support::allow);
     for (feature, allowed, setting, needs_root) in by_setting {
         let able = !needs_root || host.cgroup.is_some() && !host.rootless;
@@ -100,6 +110,11 @@ pub(crate) fn unenforced(
     let profile = container.security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
     if profile.is_some_and(|profile| profile.type_ != "Unconfined") {
         notes.push("appArmorProfile is not enforced: this machine has no AppArmor".into());
+    }
+    if host.rootless && pod.host_users == Some(false) {
+        notes.push(
+            "hostUsers: false gives the pod no ids of its own: without root it has those of the node's account".into(),
+        );
     }
     let is_beyond = |id: &str, count: u32| id.parse::<u32>().is_ok_and(|id| id >= count);
     if ids.is_subordinate() && (is_beyond(&config.user.user, ids.users) || is_beyond(&config.user.group, ids.groups)) {

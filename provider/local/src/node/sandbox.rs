@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::Either;
-use outrigger_contract::k8s::PodSpec;
+use outrigger_contract::k8s::{Container, PodSpec};
 use outrigger_contract::{
     AttemptId, ContainerSpec, Error, Event, Exit, Image, Manifest, Reporter, Result, Sandbox, SandboxSpec, Signal,
     Started, Volume, VolumeSource,
@@ -29,13 +29,13 @@ use crate::node::cluster_network::ClusterNetwork;
 use crate::node::container_config::{self, pod_wide};
 use crate::node::folders::Migration;
 use crate::node::pod::{Pod, sandbox_not_running, unexpected};
-use crate::node::settings::Network;
+use crate::node::settings::{HandlerRuntime, Network, runtime_of_handler};
 use crate::node::shared_network::SharedNetwork;
 use crate::node::stop_signal::stop_signal;
 use crate::node::teardown::Shutdown;
 use crate::node::volumes;
 use crate::node::volumes::ChangePolicy;
-use crate::node::{devices, logs, policy, second_user};
+use crate::node::{devices, logs, policy, seccomp_profile, second_user};
 use crate::protocol::records::{PodDir, PodRecord};
 use crate::protocol::wire;
 use crate::protocol::{Bind, ContainerConfig, Hello, PidNamespace, Reply, Request, SandboxConfig};
@@ -94,6 +94,9 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 impl LocalSandbox {
     pub(crate) async fn open(pod: Arc<Pod>, spec: &SandboxSpec) -> Result<Self> {
+        if let Some(handler) = &spec.runtime_handler {
+            runtime_of_handler(&pod.node.settings.runtime_handlers, handler, HandlerRuntime::Local)?;
+        }
         if pod.node.settings.network() == Network::Host {
             pod.shared_network.get_or_init(|| SharedNetwork::new(spec));
         }
@@ -194,6 +197,7 @@ impl LocalSandbox {
             .await?;
             uses_machine |= config.binds.iter().any(|bind| bind.device);
         }
+        config.program.seccomp_filter = seccomp_profile::load(&node.settings, &spec.container).await?;
         // The machine may grant its files and devices to a group of the account, such as `render`.
         config.program.keeps_groups = uses_machine && config.user.groups.is_empty() && node.host.has_unmapped_groups();
         let stop = stop_signal(checkout.as_ref().and_then(|checkout| checkout.stop_signal.as_deref()));
@@ -259,6 +263,8 @@ async fn create(pod: &Arc<Pod>, sandbox: &SandboxSpec, destroying: &mut Pin<&mut
         ids: node.host.ids,
         own_network: network != Network::Host,
         own_ipc: spec.host_ipc != Some(true),
+        own_users: spec.host_users == Some(false) && !node.host.rootless,
+        users: None,
         processes: match (spec.host_pid, spec.share_process_namespace) {
             (Some(true), _) => PidNamespace::Machine,
             (_, Some(true)) => PidNamespace::Pod,
@@ -381,6 +387,24 @@ impl Sandbox for LocalSandbox {
         };
         self.volumes.lock().insert(name.clone(), provided);
         Ok(())
+    }
+
+    async fn read_file(&self, volume: &str, path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>> {
+        let Some(folder) = self.volumes.lock().get(volume).map(|it| it.path.clone()) else { return Ok(None) };
+        let in_memory = Request::Volume { name: volume.into(), own: true, bytes: None };
+        let of_shim =
+            if folder.starts_with(self.pod.dir.memory()) { Some(self.pod.fetch(in_memory).await?) } else { None };
+        let path = path.to_owned();
+        blocking(move || {
+            let folder = of_shim.map_or_else(|| paths::handle(&folder), Ok)?;
+            let file = outrigger_fs::unless_missing(paths::in_root(folder.as_fd(), &path))?;
+            Ok(file.map(|file| paths::read_if_regular(&file, max_bytes)).transpose()?.flatten())
+        })
+        .await
+    }
+
+    async fn resize(&self, manifest: &Manifest, running: &[(AttemptId, Container)]) -> Result<()> {
+        self.pod.resize(&spec_of(manifest), running).await
     }
 
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {

@@ -1,8 +1,9 @@
 //! The settings of `local`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use outrigger_contract::{Error, Result, quantity};
+use outrigger_contract::{Cause, Error, Result, quantity};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::log_files::Rotation;
@@ -21,6 +22,21 @@ pub enum Network {
     Cni,
     /// One of their own, with an address in the cluster. It reaches Services, and needs no root.
     Cluster,
+}
+
+/// What the handler of a RuntimeClass can stand for.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum HandlerRuntime {
+    Local,
+}
+
+/// The runtime that `handlers` gives for the handler of a RuntimeClass. `runc` is `default` unless it is listed.
+pub fn runtime_of_handler<T: Copy>(handlers: &BTreeMap<String, T>, handler: &str, default: T) -> Result<T> {
+    handlers.get(handler).copied().or((handler == "runc").then_some(default)).ok_or_else(|| {
+        let remedy = "add it to runtimeHandlers in the node's provider settings";
+        Error::retry(format!("no runtime for {handler:?} is configured: {remedy}")).with_reason(Cause::FAILED_SANDBOX)
+    })
 }
 
 /// The provider's settings file.
@@ -62,6 +78,10 @@ pub struct Settings {
     pub subordinate_ids: bool,
     /// The folders of the CDI files whose devices the node offers. A later folder wins.
     pub cdi_spec_dirs: Vec<PathBuf>,
+    /// The handlers of RuntimeClasses that the node runs, beside `runc`.
+    pub(crate) runtime_handlers: BTreeMap<String, HandlerRuntime>,
+    /// The folder of the seccomp profiles of type `Localhost`.
+    pub seccomp_profile_dir: PathBuf,
     /// Without root, whether pods get cgroups where the node's own is writable. Not a key of the file.
     #[serde(skip)]
     pub delegated_cgroup: bool,
@@ -89,6 +109,8 @@ impl Default for Settings {
             images: outrigger_image::Settings::default(),
             subordinate_ids: true,
             cdi_spec_dirs: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
+            runtime_handlers: BTreeMap::new(),
+            seccomp_profile_dir: "/var/lib/kubelet/seccomp".into(),
             delegated_cgroup: true,
             devices: Vec::new(),
         }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::linux::cgroup::{Cgroup, Limits};
 use crate::linux::ids::IdRange;
+use crate::linux::pod_users::PodUsers;
 use crate::protocol::log_files::Rotation;
 
 pub(crate) const VERSION: u32 = 1;
@@ -82,6 +83,8 @@ pub(crate) enum Request {
     /// Answered with a TCP socket of the router.
     RouterSocket,
     Usage,
+    /// The node has changed the limits of the containers' cgroups.
+    Resized,
     /// Kills the containers, records their ends and ends the shim, which closes the connection.
     Shutdown,
 }
@@ -174,6 +177,11 @@ pub(crate) struct SandboxConfig {
     pub(crate) ids: IdRange,
     pub(crate) own_network: bool,
     pub(crate) own_ipc: bool,
+    /// `hostUsers: false`, on a node with root.
+    pub(crate) own_users: bool,
+    /// Set by the shim, with `own_users`.
+    #[serde(skip)]
+    pub(crate) users: Option<PodUsers>,
     pub(crate) processes: PidNamespace,
     /// Paths beneath `/proc/sys`, and their values.
     pub(crate) sysctls: Vec<(String, String)>,
@@ -250,6 +258,9 @@ pub(crate) struct Program {
     pub(crate) capabilities: Vec<String>,
     pub(crate) no_new_privileges: bool,
     pub(crate) seccomp: bool,
+    /// A seccomp profile of type `Localhost`, as the fields of its BPF instructions. Empty without one.
+    #[serde(default)]
+    pub(crate) seccomp_filter: Vec<(u16, u8, u8, u32)>,
     pub(crate) oom_score: i32,
 }
 

@@ -33,6 +33,10 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
+    fn output_budget(&self) -> Option<CpuBudget> {
+        Some(CpuBudget::new(cpu_budget::limit_of(self.cgroup.as_ref()?)?, Instant::now()))
+    }
+
     pub(super) fn clear_cgroup(&self) {
         if let Some(cgroup) = &self.cgroup {
             let _ = cgroup.destroy(TIMEOUT);
@@ -70,8 +74,7 @@ impl Container {
         let mounts = attempt.cgroup.is_none().then(|| procfs::mount_namespace(pid).ok()).flatten();
         let outputs = [Output::new(screen.or(stdout)), Output::new(stderr)];
         let most_cpu = Duration::ZERO;
-        let limit = attempt.cgroup.as_ref().and_then(cpu_budget::limit_of);
-        let output_budget = limit.map(|millis| CpuBudget::new(millis, Instant::now()));
+        let output_budget = attempt.output_budget();
         Self {
             attempt,
             pid,
@@ -85,6 +88,10 @@ impl Container {
             most_cpu,
             output_budget,
         }
+    }
+
+    pub(super) fn read_cpu_limit(&mut self) {
+        self.output_budget = self.attempt.output_budget();
     }
 
     pub(super) fn signal(&self, kill: bool) {

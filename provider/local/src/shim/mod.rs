@@ -77,10 +77,10 @@ struct Shim {
 }
 
 /// Becomes the pod's shim, in a child of the spawner.
-pub(crate) fn run(sandbox: SandboxConfig, listener: OwnedFd) {
+pub(crate) fn run(mut sandbox: SandboxConfig, listener: OwnedFd) {
     sys::close_all_but(&[listener.as_fd()]);
     sys::reset_signals(&[libc::SIGPIPE]);
-    let unshared = namespaces::unshare(&sandbox);
+    let unshared = namespaces::unshare(&mut sandbox);
     let serve = || match Shim::new(sandbox) {
         Ok(shim) => drop(shim.serve(&listener)),
         Err(error) => refuse(&listener, &error),

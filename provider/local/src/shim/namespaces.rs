@@ -18,6 +18,7 @@ use super::helper::{Helper, Launched};
 use crate::linux::cgroup::Limits;
 use crate::linux::ids::{self, IdRange};
 use crate::linux::paths;
+use crate::linux::pod_users::PodUsers;
 use crate::linux::procfs::ProcessIdentity;
 use crate::linux::sys;
 use crate::protocol::records::PodDir;
@@ -43,13 +44,18 @@ fn mount_procfs(path: &Path) -> io::Result<()> {
 }
 
 /// Makes the namespaces. The next child is the first in the PID namespace.
-pub(super) fn unshare(sandbox: &SandboxConfig) -> io::Result<()> {
+pub(super) fn unshare(sandbox: &mut SandboxConfig) -> io::Result<()> {
     if sandbox.ids == IdRange::SINGLE {
         ids::unshare_as_root().context(NO_USER_NAMESPACE)?;
     }
-    let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWUTS;
+    let mut namespaces = UnshareFlags::NEWUTS;
     namespaces.set(UnshareFlags::NEWNET, sandbox.own_network);
     namespaces.set(UnshareFlags::NEWIPC, sandbox.own_ipc);
+    if sandbox.own_users {
+        let owned = std::mem::replace(&mut namespaces, UnshareFlags::empty());
+        sandbox.users = Some(PodUsers::create(sandbox.id, owned).context("cannot make the pod's user namespace")?);
+    }
+    namespaces.insert(UnshareFlags::NEWNS);
     namespaces.set(UnshareFlags::NEWPID, sandbox.processes != PidNamespace::Machine);
     sys::unshare(namespaces).context("cannot make the pod's namespaces (the node needs CAP_SYS_ADMIN)")
 }
@@ -76,7 +82,9 @@ pub(super) fn set_up(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<i32> {
         sys::raise_loopback().context("cannot bring up the loopback interface")?;
     }
     for (name, value) in &sandbox.sysctls {
-        fs::write(Path::new("/proc/sys").join(name), value).context(format_args!("cannot set the sysctl {name}"))?;
+        let set = || fs::write(Path::new("/proc/sys").join(name), value);
+        let of_ipc = sandbox.users.as_ref().filter(|_| name.starts_with("kernel/"));
+        of_ipc.map_or_else(set, |users| users.as_root(set)).context(format_args!("cannot set the sysctl {name}"))?;
     }
     // If memory runs out, the containers should go first. Only a privileged shim may ask for that.
     let _ = fs::write("/proc/self/oom_score_adj", "-998");

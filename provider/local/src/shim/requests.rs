@@ -127,6 +127,10 @@ impl Shim {
                 let usage = |it: &mut Container| Some(ContainerUsage::new(it.attempt.id.clone(), it.usage()?));
                 Reply::Usage(self.containers.iter_mut().filter_map(usage).collect())
             }
+            Request::Resized => {
+                self.containers.iter_mut().for_each(Container::read_cpu_limit);
+                Reply::Done
+            }
             Request::Shutdown => {
                 self.close();
                 return Ok(Some(WaitingFor::Shutdown));
@@ -200,7 +204,7 @@ impl Shim {
             cgroup: cgroup.as_ref(),
             processes,
         };
-        let keep: Vec<_> = processes.into_iter().flat_map(SharedPids::fds).chain([container_config.as_fd()]).collect();
+        let keep: Vec<_> = launch.namespace_fds().chain([container_config.as_fd()]).collect();
         let helper = Helper::spawn(&keep, || launch.run(wire::unpack(container_config)?, at))?;
         self.launching.push(PendingLaunch { attempt: Attempt { id: id.clone(), dir, at, cgroup, stop, log }, helper });
         Ok(())

@@ -40,6 +40,7 @@ pub(super) struct JobRuntime {
     images: Arc<JobImages>,
     pod: PodFolder,
     settings: Arc<JobSettings>,
+    support: Support,
     edits: Arc<ContainerEdits>,
     member: Option<Arc<MemberEdits>>,
     /// The compute node's, for a pod that shares its network.
@@ -76,6 +77,7 @@ fn local(
     (local.network, local.allow_host_image, local.devices) = (Some(network), settings.allow_host_image, devices);
     // Slurm assigns the devices and owns the cgroups, and an account has no subordinate ids on every compute node.
     (local.cdi_spec_dirs, local.delegated_cgroup, local.subordinate_ids) = (Vec::new(), false, false);
+    local.seccomp_profile_dir = settings.seccomp_profile_dir.clone().unwrap_or(local.seccomp_profile_dir);
     Local::open(root, local)
 }
 
@@ -137,6 +139,7 @@ impl JobRuntime {
                 runtime,
                 images: Arc::new(images),
                 pod,
+                support: outrigger_local::allow_absent_security_modules(settings.support()),
                 settings,
                 edits,
                 member: None,
@@ -192,7 +195,7 @@ impl Backend for JobRuntime {
     }
 
     fn support(&self) -> Support {
-        outrigger_local::allow_absent_security_modules(self.settings.support())
+        self.support.clone()
     }
 
     async fn remove(&self, uid: &PodUid) -> Result<()> {
@@ -207,14 +210,21 @@ impl Runtime for JobRuntime {
             member.get_or_try_init(|| SharedMember::join(spec.manifest.id().uid.clone(), cluster.clone())).await?;
             spec.reporter.event(Event::warning("NetworkLimited", shared_network::LIMITS));
         }
+        // The handler has chosen this runtime already.
+        let mut plain = spec.clone();
+        plain.runtime_handler = None;
         Ok(Arc::new(JobSandbox {
-            inner: self.runtime.sandbox(spec).await?,
+            inner: self.runtime.sandbox(&plain).await?,
             job: self.clone(),
             uid: spec.manifest.id().uid.clone(),
             reporter: spec.reporter.clone(),
             read_only: Mutex::default(),
             binds: AtomicU64::default(),
         }))
+    }
+
+    fn reads_volumes(&self) -> bool {
+        self.runtime.reads_volumes()
     }
 
     async fn attempts(&self, uid: &PodUid) -> Result<Option<Vec<Attempt>>> {
@@ -307,6 +317,10 @@ impl Sandbox for JobSandbox {
             read_only.lock().extend(is_read_only.then(|| volume.name.clone()));
         }
         self.inner.provide(&volume).await
+    }
+
+    async fn read_file(&self, volume: &str, path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>> {
+        self.inner.read_file(volume, path, max_bytes).await
     }
 
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {

@@ -13,13 +13,20 @@ const MAX_MPI_RANKS: u32 = 512;
 /// Added to a pod's memory for the agent, which unpacks images inside the job.
 const AGENT_MEBIBYTES: u128 = 128;
 
+fn may_restart(spec: &outrigger_contract::k8s::PodSpec) -> bool {
+    spec.containers.iter().any(|container| {
+        let policy = container.restart_policy.as_deref().or(spec.restart_policy.as_deref());
+        policy != Some("Never") || container.restart_policy_rules.iter().flatten().next().is_some()
+    })
+}
+
 /// How many MPI ranks the pod runs, or 0.
 pub(super) fn mpi_ranks(pod: &Pod) -> Result<u32> {
     let Some(ranks) = pod.metadata.annotations.as_ref().and_then(|all| all.get(MPI_RANKS)) else { return Ok(0) };
     let rule = match ranks.parse() {
         _ if Gang::of(pod)?.is_none() => "needs outrigger/gang-size".into(),
-        _ if pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()) != Some("Never") => {
-            "needs restartPolicy: Never, since a rank cannot join its peers again".into()
+        _ if pod.spec.as_ref().is_none_or(may_restart) => {
+            "needs restartPolicy: Never and no restart rules, since a rank cannot join its peers again".into()
         }
         Ok(ranks @ 1..=MAX_MPI_RANKS) => return Ok(ranks),
         _ => format!("must be from 1 to {MAX_MPI_RANKS}"),

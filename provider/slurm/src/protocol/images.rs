@@ -158,7 +158,7 @@ impl JobSettings {
     /// Refuses a SIF file or an unpacked image that jobs cannot run.
     pub(crate) fn admit_apptainer_image(&self) -> Result<()> {
         let refusal = "a SIF file or an unpacked image needs runtime: apptainer in the node's provider settings";
-        if self.runtime == ContainerRuntime::Apptainer { Ok(()) } else { Err(Error::rejected(refusal)) }
+        if self.may_use(ContainerRuntime::Apptainer) { Ok(()) } else { Err(Error::rejected(refusal)) }
     }
 
     /// Refuses an image of the store that jobs cannot run.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use outrigger_contract::k8s::Pod;
 use outrigger_contract::{
     Data, Error, Inputs, NodeFacts, Result, Sensitive, ServiceAddress, TokenRequest, VolumeSource,
@@ -27,6 +28,9 @@ pub(crate) struct InputSnapshot {
     tokens: Table<Sensitive<Bytes>>,
     /// A path, and for a `hostPath` its type.
     claims: Table<(PathBuf, Option<String>)>,
+    /// That of the pod's RuntimeClass.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) runtime_handler: Option<Result<String>>,
 }
 
 fn token_key(request: &TokenRequest) -> String {
@@ -37,7 +41,9 @@ impl InputSnapshot {
     pub(crate) async fn fetch(pod: &Pod, inputs: &dyn Inputs) -> Self {
         let recorder = Recorder { inputs, snapshot: Mutex::new(Self { node: inputs.node(), ..Self::default() }) };
         outrigger_engine::ask_for_inputs(pod, &recorder).await;
-        recorder.snapshot.into_inner()
+        let class = pod.spec.as_ref().and_then(|spec| spec.runtime_class_name.as_ref());
+        let runtime_handler = OptionFuture::from(class.map(|class| inputs.runtime_handler(class))).await;
+        Self { runtime_handler, ..recorder.snapshot.into_inner() }
     }
 
     /// Services matter only to containers that start later.

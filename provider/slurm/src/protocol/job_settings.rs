@@ -13,6 +13,10 @@ use super::images::Downloader;
 #[serde(rename_all = "camelCase")]
 pub(crate) struct JobSettings {
     pub(crate) runtime: ContainerRuntime,
+    #[serde(default)]
+    pub(crate) runtime_handlers: BTreeMap<String, ContainerRuntime>,
+    #[serde(default)]
+    pub(crate) seccomp_profile_dir: Option<PathBuf>,
     pub(crate) scratch_dir: Option<PathBuf>,
     pub(crate) image_dir: PathBuf,
     pub(crate) images: outrigger_image::Settings,
@@ -91,6 +95,9 @@ impl JobSettings {
         let set = |setting| format!("set {setting} in the node's provider settings");
         let support = Support::none()
             .allow(Feature::Lifecycle)
+            .allow(Feature::RestartRules)
+            .allow(Feature::VariableFiles)
+            .allow(Feature::RuntimeClass)
             .allow(Feature::Claims)
             .allow(Feature::ImageVolumes)
             .allow(Feature::NetworkAdmin)
@@ -102,8 +109,26 @@ impl JobSettings {
             .allow_if(self.shares_network(), Feature::HostPort, &set("network: host"))
             .allow_if(self.shares_network() || self.allow_host_network, Feature::HostNetwork, &set("allowHostNetwork"));
         let local = self.runtime == ContainerRuntime::Local;
-        let local_only = [Feature::SharedProcesses, Feature::Sysctls, Feature::Seccomp].into_iter();
+        let local_only =
+            [Feature::SharedProcesses, Feature::Sysctls, Feature::Seccomp, Feature::UserNamespace].into_iter();
+        let has_profiles = local && self.seccomp_profile_dir.is_some();
+        let support =
+            support.allow_if(has_profiles, Feature::SecurityProfiles, &set("runtime: local and seccompProfileDir"));
         local_only.fold(support, |support, feature| support.allow_if(local, feature, &set("runtime: local")))
+    }
+
+    /// The settings of a pod whose RuntimeClass, if it has one, has this handler.
+    pub(crate) fn for_handler(&self, handler: Option<&Result<String>>) -> Result<Self> {
+        let runtime = match handler.cloned().transpose()? {
+            Some(handler) => outrigger_local::runtime_of_handler(&self.runtime_handlers, &handler, self.runtime)?,
+            None => self.runtime,
+        };
+        Ok(Self { runtime, runtime_handlers: BTreeMap::new(), ..self.clone() })
+    }
+
+    /// Whether any job with these settings may have `runtime`.
+    pub(crate) fn may_use(&self, runtime: ContainerRuntime) -> bool {
+        self.runtime == runtime || self.runtime_handlers.values().any(|other| *other == runtime)
     }
 
     /// Refuses a `hostPath` that is not allowed, or returns whether it must be read-only. `resolve` follows the links in

@@ -144,6 +144,8 @@ fn needed<'a>(options: &'a NodeOptions, backend: BackendName, names: &[&'a str])
             for_pods("create", "serviceaccounts/token").within(namespace),
             for_pods("get", "persistentvolumeclaims").within(namespace),
             for_pods("get", "persistentvolumes"),
+            Permission::to("get", "runtimeclasses.node.k8s.io", "for pods that name one")
+                .importance(Importance::Optional),
         ]);
     }
     if options.provision_volumes {

@@ -117,6 +117,7 @@ pub(super) async fn start(
         endpoint: endpoint.clone(),
         annotations: network.annotations(),
         reservation: reservation.clone(),
+        declared_features: crate::node::declared_features(&provider.support()),
     };
     let registration = Registration {
         client: client.clone(),

@@ -1,5 +1,7 @@
 //! Phases, restarts and the ways in which a container ends.
 
+use futures::TryStreamExt;
+
 use super::*;
 
 cases!(
@@ -22,6 +24,7 @@ cases!(
     termination_message_at_another_path,
     termination_message_is_cut,
     a_new_image_restarts_the_container,
+    a_pod_stays_ready_through_a_new_image,
     ephemeral_container,
     ephemeral_container_never_restarts,
     ephemeral_container_sees_its_target,
@@ -201,6 +204,20 @@ async fn a_new_image_restarts_the_container(c: &Case) -> Result<Value> {
     c.patch("pods/p", json!({"spec": {"containers": [{"name": "main", "image": c.image("layered:1")}]}})).await?;
     let pod = c.wait("p", |pod| pod.restarts("main") == 1 && pod.is_running("main")).await?;
     Ok(json!([c.logged("p", "main", "\n").await?, pod["status"]["observedGeneration"]]))
+}
+
+async fn a_pod_stays_ready_through_a_new_image(c: &Case) -> Result<Value> {
+    c.start_ready("p", c.spec([c.sh(IDLE)]).restarting("Always").grace(2)).await?;
+    let (mut versions, mut seen) = (c.watch("p").await?, Vec::new());
+    c.patch("pods/p", json!({"spec": {"containers": [{"name": "main", "image": c.image("layered:1")}]}})).await?;
+    while let Some(pod) = within("the next status", versions.try_next()).await?? {
+        seen.push(json!([pod.is_ready(), pod.is_running("main"), pod.restarts("main")]));
+        if pod.restarts("main") == 1 && pod.is_ready() {
+            break;
+        }
+    }
+    seen.dedup();
+    Ok(json!(seen))
 }
 
 /// Adds the container `debug` to a running pod, and returns the pod once that has ended.

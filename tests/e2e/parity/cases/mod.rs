@@ -23,6 +23,7 @@ mod admission;
 mod deletion;
 mod env;
 mod eviction;
+mod gated;
 mod hooks;
 mod images;
 mod init;
@@ -32,6 +33,8 @@ mod logs;
 mod network;
 mod node;
 mod probes;
+mod resize;
+mod runtime_classes;
 mod sooner;
 mod status;
 mod streams;
@@ -48,6 +51,7 @@ pub(super) fn all() -> Vec<Comparison> {
         admission::CASES,
         deletion::CASES,
         env::CASES,
+        gated::CASES,
         hooks::CASES,
         images::CASES,
         init::CASES,
@@ -56,6 +60,8 @@ pub(super) fn all() -> Vec<Comparison> {
         network::CASES,
         node::CASES,
         probes::CASES,
+        resize::CASES,
+        runtime_classes::CASES,
         status::CASES,
         streams::CASES,
         workloads::CASES,

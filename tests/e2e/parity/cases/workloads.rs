@@ -6,6 +6,7 @@ cases!(
     indexed_job,
     job_failure_policy_sees_exit_codes,
     deployment_rolls_over,
+    a_rollout_that_crashes_leaves_the_old_pods,
     stateful_set_goes_one_by_one,
     eviction_keeps_its_mark
 );
@@ -54,6 +55,18 @@ async fn deployment_rolls_over(c: &Case) -> Result<Value> {
     }
     let pods = until("the old pods to go", async || c.pods().await, |pods| pods.len() == 2).await?;
     Ok(json!([codes, pods.iter().all(Pod::is_ready)]))
+}
+
+/// A kubelet itself sees such a container run now and then, so the loss of one or two pods is no difference.
+async fn a_rollout_that_crashes_leaves_the_old_pods(c: &Case) -> Result<Value> {
+    let one_by_one = json!({"replicas": 5, "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}});
+    c.create("deployments", "d", two_of(c, c.sh(IDLE)).with(json!({"spec": one_by_one}))).await?;
+    c.kubectl(&["rollout", "status", "deployment/d"]).await?.success()?;
+    c.patch("deployments/d", json!({"spec": {"template": {"spec": {"containers": [c.sh("exit 1")]}}}})).await?;
+    let has_crashed_thrice = |pod: &Pod| pod.restarts("main") >= 2 && !pod.is_running("main");
+    let pods =
+        until("the new pod's third crash", async || c.pods().await, |all| all.iter().any(has_crashed_thrice)).await?;
+    Ok(json!(pods.iter().filter(|pod| pod.is_ready() && pod["metadata"]["deletionTimestamp"].is_null()).count() >= 3))
 }
 
 async fn stateful_set_goes_one_by_one(c: &Case) -> Result<Value> {

@@ -69,7 +69,8 @@ fn mount(target: &Path, kind: &str, source: &Path, options: &str) -> Mount {
 }
 
 fn mounts(sandbox: &SandboxConfig, container: &ContainerConfig, staged: &[Staged]) -> Vec<Mount> {
-    let group = if sandbox.ids.has_group(TTY_GROUP) { format!(",gid={TTY_GROUP}") } else { String::new() };
+    let gid = TTY_GROUP + sandbox.users.as_ref().map_or(0, |users| users.root);
+    let group = if sandbox.ids.has_group(TTY_GROUP) { format!(",gid={gid}") } else { String::new() };
     let terminals = format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{group}");
     let kernel = [
         ("/proc", "proc", "nosuid,noexec,nodev"),
@@ -129,6 +130,8 @@ mod tests {
             ids: crate::linux::ids::IdRange::ALL,
             own_network: true,
             own_ipc: true,
+            own_users: false,
+            users: None,
             processes: PidNamespace::Container,
             sysctls: Vec::new(),
             cgroup: None,

@@ -90,9 +90,13 @@ fn finish(
     pre_exec::confine(plan.program, plan.tty, plan.rootless)?;
     // This keeps a container without `CAP_SYS_PTRACE` from the shim's memory and program, until the `exec`.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let Some(slot) = grandchild else { return pre_exec::execute(plan.program, plan.tty) };
+    let mut filter = pre_exec::own_filter(plan.program);
+    let Some(slot) = grandchild else { return pre_exec::execute(plan.program, plan.tty, &filter) };
+    if !pre_exec::capability_for_filter(plan.program).is_empty() {
+        pre_exec::install_filter_now(plan.program, &std::mem::take(&mut filter))?;
+    }
     slot.fork(|| {
-        let Err(error) = pre_exec::execute(plan.program, plan.tty);
+        let Err(error) = pre_exec::execute(plan.program, plan.tty, &filter);
         fail(status, error)
     })?;
     sys::exit(0)

@@ -24,6 +24,7 @@ use super::pre_exec::{open_dev_null, replace_null_streams};
 use super::rootfs::{ROOT, detached};
 use super::{Launch, SharedPids, Started, hooks};
 use crate::linux::paths;
+use crate::linux::pod_users::PodUsers;
 use crate::linux::sys;
 use crate::protocol::{ContainerConfig, PidNamespace};
 
@@ -39,14 +40,16 @@ pub(super) fn start(
     if launch.processes.is_none() && launch.sandbox.processes != PidNamespace::Machine {
         sys::unshare(UnshareFlags::NEWPID).context("cannot make a PID namespace")?;
     }
-    let keep: Vec<_> = launch.processes.into_iter().flat_map(SharedPids::fds).collect();
+    let keep: Vec<_> = launch.namespace_fds().collect();
     let (program, rootless) = (&container.program, launch.sandbox.rootless);
     let plan = Plan { program, tty: container.tty, rootless, joins: launch.processes.is_some(), keep: &keep };
     let child = Child::spawn(&plan, || {
         let account =
             AccountNamespace::prepare(program, if launch.processes.is_some() { launch.siblings } else { &[] })?;
-        build(launch, container, spec)?;
+        let users = launch.sandbox.users.as_ref();
+        PodUsers::owning_new_files(users, || build(launch, container, spec))?;
         launch.processes.map_or(Ok(()), SharedPids::enter)?;
+        users.map_or(Ok(()), PodUsers::enter).context("cannot enter the pod's user namespace")?;
         account.map_or(Ok(()), AccountNamespace::enter)
     })?;
     match commit() {

@@ -17,7 +17,7 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Fails for a program that is not found. One that is found and cannot be executed counts as having run: it says why
 /// on its standard error and ends with 1, which fails a probe.
-pub(super) fn run(program: &Program) -> io::Result<Infallible> {
+pub(super) fn run(program: &Program, last_step: impl FnOnce() -> io::Result<()>) -> io::Result<Infallible> {
     let name = program.argv.first().ok_or_else(|| io::Error::other("no command is specified"))?;
     let folders = program.env.iter().find(|(name, _)| name == "PATH").map_or("", |(_, value)| value);
     let path = find(name, folders).map_err(|why| io::Error::other(format!("exec: {name:?}: {why}")))?;
@@ -25,6 +25,7 @@ pub(super) fn run(program: &Program) -> io::Result<Infallible> {
     let variables = program.env.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
     let (arguments, variables) = (arguments.collect::<Result<Vec<_>, _>>()?, variables.collect::<Result<Vec<_>, _>>()?);
     let (file, began) = (CString::new(path.as_os_str().as_bytes())?, Instant::now());
+    last_step()?;
     let error = loop {
         let error = sys::execute(&file, &arguments, &variables);
         if error.kind() != io::ErrorKind::ExecutableFileBusy || began.elapsed() > BUSY_TIMEOUT {

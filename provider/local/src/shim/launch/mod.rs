@@ -28,6 +28,7 @@ pub(crate) use self::pre_exec::drop_privileges;
 use self::rootfs::Stage;
 pub(crate) use self::shared_pids::SharedPids;
 use crate::linux::cgroup::Cgroup;
+use crate::linux::pod_users::{self, PodUsers};
 use crate::linux::sys;
 use crate::protocol::records::{AttemptDir, Intent, PodDir};
 use crate::protocol::wire;
@@ -71,11 +72,17 @@ impl Launch<'_> {
         let kept = wire::pack(&container.program)?;
         let streams = Streams { stdin: container.stdin, stdout: true, stderr: true, tty: container.tty };
         let mut ends = pre_exec::open_streams(streams)?;
+        self.sandbox.users.iter().try_for_each(PodUsers::give_streams)?;
         pre_exec::set_oom_score(&container.program);
 
         let (pid, terminal) = container::start(self, &container, &config, || self.commit(&container, at))?;
         pre_exec::add_terminal(&mut ends, terminal, streams)?;
         Ok(Launched { pid, ends, stdin_once: container.stdin_once, kept: Some(kept) })
+    }
+
+    /// The descriptors of the namespaces that the container joins.
+    pub(crate) fn namespace_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.processes.into_iter().flat_map(SharedPids::fds).chain(self.sandbox.users.as_ref().map(PodUsers::fd))
     }
 
     /// Records that the attempt has begun, after which it can never start again.
@@ -101,14 +108,16 @@ pub(crate) fn exec(
     streams: Streams,
 ) -> io::Result<Launched> {
     let mut ends = pre_exec::open_streams(streams)?;
+    sandbox.users.iter().try_for_each(PodUsers::give_streams)?;
     pre_exec::set_oom_score(program);
     let plan = Plan { program, tty: streams.tty, rootless: sandbox.rootless, joins: true, keep: &[container] };
     let child = Child::spawn(&plan, || {
         cgroup.map(Cgroup::join).transpose()?;
         let mut namespaces = ThreadNameSpaceType::MOUNT | ThreadNameSpaceType::PROCESS_ID;
         namespaces.set(ThreadNameSpaceType::CONTROL_GROUP, cgroup.is_some_and(Cgroup::unified));
-        namespaces.set(ThreadNameSpaceType::USER, account::is_needed(program));
+        namespaces.set(ThreadNameSpaceType::USER, account::is_needed(program) || sandbox.own_users);
         move_into_thread_name_spaces(container, namespaces).context("cannot enter the container")?;
+        sandbox.own_users.then(pod_users::become_root).transpose()?;
         // A container that has replaced its `/dev/null` still runs commands, with an empty file in its place.
         let null = pre_exec::open_dev_null().or_else(|_| rustix::fs::memfd_create("null", MemfdFlags::CLOEXEC))?;
         pre_exec::replace_null_streams(null.as_fd())

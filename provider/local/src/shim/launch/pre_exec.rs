@@ -14,6 +14,7 @@ use rustix::process::{self, Gid, Uid};
 use rustix::pty::{self, OpenptFlags};
 use rustix::stdio;
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use seccompiler::sock_filter;
 
 use super::executable;
 use crate::linux::paths;
@@ -114,13 +115,34 @@ pub(super) fn confine(program: &Program, tty: bool, rootless: bool) -> io::Resul
     drop_privileges(program, rootless)
 }
 
-/// Executes `program` in a session of its own.
-pub(super) fn execute(program: &Program, tty: bool) -> io::Result<Infallible> {
-    process::setsid()?;
+/// The program's own seccomp profile, if it has one.
+pub(super) fn own_filter(program: &Program) -> Vec<sock_filter> {
+    program.seccomp_filter.iter().map(|&(code, jt, jf, k)| sock_filter { code, jt, jf, k }).collect()
+}
+
+/// What [`drop_privileges`] leaves to a process only so that it can install [`own_filter`]. An `exec` drops it.
+pub(super) fn capability_for_filter(program: &Program) -> CapabilitySet {
+    let has_it = program.capabilities.iter().any(|name| name == "CAP_SYS_ADMIN");
+    let needs_it = !program.seccomp_filter.is_empty() && !program.no_new_privileges && !has_it;
+    if needs_it { CapabilitySet::SYS_ADMIN } else { CapabilitySet::empty() }
+}
+
+/// Installs `filter` and gives up that capability.
+pub(super) fn install_filter_now(program: &Program, filter: &[sock_filter]) -> io::Result<()> {
+    let (mut sets, spare) = (thread::capabilities(None)?, capability_for_filter(program));
+    (sets.effective, sets.permitted) = (sets.effective - spare, sets.permitted - spare);
+    sys::install_filter(filter).context("cannot install the seccomp profile")?;
+    thread::set_capabilities(None, sets).context("the seccomp profile must allow capset")
+}
+
+/// Executes `program` in a session of its own. `filter` comes last, so it has to allow only `execve`.
+pub(super) fn execute(program: &Program, tty: bool, filter: &[sock_filter]) -> io::Result<Infallible> {
+    process::setsid().context("cannot start a session")?;
     if tty {
         process::ioctl_tiocsctty(stdio::stdin()).context("cannot take the terminal")?;
     }
-    executable::run(program)
+    let install = || sys::install_filter(filter).context("cannot install the seccomp profile");
+    executable::run(program, || if filter.is_empty() { Ok(()) } else { install() })
 }
 
 /// Takes on the program's user, capabilities and system call filter, and leaves the node's keyring.
@@ -156,6 +178,7 @@ pub(crate) fn drop_privileges(program: &Program, rootless: bool) -> io::Result<(
         thread::set_thread_res_gid(gid, gid, gid).context("cannot set the group")?;
         thread::set_thread_res_uid(uid, uid, uid).context("cannot set the user")?;
     }
+    let kept = kept | capability_for_filter(program);
     let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: ambient.clone().collect() };
     thread::set_capabilities(None, sets).context("cannot set the capabilities")?;
     let raise = |capability| thread::configure_capability_in_ambient_set(capability, true);

@@ -4,9 +4,9 @@
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use outrigger_fs::Context;
@@ -17,8 +17,9 @@ use super::Launch;
 use super::user::Accounts;
 use crate::linux::cgroup::{self, Cgroup};
 use crate::linux::paths;
+use crate::linux::pod_users::PodUsers;
 use crate::linux::sys;
-use crate::protocol::{Bind, ContainerConfig, Failure};
+use crate::protocol::{Bind, ContainerConfig, Failure, SandboxConfig};
 use crate::shim::namespaces::tmpfs;
 
 /// What `image: host` shows of the machine: programs, libraries, and the public part of `/etc` that they need.
@@ -90,9 +91,9 @@ impl Stage {
         std::env::set_current_dir(&dir)?;
         let (layer, root) = (launch.dir.layer(), Path::new(ROOT));
         let upper = layer.join("upper");
-        make_dir(&upper, 0o755)?;
+        make_upper(&upper, launch.sandbox)?;
         match &container.layers {
-            Some(layers) if !layers.is_empty() => overlay(layers, &layer, root, launch.sandbox.rootless)?,
+            Some(layers) if !layers.is_empty() => overlay(layers, &layer, root, launch.sandbox)?,
             _ => attach(&detached(paths::handle(&upper)?.as_fd())?, root)?,
         }
         if !container.privileged {
@@ -104,14 +105,9 @@ impl Stage {
 
     pub(super) fn accounts(&self) -> io::Result<Accounts> {
         let read = |path: &str| -> io::Result<String> {
-            let mut text = Vec::new();
-            // A pipe in its place would block for ever.
-            if let Ok(file) = paths::in_root(self.accounts.as_fd(), Path::new(path))
-                && paths::kind(&file)? == FileType::RegularFile
-            {
-                File::open(paths::path_of(&file))?.take(ACCOUNTS_BYTES).read_to_end(&mut text).context(path)?;
-            }
-            Ok(String::from_utf8_lossy(&text).into())
+            let file = paths::in_root(self.accounts.as_fd(), Path::new(path)).ok();
+            let text = file.map(|file| paths::read_if_regular(&file, ACCOUNTS_BYTES)).transpose().context(path)?;
+            Ok(String::from_utf8_lossy(&text.flatten().unwrap_or_default()).into())
         };
         Ok(Accounts { passwd: read("etc/passwd")?, group: read("etc/group")? })
     }
@@ -130,15 +126,17 @@ impl Stage {
 
     /// Stages every mount, outer ones first.
     pub(super) fn stage_mounts(&mut self, launch: &Launch<'_>, container: &ContainerConfig) -> io::Result<()> {
+        let users = launch.sandbox.users.as_ref();
         if container.layers.is_none() {
-            self.add_machine(&container.hidden)?;
+            PodUsers::owning_new_files(users, || self.add_machine(&container.hidden))?;
         }
         // No device cgroup guards version 2 or a launch without cgroups, so device files are made useless instead.
         let devices = if container.privileged { 0 } else { libc::MOUNT_ATTR_NODEV };
         let flags = |read_only| devices | if read_only { libc::MOUNT_ATTR_RDONLY } else { 0 };
         for bind in self.own_binds(launch, container)? {
             if !container.binds.iter().any(|volume| volume.target == bind.target) {
-                self.add(paths::handle(&bind.source)?.as_fd(), &bind.target, flags(bind.read_only))?;
+                let users = users.filter(|_| !bind.target.starts_with("/sys"));
+                self.add_idmapped(paths::handle(&bind.source)?.as_fd(), &bind.target, flags(bind.read_only), users)?;
             }
         }
         let open = |(index, bind): (usize, &Bind)| {
@@ -153,12 +151,14 @@ impl Stage {
             }
             let is_standard = cgroup::is_standard_device(&rustix::fs::fstat(source)?);
             let flags = flags(bind.read_only) & !if is_standard { libc::MOUNT_ATTR_NODEV } else { 0 };
-            self.add(source.as_fd(), &bind.target, if bind.device { 0 } else { flags })?;
+            let is_device = matches!(paths::kind(source)?, FileType::CharacterDevice | FileType::BlockDevice);
+            let users = users.filter(|_| bind.layers.is_empty() && !is_device);
+            self.add_idmapped(source.as_fd(), &bind.target, if bind.device { 0 } else { flags }, users)?;
         }
         self.follow_links()?;
         make_mount_points(&container.binds, &sources, &self.mounts[first_volume..])?;
         for path in &container.image_volumes {
-            self.add_image_volume(path, container.read_only)
+            PodUsers::owning_new_files(users, || self.add_image_volume(path, container.read_only))
                 .context(format_args!("the image's volume {}", path.display()))?;
         }
         self.mounts.sort_by_key(Staged::depth);
@@ -258,10 +258,21 @@ impl Stage {
     }
 
     fn add(&mut self, source: BorrowedFd<'_>, target: &Path, flags: u64) -> io::Result<()> {
+        self.add_idmapped(source, target, flags, None)
+    }
+
+    fn add_idmapped(
+        &mut self,
+        source: BorrowedFd<'_>,
+        target: &Path,
+        flags: u64,
+        users: Option<&PodUsers>,
+    ) -> io::Result<()> {
         let at = self.dir.join(self.mounts.len().to_string());
         let stage = || {
             let tree = detached(source)?;
             sys::restrict_mount(tree.as_fd(), flags, true)?;
+            users.map_or(Ok(()), |users| users.idmap(tree.as_fd()))?;
             attach(&tree, &at)
         };
         stage().context(format_args!("cannot mount {}", target.display()))?;
@@ -307,21 +318,34 @@ fn open_source(bind: &Bind) -> io::Result<OwnedFd> {
 fn open_image(launch: &Launch<'_>, index: usize, bind: &Bind) -> io::Result<OwnedFd> {
     let at = PathBuf::from(format!("image-{index}"));
     let writable = launch.dir.layer().join(&at);
-    make_dir(&writable.join("upper"), 0o755)?;
-    overlay(&bind.layers, &writable, &at, launch.sandbox.rootless)?;
+    make_upper(&writable.join("upper"), launch.sandbox)?;
+    overlay(&bind.layers, &writable, &at, launch.sandbox)?;
     paths::in_root(paths::handle(&at)?.as_fd(), &Path::new(".").join(&bind.sub_path))
         .context(format_args!("cannot find the subPath of the mount at {:?} in its image", bind.target))
 }
 
-fn overlay(layers: &[PathBuf], writable: &Path, at: &Path, rootless: bool) -> io::Result<()> {
+/// The top of a root file system. It alone is not idmapped, so it holds the machine's numbers for the pod's users.
+fn make_upper(path: &Path, sandbox: &SandboxConfig) -> io::Result<()> {
+    make_dir(path, 0o755)?;
+    sandbox.users.iter().try_for_each(|users| chown(path, Some(users.root), Some(users.root)))
+}
+
+fn overlay(layers: &[PathBuf], writable: &Path, at: &Path, sandbox: &SandboxConfig) -> io::Result<()> {
     make_dir(&writable.join("work"), 0o700)?;
     fs::create_dir(at)?;
     // By descriptor: the options must fit in a page, and a path may hold a comma or a colon.
     let own = [writable.join("upper"), writable.join("work")];
-    let handles = own.iter().chain(layers).map(|path| paths::handle(path)).collect::<io::Result<Vec<_>>>()?;
+    let lower = |(index, path): (usize, &PathBuf)| {
+        let Some(users) = &sandbox.users else { return paths::handle(path) };
+        let tree = detached(paths::handle(path)?.as_fd())?;
+        users.idmap(tree.as_fd())?;
+        attach(&tree, &at.with_extension(index.to_string())).map(|()| tree)
+    };
+    let handles = own.iter().map(|path| paths::handle(path)).chain(layers.iter().enumerate().map(lower));
+    let handles = handles.collect::<io::Result<Vec<_>>>()?;
     let paths: Vec<String> = handles.iter().map(|handle| paths::path_of(handle).display().to_string()).collect();
     // No attempt's layer is ever used again, so `volatile` may spare each exit a sync of the whole disk.
-    let extra = if rootless { ",userxattr" } else { ",index=off" };
+    let extra = if sandbox.rootless { ",userxattr" } else { ",index=off" };
     let options =
         format!("upperdir={},workdir={},lowerdir={},volatile{extra}", paths[0], paths[1], paths[2..].join(":"));
     mount::mount("overlay", at, "overlay", MountFlags::empty(), CString::new(options)?.as_c_str())

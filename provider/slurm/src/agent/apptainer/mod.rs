@@ -10,7 +10,7 @@ pub(super) mod sif;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
@@ -107,6 +107,10 @@ impl Backend for Apptainer {
 
 #[async_trait]
 impl Runtime for Apptainer {
+    fn reads_volumes(&self) -> bool {
+        true
+    }
+
     async fn sandbox(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>> {
         self.network.get_or_init(|| SharedNetwork::new(spec));
         Ok(Arc::new(ApptainerSandbox { runtime: self.clone(), spec: spec.clone(), volumes: Mutex::default() }))
@@ -270,6 +274,11 @@ impl Sandbox for ApptainerSandbox {
         }
         self.volumes.lock().insert(volume.name.clone(), path);
         Ok(())
+    }
+
+    async fn read_file(&self, volume: &str, path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>> {
+        let (Some(folder), path) = (self.volumes.lock().get(volume).cloned(), path.to_owned()) else { return Ok(None) };
+        blocking(move || root::read(&folder, &path, max_bytes)).await
     }
 
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {

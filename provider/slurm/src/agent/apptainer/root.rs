@@ -3,6 +3,8 @@
 #![expect(clippy::disallowed_methods, reason = "callers run this on a blocking thread")]
 
 use std::fs::{self, File, Permissions};
+use std::io::Read;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -122,6 +124,21 @@ pub(super) fn make_mount_point(at: &Path, source: &Path) -> Result<()> {
         _ => fs::create_dir_all(at),
     }
     .at(at)
+}
+
+/// The first `max_bytes` of a regular file in the volume at `root`, if there is one.
+///
+/// A container that runs may change the links meanwhile, so the check is on the file that was opened.
+pub(super) fn read(root: &Path, path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>> {
+    let (flags, mut content) = (rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC, Vec::new());
+    let handle = rustix::fs::open(locate(root, path)?, flags, rustix::fs::Mode::empty());
+    let Some(handle) = outrigger_fs::unless_missing(handle)? else { return Ok(None) };
+    let opened = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
+    if !opened.metadata()?.is_file() || !fs::read_link(&opened)?.starts_with(fs::canonicalize(root)?) {
+        return Ok(None);
+    }
+    fs::File::open(opened)?.take(max_bytes).read_to_end(&mut content)?;
+    Ok(Some(content))
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use outrigger_contract::{Cause, DesiredPod, Event, Result};
 use tokio::time::{Instant, timeout};
 
 use super::PodTask;
+use crate::node::pod_state::History;
 use crate::node::relay_client::no_answer;
 use crate::protocol::inputs::InputSnapshot;
 use crate::protocol::records::DesiredState;
@@ -43,7 +44,7 @@ impl PodTask {
             stop_within: None,
             traceparent: sent.as_ref().map_or(traceparent, |sent| &sent.traceparent).clone(),
         });
-        let incomplete = self.inputs.insert(state.inputs.clone()).has_failures();
+        let incomplete = self.inputs.insert(state.inputs.clone()).has_failures() | !self.choose_runtime(&state);
         if sent.as_ref() != Some(&state) {
             let mut timed = state.clone();
             timed.stop_within = self.stop_at.map(|at| at.saturating_duration_since(Instant::now()));
@@ -72,6 +73,25 @@ impl PodTask {
         (self.known.record.has_desired_state, self.write_failure) = (true, None);
         self.written_stop_at = self.stop_at;
         Ok(incomplete.then(|| Instant::now() + RETRY))
+    }
+
+    /// Whether the pod's RuntimeClass stands for a runtime. Until it does, no job is submitted.
+    fn choose_runtime(&mut self, state: &DesiredState) -> bool {
+        let handler = state.inputs.runtime_handler.as_ref();
+        if handler.is_none() || self.known.history == History::Submitted {
+            return true;
+        }
+        let (settings, pod) = (self.cluster.for_jobs.for_handler(handler), state.manifest.parse());
+        let failure = settings.as_ref().err().map(|error| format!("Failed to create pod sandbox: {error}"));
+        if let Some(message) = failure.as_ref().filter(|_| failure != self.runtime_failure) {
+            self.reporter.event(Event::warning(Cause::FAILED_SANDBOX, message.as_str()));
+        }
+        // Admission went by the node's usual runtime.
+        if let Some(Err(refusal)) = settings.ok().zip(pod.spec.as_ref()).map(|(it, spec)| it.support().check(spec)) {
+            self.withdrawn = Some(Some(Cause::new(refusal.reason().unwrap_or_default(), refusal.to_string())));
+        }
+        self.runtime_failure = failure;
+        self.runtime_failure.is_none()
     }
 
     /// For a stop that the folder has not taken: sends the job SIGTERM, and cancels it at the deadline.

@@ -99,6 +99,8 @@ pub(super) struct PodTask {
     written_stop_at: Option<Instant>,
     /// Why the last write of the desired state failed.
     write_failure: Option<Error>,
+    /// Why the pod's RuntimeClass stands for no runtime.
+    runtime_failure: Option<String>,
     submitted: Arc<SubmittedPods>,
     /// When the pod was created, if `submitted` begins later and accounting has yet to be asked for its jobs.
     unrecorded_since: Option<Timestamp>,
@@ -159,6 +161,7 @@ impl PodTask {
             images: ImageWork::default(),
             written_stop_at: None,
             write_failure: None,
+            runtime_failure: None,
             stop_at,
             submitted,
             reported: None,
@@ -238,7 +241,8 @@ impl PodTask {
             self.known.stopping = self.desired.stop.is_some();
             self.known.overdue = deadline.is_some_and(|at| at <= self.cluster.now());
             let next_action = self.withdrawn.clone().map_or_else(|| self.known.next_action(), Action::Withdraw);
-            let may_submit = next_action == Action::Submit && self.write_failure.is_none();
+            let may_submit =
+                next_action == Action::Submit && self.write_failure.is_none() && self.runtime_failure.is_none();
             if may_submit || (self.images.has_begun() && !self.known.began) {
                 self.prepare_images();
             }
@@ -440,7 +444,7 @@ impl PodTask {
             }
             None => {
                 let delay = self.write_failure.as_ref().map(Error::to_string).or(missing_members);
-                let delay = delay.or_else(|| self.delay.clone());
+                let delay = delay.or_else(|| self.runtime_failure.clone()).or_else(|| self.delay.clone());
                 self.report_waiting(self.known.waiting_message(delay.as_deref()));
             }
         }

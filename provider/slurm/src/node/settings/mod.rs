@@ -23,6 +23,10 @@ pub struct Settings {
     pub(crate) agent_binary: Option<PathBuf>,
     /// What runs the containers.
     pub(crate) runtime: ContainerRuntime,
+    /// By the handler of a RuntimeClass, what runs the containers of pods that name it.
+    pub(crate) runtime_handlers: BTreeMap<String, ContainerRuntime>,
+    /// The folder on the compute nodes with the seccomp profiles of type `Localhost`.
+    pub(crate) seccomp_profile_dir: Option<PathBuf>,
     /// Shell commands that each job runs first, such as `module load apptainer`.
     pub(crate) job_setup: String,
     /// Whether jobs read the account's login profile first. By default they do if `jobSetup` has commands.
@@ -94,6 +98,8 @@ impl Default for Settings {
             ssh: None,
             agent_binary: None,
             runtime: ContainerRuntime::default(),
+            runtime_handlers: BTreeMap::new(),
+            seccomp_profile_dir: None,
             job_setup: String::new(),
             login_shell: None,
             scratch_dir: None,

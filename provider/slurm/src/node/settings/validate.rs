@@ -39,7 +39,8 @@ impl Settings {
             )?;
         }
         let network = self.network.unwrap_or_default();
-        let is_isolated = network == Network::None && self.runtime == ContainerRuntime::Local;
+        let mut runtimes = self.runtime_handlers.values().chain([&self.runtime]);
+        let is_isolated = network == Network::None && runtimes.all(|runtime| *runtime == ContainerRuntime::Local);
         let is_known = is_isolated || matches!(network, Network::Host | Network::Cluster);
         require(is_known, "network must be host or cluster, or none with runtime: local")?;
         require((0.001..=1000.0).contains(&self.queue_factor), "queueFactor must be from 0.001 to 1000")?;
@@ -57,6 +58,8 @@ impl Settings {
         require(keeps_logs, "containerLogMaxSize must be above 0, and containerLogMaxFiles at least 2")?;
         Ok(JobSettings {
             runtime: self.runtime,
+            runtime_handlers: self.runtime_handlers.clone(),
+            seccomp_profile_dir: self.seccomp_profile_dir.clone(),
             scratch_dir: self.scratch_dir.clone(),
             image_dir: self.work_dir.join("images"),
             images: self.images.clone(),
