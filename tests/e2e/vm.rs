@@ -84,6 +84,7 @@ async fn started_by_hand(vm: &Vm<'_>, flags: &str) -> Result<()> {
         .run("systemd-run -u other -p CPUQuota=10% sleep 3600; systemctl stop other; systemctl daemon-reload")
         .await?;
     assert_eq!(vm.exec("by-hand", LIMITS).await?, EXPECTED_LIMITS);
+    limits_follow_a_resize(vm, "by-hand").await?;
 
     vm.delete_pods().await?;
     vm.guest.run(&format!("kill {pid}; while kill -0 {pid}; do sleep 1; done")).await.map(drop)
@@ -136,11 +137,20 @@ async fn joined_by_an_ordinary_user(vm: &Vm<'_>, cluster: &Cluster, port: u16) -
     let pid = in_session(&format!("systemctl --user stop {UNIT}; {by_hand} >log 2>&1 </dev/null & echo $!")).await?;
     limited("by-session").await?;
     assert!(vm.exec("by-service", LIMITS).await?.starts_with(EXPECTED_LIMITS));
+    limits_follow_a_resize(vm, "by-service").await?;
 
     in_session(&format!("kill {pid}; while kill -0 {pid}; do sleep 1; done; outrigger reset --yes")).await?;
     let left =
         async || vm.guest.run("find /sys/fs/cgroup -name 'pod-*'; find ~ann ! -type d -path '*outrigger*'").await;
     vm.guest.until("all of the node to go", left, String::is_empty).await.map(drop)
+}
+
+async fn limits_follow_a_resize(vm: &Vm<'_>, pod: &str) -> Result<()> {
+    let main = json!({"name": "main", "resources": {"limits": {"cpu": "400m", "memory": "96Mi"}}});
+    vm.case.patch(&format!("pods/{pod}/resize"), json!({"spec": {"containers": [main]}})).await?;
+    vm.wait(pod, |pod| pod.container("main")["resources"]["limits"]["memory"] == "96Mi").await?;
+    assert_eq!(vm.exec(pod, LIMITS).await?, "40000 100000\n12\n100663296\n0\n");
+    Ok(())
 }
 
 async fn usage_is_reported(vm: &Vm<'_>) -> Result<()> {
