@@ -160,7 +160,8 @@ mod tests {
     fn every_operator_compares_all_64_bits() {
         const VALUE: u64 = 5 << 32 | 5;
         let values = Vec::from_iter([4, 5, 6, 7].into_iter().flat_map(|high| [4, 5, 6, 7].map(|low| high << 32 | low)));
-        let operators: [(_, fn(u64) -> bool); 7] = [
+        type Matches = fn(u64) -> bool;
+        let operators: [(_, Matches); 7] = [
             ("EQ", |it| it == VALUE),
             ("NE", |it| it != VALUE),
             ("LT", |it| it < VALUE),
