@@ -31,7 +31,8 @@ async fn a_pod_without_the_hosts_users_has_ids_of_its_own() -> Result<()> {
         let main = main.with(json!({"workingDir": "/new", "volumeMounts": mounts}));
         let user = json!({"securityContext": {"runAsUser": 1234}, "volumeMounts": mounts});
         let other = c.sh(&format!("touch /mnt/host/by-user; echo up > /dev/stdout; {IDLE}")).named("other").with(user);
-        let sysctls = json!({"sysctls": [{"name": "kernel.shm_rmid_forced", "value": "1"}]});
+        let ping = json!({"name": "net.ipv4.ping_group_range", "value": "0 2147483647"});
+        let sysctls = json!({"sysctls": [{"name": "kernel.shm_rmid_forced", "value": "1"}, ping]});
         let own_users = json!({"hostUsers": false, "volumes": volumes, "securityContext": sysctls});
         fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o777))?;
         let sharing = c.spec([c.sh(IDLE)]).with(json!({"hostUsers": false, "shareProcessNamespace": true}));
@@ -52,6 +53,11 @@ async fn a_pod_without_the_hosts_users_has_ids_of_its_own() -> Result<()> {
         assert_eq!(owners, [Some(0), Some(1234)], "a volume's files keep their owners on disk");
         let as_user = c.kubectl(&["exec", "p", "-c", "other", "--", "sh", "-c", "echo out > /dev/stdout"]).await?;
         assert_eq!(as_user.success()?, "out\n");
+        assert_eq!(c.exec("p", "xargs < /proc/sys/net/ipv4/ping_group_range").await?, "0 65535\n");
+        let debug =
+            c.sh("pidof httpd > /dev/null && id -u").named("debug").with(json!({"targetContainerName": "main"}));
+        c.patch("pods/p/ephemeralcontainers", json!({"spec": {"ephemeralContainers": [debug]}})).await?;
+        assert_eq!(c.wait("p", |pod| pod.is_terminated("debug")).await?.end("debug")["exitCode"], 0);
         let terminal = c.sh("stat -c %u:%g $(tty)").with(json!({"tty": true, "securityContext": {"runAsUser": 9}}));
         assert_eq!(c.output("t", c.spec([terminal]).with(json!({"hostUsers": false}))).await?, ["9:5"]);
         Ok(())
@@ -70,7 +76,7 @@ async fn seccomp_profiles_and_runtime_handlers_come_from_the_settings() -> Resul
         let entry = json!({"names": Vec::from_iter(names.split(' ')), "action": "SCMP_ACT_ERRNO"});
         json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [entry]}).to_string()
     };
-    fs::write(folder.join("no-mkdir.json"), forbidding("mkdir mkdirat"))?;
+    fs::write(folder.join("no-mkdir.json"), forbidding("mkdir mkdirat madvise"))?;
     // All but `mkdir` are calls that the node makes as it starts a container.
     fs::write(folder.join("strict.json"), forbidding("mkdir mkdirat capset setsid setresuid setgroups statx"))?;
     let node = shared().await?.node(Backend::Local).setting("seccompProfileDir", json!(folder));

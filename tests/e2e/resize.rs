@@ -6,7 +6,10 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 pub(crate) fn tests() -> Vec<Test> {
-    vec![test!(a_deferred_resize_outlasts_a_restart_and_is_made_when_room_comes)]
+    vec![
+        test!(a_deferred_resize_outlasts_a_restart_and_is_made_when_room_comes),
+        test!(a_container_that_has_not_started_gets_no_more_than_fits_after_a_restart),
+    ]
 }
 
 fn cpu(amount: &str) -> Value {
@@ -43,6 +46,25 @@ async fn a_deferred_resize_outlasts_a_restart_and_is_made_when_room_comes() -> R
         assert_eq!(c.wait("p", is_over).await?.restarts("main"), 0);
         c.start("s", c.spec([c.sh(IDLE).with(cpu("1"))]).with(json!({"nodeName": node.name}))).await?;
         assert_eq!(c.ended("s").await?["status"]["reason"], "OutOfcpu");
+        Ok(())
+    })
+    .await
+}
+
+async fn a_container_that_has_not_started_gets_no_more_than_fits_after_a_restart() -> Result<()> {
+    let node = shared().await?.node(Backend::Mock).setting("cpu", json!("4")).start().await?;
+    node.case(async |c| {
+        let spec = c.spec([c.sh(IDLE).with(cpu("1"))]).after([c.sh(IDLE).named("init")]);
+        let annotations = json!({"mock.outrigger/run-for.init": "1h"});
+        c.create("pods", "p", json!({"metadata": {"annotations": annotations}, "spec": spec})).await?;
+        c.wait("p", |pod| pod.is_running("init")).await?;
+        node.program.kill().await;
+        c.patch("pods/p/resize", json!({"spec": {"containers": [cpu("5").named("main")]}})).await?;
+        node.program.start().await?;
+        assert_eq!(
+            shown(&c.wait("p", |pod| pod.condition("PodResizePending") == "True Infeasible").await?),
+            ["1", "1"]
+        );
         Ok(())
     })
     .await

@@ -6,13 +6,19 @@ use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::{Deserialize, Serialize};
 
-use crate::Resources;
+use crate::{Resources, quantity};
 
 const RESIZABLE: [&str; 2] = ["cpu", "memory"];
 
 /// What a resize can change: a container's requests and limits of CPU and memory. It is small and cheap to clone.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
 pub struct Size(Arc<str>);
+
+impl PartialEq for Size {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0 || !RESIZABLE.iter().any(|resource| self.differs_in(other, resource))
+    }
+}
 
 impl Size {
     /// That part of `resources`.
@@ -31,9 +37,10 @@ impl Size {
         [(); 2].map(|()| amounts.next().unwrap_or_default())
     }
 
-    /// Whether the two differ in the request or the limit of `resource`.
+    /// Whether the two differ in the request or the limit of `resource`, however they are spelled.
     pub fn differs_in(&self, other: &Self, resource: &str) -> bool {
-        self.amounts(resource) != other.amounts(resource)
+        let values = |size: &Self| size.amounts(resource).map(|amount| quantity::millis(amount).ok());
+        values(self) != values(other)
     }
 
     /// Replaces that part of `resources`.

@@ -98,7 +98,9 @@ impl Support {
         Self::default()
     }
 
-    /// Every feature, future ones too. For a backend that runs nothing, or hands pods to another kubelet.
+    /// Every field of a pod, future features too. For a backend that runs nothing, or hands pods to another kubelet.
+    ///
+    /// [`Feature::Resize`] and [`Feature::NewerFields`] need code in the backend, so they must be allowed by name.
     pub fn all() -> Self {
         Self { everything: true, ..Self::default() }
     }
@@ -139,7 +141,8 @@ impl Support {
 
     /// Whether `feature` is offered.
     pub fn allows(&self, feature: Feature) -> bool {
-        self.verdict(feature).map_or(self.everything, Option::is_none)
+        let by_default = self.everything && !matches!(feature, Feature::Resize | Feature::NewerFields);
+        self.verdict(feature).map_or(by_default, Option::is_none)
     }
 
     fn verdict(&self, feature: Feature) -> Option<&Option<Box<str>>> {

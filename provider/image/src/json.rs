@@ -10,7 +10,8 @@ use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, MapAccess, Vis
 use serde_json::value::RawValue;
 use serde_json::{Error, Result};
 
-pub(crate) fn from_slice<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+/// Reads one document.
+pub fn from_slice<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let text = String::from_utf8_lossy(bytes);
     T::deserialize(Values::of(serde_json::from_str(&text)?))
 }
@@ -70,13 +71,22 @@ impl<'de> Deserializer<'de> for Values<'de> {
         if self.0.is_empty() { visitor.visit_str("") } else { self.last().deserialize_string(visitor) }
     }
 
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value> {
+        self.last().deserialize_enum(name, variants, visitor)
+    }
+
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         self.last().deserialize_any(visitor)
     }
 
     serde::forward_to_deserialize_any! {
         bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str bytes byte_buf unit unit_struct newtype_struct tuple
-        tuple_struct enum identifier ignored_any
+        tuple_struct identifier ignored_any
     }
 }
 

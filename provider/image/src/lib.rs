@@ -11,7 +11,7 @@ mod disk;
 mod fixtures;
 mod gc;
 mod import;
-mod json;
+pub mod json;
 mod layers;
 mod listing;
 mod manifest;

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use outrigger_contract::{
-    Backend, Error, Image, ImageRequest, NodeIdentity, NodeProfile, PodRef, PodUid, Result, Runtime, Sandbox,
+    Backend, Error, Feature, Image, ImageRequest, NodeIdentity, NodeProfile, PodRef, PodUid, Result, Runtime, Sandbox,
     SandboxSpec, Support,
 };
 use parking_lot::Mutex;
@@ -49,7 +49,7 @@ impl Backend for Mock {
     }
 
     fn support(&self) -> Support {
-        Support::all()
+        Support::all().allow(Feature::Resize).allow(Feature::NewerFields)
     }
 
     fn is_simulated(&self) -> bool {

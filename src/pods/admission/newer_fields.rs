@@ -59,7 +59,8 @@ mod tests {
             ("spec.schedulingGroup", (false, false)),
         ] {
             assert_eq!(outcome(&Support::none(), path), expected, "{path}");
-            assert_eq!(outcome(&Support::all(), path), (false, false), "{path}");
+            assert_eq!(outcome(&Support::all(), path), expected, "{path}");
+            assert_eq!(outcome(&Support::none().allow(Feature::NewerFields), path), (false, false), "{path}");
         }
     }
 }

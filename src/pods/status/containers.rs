@@ -149,6 +149,7 @@ pub(super) fn set_statuses(
         containers.iter().any(|container| container.role == Role::Regular && container.has_attempt());
     let last_reached =
         containers.iter().rposition(|container| container.is_init_container() && container.has_attempt()).unwrap_or(0);
+    let has_size = containers.iter().any(|container| Size::of(container.resources) != Size::default());
     let describe = |(index, container): (usize, &Container<'_>)| {
         // When a pod ends, a kubelet marks as terminated the containers that its start had reached, and no others.
         let was_reached = match container.role {
@@ -160,7 +161,13 @@ pub(super) fn set_statuses(
             Role::Ephemeral => container.has_attempt(),
         };
         let id = |attempt: u32| format!("{}://{uid}-{}-{attempt}", inputs.context.backend, container.name);
-        container_status(container, inputs.report.finished && was_reached, has_init, id)
+        let mut status = container_status(container, inputs.report.finished && was_reached, has_init, id);
+        // Also for one that has not started: only its status tells the node's next process what it was allocated.
+        if container.has_attempt() || (has_size && !inputs.report.finished) {
+            status.resources = Some(container.resources_in_force());
+            status.allocated_resources = container.resources.and_then(|resources| resources.requests.clone());
+        }
+        status
     };
     let of = |wanted: fn(Role) -> bool| {
         let mut statuses = non_empty_list(
@@ -230,8 +237,6 @@ fn container_status(
         image_id: container.report.and_then(|report| report.image_id.as_deref()).unwrap_or_default().to_owned(),
         container_id: container.has_attempt().then(|| id(attempt)),
         volume_mounts: non_empty_list(mounts),
-        resources: container.has_attempt().then(|| container.resources_in_force()),
-        allocated_resources: container.resources.filter(|_| container.has_attempt()).and_then(|it| it.requests.clone()),
         ..Default::default()
     }
 }

@@ -168,7 +168,12 @@ impl PodLifecycle {
                 if result.is_ok() && self.has_record {
                     container.hold_status_at_start(standing, step);
                 }
-                match container.handle_started(result, termination, step) {
+                let health = container.handle_started(result, termination, step);
+                // A resize that came during a failed start was made without this container.
+                if container.running().is_some() && container.old_size.is_some() && self.resize.is_none() {
+                    self.request_resize();
+                }
+                match health {
                     container_start::SandboxHealth::Intact => self.sandbox.reset_backoff(),
                     container_start::SandboxHealth::Lost => self.sandbox_lost(step),
                 }

@@ -51,15 +51,10 @@ impl PodLifecycle {
     }
 
     /// Ends a pod with `restartPolicy: Never` that has lost its sandbox, since a new one would run its containers
-    /// again. A container's own policy or rules can allow that.
+    /// again. As on a kubelet, their own policies and rules do not matter here.
     pub(super) fn terminate_unless_restartable(&mut self, step: &mut Step) {
         let has_run = self.containers.iter().any(|container| container.latest.is_some() || container.is_alive());
-        let may_restart = |container: &Container| {
-            let has_own_policy =
-                container.spec.restart != RestartPolicy::Never || !container.spec.restart_rules().is_empty();
-            matches!(container.spec.role, Role::Init | Role::Regular) && has_own_policy
-        };
-        if self.spec.restart == RestartPolicy::Never && has_run && !self.containers.iter().any(may_restart) {
+        if self.spec.restart == RestartPolicy::Never && has_run {
             self.terminate(step.now.tick, None, step);
         }
     }

@@ -64,3 +64,24 @@ async fn a_resize_from_while_the_node_was_down_is_made() {
     assert_eq!(fixture.calls("resize"), ["resize [a/0 b/0]"]);
     assert!(has(&fixture, "b", limits("2", "1Gi")));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_resize_during_a_start_that_fails_reaches_the_next_start() {
+    let mut fixture = Fixture::start_with(single("Always", json!({"resources": limits("1", "1Gi")})), |state| {
+        state.delays.insert("start", 1.0);
+        state.errors.insert("start", Error::retry("busy"))
+    })
+    .await;
+    fixture.edit(|spec| spec["containers"][0]["resources"] = limits("2", "1Gi")).await;
+    fixture.advance(1.2).await;
+    fixture.state().errors.clear();
+    fixture.advance(5.0).await;
+    assert!(has(&fixture, "main", limits("2", "1Gi")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_spelling_of_an_amount_restarts_nothing() {
+    let mut fixture = Fixture::start(pair()).await;
+    resize(&mut fixture, limits("2", "1073741824")).await;
+    assert_eq!(fixture.calls("resize term"), ["resize [a/0 b/0]"]);
+}

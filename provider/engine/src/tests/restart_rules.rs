@@ -20,14 +20,15 @@ async fn a_rule_holds_across_a_restart_of_the_node_and_an_unknown_outcome_matche
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_container_that_may_restart_gets_a_new_sandbox_and_the_others_do_not_run_again() {
-    let containers = [container("main", json!({"restartPolicy": "OnFailure"})), plain("once")];
-    let fixture = Fixture::start(json!({"restartPolicy": "Never", "containers": containers})).await;
-    fixture.advance(5.0).await;
+async fn a_containers_own_policy_gets_its_pod_no_new_sandbox() {
+    let containers = [container("main", json!({"restartPolicy": "OnFailure"}))];
+    let spec = json!({"restartPolicy": "Never", "initContainers": [plain("once")], "containers": containers});
+    let fixture = Fixture::start(spec).await;
+    fixture.exit("once", 0).await;
     fixture.host.lose_sandbox();
     fixture.advance(5.0).await;
-    let expected = ["1 ready, last ContainerStatusUnknown 137", "0 ContainerStatusUnknown 137"];
-    assert_eq!(["main", "once"].map(|name| fixture.summary(name)), expected);
+    assert!(fixture.report().finished);
+    assert_eq!(fixture.calls("start"), ["start once/0", "start main/0"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -99,6 +99,13 @@ impl PodUsers {
         outcome
     }
 
+    /// The machine's numbers for a list of the pod's ids. What is not a number stays, for the kernel to refuse.
+    pub(crate) fn ids_outside(&self, ids: &str) -> String {
+        let outside =
+            |id: &str| id.parse().map_or(id.into(), |id: u32| (self.root + id.min(IDS_PER_POD - 1)).to_string());
+        ids.split_whitespace().map(outside).collect::<Vec<_>>().join(" ")
+    }
+
     /// Gives the pod's root the pipes on this process's standard streams, so that it can give them to its user.
     pub(crate) fn give_streams(&self) -> io::Result<()> {
         for stream in [stdio::stdin(), stdio::stdout(), stdio::stderr()] {

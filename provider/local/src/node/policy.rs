@@ -96,17 +96,7 @@ pub(crate) fn unenforced(
     container: &Container,
     config: &ContainerConfig,
 ) -> Vec<String> {
-    let mut notes = Vec::new();
-    let limits =
-        container.resources.iter().chain(&pod.resources).flat_map(|resources| resources.limits.iter().flatten());
-    for (name, _) in limits {
-        let cause = match (name.as_str(), &host.cgroup) {
-            ("cpu" | "memory", None) => "the node cannot write cgroups",
-            ("cpu", Some(cgroup)) if cgroup.lacks_cpu() => "the node's cgroup lacks the cpu controller",
-            _ => continue,
-        };
-        notes.push(format!("resources.limits.{name} is not enforced: {cause}"));
-    }
+    let mut notes = unenforced_limits(host, pod, container);
     let profile = container.security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
     if profile.is_some_and(|profile| profile.type_ != "Unconfined") {
         notes.push("appArmorProfile is not enforced: this machine has no AppArmor".into());
@@ -134,6 +124,21 @@ pub(crate) fn unenforced(
              Remove it with `outrigger image remove`, and pull or import it again"
                 .into(),
         );
+    }
+    notes
+}
+
+pub(crate) fn unenforced_limits(host: &Host, pod: &PodSpec, container: &Container) -> Vec<String> {
+    let mut notes = Vec::new();
+    let limits =
+        container.resources.iter().chain(&pod.resources).flat_map(|resources| resources.limits.iter().flatten());
+    for (name, _) in limits {
+        let cause = match (name.as_str(), &host.cgroup) {
+            ("cpu" | "memory", None) => "the node cannot write cgroups",
+            ("cpu", Some(cgroup)) if cgroup.lacks_cpu() => "the node's cgroup lacks the cpu controller",
+            _ => continue,
+        };
+        notes.push(format!("resources.limits.{name} is not enforced: {cause}"));
     }
     notes
 }

@@ -198,6 +198,11 @@ impl LocalSandbox {
             uses_machine |= config.binds.iter().any(|bind| bind.device);
         }
         config.program.seccomp_filter = seccomp_profile::load(&node.settings, &spec.container).await?;
+        if !config.program.seccomp_filter.is_empty() && self.pod.hello().await?.is_some_and(|it| !it.has_seccomp_filter)
+        {
+            let cause = "the pod was started by release 0.1, which cannot apply a Localhost seccomp profile";
+            return Err(container_config::config_error(format!("{cause}: create the pod anew")));
+        }
         // The machine may grant its files and devices to a group of the account, such as `render`.
         config.program.keeps_groups = uses_machine && config.user.groups.is_empty() && node.host.has_unmapped_groups();
         let stop = stop_signal(checkout.as_ref().and_then(|checkout| checkout.stop_signal.as_deref()));
@@ -404,7 +409,14 @@ impl Sandbox for LocalSandbox {
     }
 
     async fn resize(&self, manifest: &Manifest, running: &[(AttemptId, Container)]) -> Result<()> {
-        self.pod.resize(&spec_of(manifest), running).await
+        let pod = spec_of(manifest);
+        self.pod.resize(&pod, running).await?;
+        for (attempt, container) in running {
+            for note in policy::unenforced_limits(&self.pod.node.host, &pod, container) {
+                self.reporter.event(Event::warning("NotEnforced", note).of(attempt.container.clone()));
+            }
+        }
+        Ok(())
     }
 
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {

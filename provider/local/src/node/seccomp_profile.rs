@@ -35,6 +35,6 @@ fn compile(folder: &Path, name: &Path) -> io::Result<Vec<(u16, u8, u8, u32)>> {
     if !path.metadata().map(|file| file.is_file() && file.len() <= MAX_BYTES)? {
         return Err(io::Error::other("it is not a file of at most 1 MiB"));
     }
-    let program = seccomp::compile_profile(&serde_json::from_slice(&std::fs::read(path)?)?)?;
+    let program = seccomp::compile_profile(&outrigger_image::json::from_slice(&std::fs::read(path)?)?)?;
     Ok(program.into_iter().map(|it| (it.code, it.jt, it.jf, it.k)).collect())
 }

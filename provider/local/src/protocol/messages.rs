@@ -141,6 +141,9 @@ pub(crate) struct Hello {
     pub(crate) has_router: bool,
     #[serde(default)]
     pub(crate) has_subordinate_ids: bool,
+    /// Whether it applies [`Program::seccomp_filter`].
+    #[serde(default)]
+    pub(crate) has_seccomp_filter: bool,
 }
 
 /// The descriptors through which others write a process's input and read its output.
@@ -303,7 +306,11 @@ mod tests {
         assert_eq!(serde_json::to_string(&envelope).unwrap(), text);
         let hello: Reply = serde_json::from_str(r#"{"hello":{"id":3,"pid":7,"ips":["10.0.0.2"],"later":1}}"#).unwrap();
         let ips = Some(vec![[10, 0, 0, 2].into()]);
-        assert_eq!(hello, Reply::Hello(Hello { id: 3, pid: 7, ips, has_router: false, has_subordinate_ids: false }));
+        let (has_router, has_subordinate_ids, has_seccomp_filter) = (false, false, false);
+        assert_eq!(
+            hello,
+            Reply::Hello(Hello { id: 3, pid: 7, ips, has_router, has_subordinate_ids, has_seccomp_filter })
+        );
     }
 
     #[test]

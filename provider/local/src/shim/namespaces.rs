@@ -82,7 +82,9 @@ pub(super) fn set_up(sandbox: &SandboxConfig, dir: &PodDir) -> io::Result<i32> {
         sys::raise_loopback().context("cannot bring up the loopback interface")?;
     }
     for (name, value) in &sandbox.sysctls {
-        let set = || fs::write(Path::new("/proc/sys").join(name), value);
+        let of_groups = sandbox.users.as_ref().filter(|_| name == "net/ipv4/ping_group_range");
+        let value = of_groups.map_or_else(|| value.clone(), |users| users.ids_outside(value));
+        let set = || fs::write(Path::new("/proc/sys").join(name), &value);
         let of_ipc = sandbox.users.as_ref().filter(|_| name.starts_with("kernel/"));
         of_ipc.map_or_else(set, |users| users.as_root(set)).context(format_args!("cannot set the sysctl {name}"))?;
     }

@@ -71,6 +71,7 @@ impl Shim {
                 ips: self.ips.clone().filter(|_| !self.closing),
                 has_router: self.router.is_some(),
                 has_subordinate_ids: self.sandbox.ids.is_subordinate(),
+                has_seccomp_filter: true,
             }),
             Request::Ready { ips } => {
                 self.ips = Some(ips);

@@ -99,8 +99,7 @@ pub(crate) async fn run(pod: PodFolder) -> Result<()> {
             read_required::<DesiredState>(&folder, pod_folder::DESIRED_STATE)?,
         ))
     };
-    let (settings, gang, version, state) = blocking(read).await?;
-    let mut settings = settings.for_handler(state.inputs.runtime_handler.as_ref())?;
+    let (mut settings, gang, version, state) = blocking(read).await?;
     let leaves_cluster = gang.is_some() && settings.joins_cluster();
     if gang.is_some() {
         settings.network = outrigger_local::Network::Host;

@@ -58,7 +58,11 @@ pub(super) fn begin_submission(pod: &PodFolder, request: &SbatchRequest, at: Tim
     let link = pod.path(pod_folder::AGENT);
     if fs::symlink_metadata(&link).if_present(&link)?.is_none() || pod.version(pod_folder::SETTINGS)?.is_none() {
         pod.delete(pod_folder::AGENT)?;
-        pod.write(pod_folder::SETTINGS, &request.settings)?;
+        // The runtime is settled here, since the RuntimeClass may be gone by the time the job starts.
+        let has_choice = !request.settings.runtime_handlers.is_empty();
+        let state = has_choice.then(|| pod.read::<DesiredState>(pod_folder::DESIRED_STATE)).transpose()?.flatten();
+        let handler = state.and_then(|state| state.inputs.runtime_handler);
+        pod.write(pod_folder::SETTINGS, &request.settings.for_handler(handler.as_ref())?)?;
         symlink(program_gc::own_path()?, &link).at(&link)?;
     }
     let repeated = pod.read::<Submission>(pod_folder::SUBMISSION)?.is_some();

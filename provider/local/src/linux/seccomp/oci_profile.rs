@@ -15,6 +15,18 @@ use super::{AUDIT_ARCH_I386, jump, load, statement};
 /// Marks the calls of the x32 interface, which would else pass a profile that lists what it forbids.
 const X32_BIT: u32 = 0x4000_0000;
 const ARGUMENTS: usize = 6;
+/// On 32-bit x86 these calls are also made through `socketcall` or `ipc`, with their place here as the first argument.
+const MULTIPLEXED: [(&str, &str); 2] = [
+    (
+        "socketcall",
+        "- socket bind connect listen accept getsockname getpeername socketpair send recv sendto recvfrom shutdown \
+         setsockopt getsockopt sendmsg recvmsg accept4 recvmmsg sendmmsg",
+    ),
+    (
+        "ipc",
+        "- semop semget semctl semtimedop - - - - - - msgsnd msgrcv msgget msgctl - - - - - - shmat shmdt shmget shmctl",
+    ),
+];
 
 /// Calls that the profile names and this architecture lacks are left out. A program of an architecture that the profile
 /// does not list is killed.
@@ -24,7 +36,7 @@ pub(crate) fn compile_profile(profile: &LinuxSeccomp) -> io::Result<BpfProgram> 
         "aarch64" => 0xc000_00b7,
         other => return Err(io::Error::other(format!("profiles are not supported on {other}"))),
     };
-    let mut program = of_architecture(profile, own, |name| Some(name.parse::<Sysno>().ok()? as u32))?;
+    let mut program = of_architecture(profile, own, own_number)?;
     if cfg!(target_arch = "x86_64") && profile.architectures().iter().flatten().any(|it| *it == Arch::ScmpArchX86) {
         program.extend(of_architecture(
             profile,
@@ -37,6 +49,22 @@ pub(crate) fn compile_profile(profile: &LinuxSeccomp) -> io::Result<BpfProgram> 
         return Err(io::Error::other("it has more rules than the kernel takes in one filter"));
     }
     Ok(program)
+}
+
+fn own_number(name: &str) -> Option<u32> {
+    let other_name = if name == "newfstatat" { super::table::OTHER_NAMES } else { name };
+    Some(name.parse::<Sysno>().or_else(|_| other_name.parse()).ok()? as u32)
+}
+
+/// The rules that give `name` its `outcome` where it is made through another call, whose arguments no filter can see.
+fn multiplexed(name: &str, outcome: &sock_filter, number: fn(&str) -> Option<u32>) -> Option<Vec<sock_filter>> {
+    let (call, place) = MULTIPLEXED.iter().find_map(|(call, names)| {
+        Some((number(call)?, names.split(' ').position(|listed| listed == name && listed != "-")?))
+    })?;
+    // The upper bits of `ipc`'s argument are a version.
+    let first = [load(offset_of!(seccomp_data, args)), statement(libc::BPF_ALU | libc::BPF_AND, 0xffff)];
+    let rest = [jump(BPF_JEQ, place as u32, 0, 1), outcome.clone(), load(offset_of!(seccomp_data, nr))];
+    Some([jump(BPF_JEQ, call, 0, 4)].into_iter().chain(first).chain(rest).collect())
 }
 
 fn of_architecture(profile: &LinuxSeccomp, arch: u32, number: fn(&str) -> Option<u32>) -> io::Result<BpfProgram> {
@@ -56,6 +84,7 @@ fn of_architecture(profile: &LinuxSeccomp, arch: u32, number: fn(&str) -> Option
         let repeats =
             |(at, it): (usize, &LinuxSeccompArg)| arguments[..at].iter().any(|other| other.index() == it.index());
         let together = if arguments.iter().enumerate().any(repeats) { 1 } else { ARGUMENTS };
+        conditional.extend(entry.names().iter().filter_map(|name| multiplexed(name, &outcome, number)).flatten());
         for call in entry.names().iter().filter_map(|name| number(name)) {
             newest = newest.max(call);
             if arguments.is_empty() {
@@ -102,7 +131,10 @@ fn condition(argument: &LinuxSeccompArg, arch: u32, rest: usize) -> Vec<sock_fil
     use LinuxSeccompOperator::{ScmpCmpEq, ScmpCmpGe, ScmpCmpGt, ScmpCmpLe, ScmpCmpLt, ScmpCmpMaskedEq, ScmpCmpNe};
     let halves = |value: u64| (if arch == AUDIT_ARCH_I386 { 0 } else { (value >> 32) as u32 }, value as u32);
     let offset = offset_of!(seccomp_data, args) + argument.index() * size_of::<u64>();
-    let (load_high, load_low, (high, low)) = (load(offset + size_of::<u32>()), load(offset), halves(argument.value()));
+    // For a 32-bit call a filter sees the whole register, but the kernel uses only its lower half.
+    let zero = statement(libc::BPF_LD | libc::BPF_IMM, 0);
+    let load_high = if arch == AUDIT_ARCH_I386 { zero } else { load(offset + size_of::<u32>()) };
+    let (load_low, (high, low)) = (load(offset), halves(argument.value()));
     // How far the last instruction jumps if its comparison holds, and if not.
     let (yes, no) =
         if matches!(argument.op(), ScmpCmpNe | ScmpCmpLt | ScmpCmpLe) { (rest as u8, 0) } else { (0, rest as u8) };
@@ -184,6 +216,34 @@ mod tests {
         let entries = json!([entry(7, json!([is(0, 1), is(1, 2)])), entry(8, json!([is(0, 3), is(0, 4)]))]);
         assert_eq!(errors(entries, vec![[1, 2], [1, 0], [0, 2], [3, 0], [4, 2]]), [7, 0, 0, 8, 8]);
         assert_eq!(errors(json!([entry(9, Value::Null)]), vec![[0, 0]]), [9]);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_32_bit_call_meets_its_rule_in_every_form() {
+        let listen = json!({"NAMES": ["listen"], "action": "SCMP_ACT_ERRNO", "errnoRet": 77});
+        let entries = [entry(78, json!([{"index": 0, "value": 40, "op": "SCMP_CMP_EQ"}])), listen];
+        let profile =
+            json!({"defaultAction": "SCMP_ACT_ALLOW", "architectures": ["SCMP_ARCH_X86"], "Syscalls": entries});
+        let program =
+            compile_profile(&outrigger_image::json::from_slice(profile.to_string().as_bytes()).unwrap()).unwrap();
+        let call = |(number, first): (x86::Sysno, u64)| {
+            let mut result = number as i32;
+            // SAFETY: `getppid` takes no argument, and `socketcall` gets a null pointer, which the kernel refuses.
+            unsafe {
+                std::arch::asm!(
+                    "xchg rbx, {0}", "int 0x80", "xchg rbx, {0}", inout(reg) first => _, inout("eax") result,
+                    in("ecx") 0, out("r8") _, out("r9") _, out("r10") _, out("r11") _,
+                );
+            }
+            -result
+        };
+        let confined = std::thread::spawn(move || {
+            seccompiler::apply_filter(&program).unwrap();
+            [(x86::Sysno::getppid, 1 << 32 | 40), (x86::Sysno::socketcall, 4), (x86::Sysno::socketcall, 5)].map(call)
+        });
+        assert_eq!(confined.join().unwrap(), [78, 77, libc::EFAULT]);
     }
 
     #[test]

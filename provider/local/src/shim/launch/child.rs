@@ -92,10 +92,9 @@ fn finish(
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let mut filter = pre_exec::own_filter(plan.program);
     let Some(slot) = grandchild else { return pre_exec::execute(plan.program, plan.tty, &filter) };
-    if !pre_exec::capability_for_filter(plan.program).is_empty() {
-        pre_exec::install_filter_now(plan.program, &std::mem::take(&mut filter))?;
-    }
-    slot.fork(|| {
+    let early = (!pre_exec::capability_for_filter(plan.program).is_empty()).then(|| std::mem::take(&mut filter));
+    let confine = || early.map_or(Ok(()), |filter| pre_exec::install_filter_now(plan.program, &filter));
+    slot.fork(confine, || {
         let Err(error) = pre_exec::execute(plan.program, plan.tty, &filter);
         fail(status, error)
     })?;

@@ -24,12 +24,14 @@ impl PidSlot {
         Ok(Self(unsafe { AtomicI32::from_ptr(page.cast()) }))
     }
 
-    /// Runs `child` in a copy of this process that lacks the slot, and stores the copy's pid.
-    pub(super) fn fork(&self, child: impl FnOnce()) -> io::Result<()> {
+    /// Runs `child` in a copy of this process that lacks the slot, and stores the copy's pid. `confine` goes just before,
+    /// so that it need not allow the call that keeps the slot back.
+    pub(super) fn fork(&self, confine: impl FnOnce() -> io::Result<()>, child: impl FnOnce()) -> io::Result<()> {
         // SAFETY: the address is that of the slot's own page. `child` is given no slot, and the copy ends with it.
         if unsafe { libc::madvise(self.0.as_ptr().cast(), size_of::<AtomicI32>(), libc::MADV_DONTFORK) } < 0 {
             return Err(io::Error::last_os_error());
         }
+        confine()?;
         crate::linux::sys::fork(child).map(|pid| self.0.store(pid.as_raw_pid(), Ordering::SeqCst))
     }
 

@@ -86,8 +86,11 @@ impl SharedPids {
     }
 }
 
-/// Without the mounts beneath it, since each container masks its own files.
+/// Without the mounts beneath it, since each container masks its own files, unless a user namespace has locked them.
 fn copy_mount(path: &Path) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    Ok(open_tree(CWD, path, flags | OpenTreeFlags::AT_SYMLINK_NOFOLLOW)?)
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
+    match open_tree(CWD, path, flags) {
+        Err(rustix::io::Errno::INVAL) => Ok(open_tree(CWD, path, flags | OpenTreeFlags::AT_RECURSIVE)?),
+        copy => Ok(copy?),
+    }
 }
