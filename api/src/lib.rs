@@ -29,6 +29,6 @@ pub mod fuzzing {
 pub use auth::{Permission, Reviewer, User};
 pub use node::Node;
 pub use server::Server;
-pub use spdy::client::forward_port;
+pub use spdy::client::{forward_port, forward_port_with_half_close, port_forward_request};
 pub use tls::{Tls, TlsError, crypto};
 pub use unauthenticated::{Unauthenticated, UnauthenticatedConnection};

@@ -21,15 +21,20 @@ nodeLabels: {}
 disableTaint: false
 # Runs only the pods of this namespace, and has no rights to the pods and Secrets of others.
 podNamespace: ""
-# mock runs nothing, slurm runs jobs over ssh, and local runs containers inside the node's own, privileged pod.
+# mock runs nothing, slurm runs jobs over ssh, remote runs pods in another cluster, and local runs containers inside the
+# node's own, privileged pod.
 provider: mock
 # The provider's settings. For mock, the entry of one node, such as {cpu: 64, pods: 1000}.
 providerConfig: {}
 # For mock: a fleet of so many nodes, named NAME-0 and up. 0 is one node, named NAME.
 nodes: 0
+# Runs a second replica, which takes over if the first fails. Not for local.
+leaderElect: false
 
 # For slurm: a Secret that becomes ~/.ssh, with a key such as id_ed25519, known_hosts, and perhaps config.
 sshSecret: ""
+# For remote: a Secret whose key `kubeconfig` leads to the other cluster.
+remoteKubeconfigSecret: ""
 # A Secret of the type kubernetes.io/tls with the serving certificate. Without one it is self-signed.
 tlsSecret: ""
 # Requests the serving certificate from the cluster instead. Each request needs an approval.

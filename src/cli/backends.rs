@@ -16,6 +16,8 @@ pub(crate) enum BackendName {
     Local,
     /// Runs nothing.
     Mock,
+    /// A pod in a namespace of another cluster for each pod.
+    Remote,
     /// A job of a Slurm cluster for each pod.
     Slurm,
 }
@@ -25,6 +27,7 @@ pub(super) fn list(only: Option<&str>) -> anyhow::Result<ExitCode> {
     let all = [
         (BackendName::Local, cfg!(feature = "local")),
         (BackendName::Mock, cfg!(feature = "mock")),
+        (BackendName::Remote, cfg!(feature = "remote")),
         (BackendName::Slurm, cfg!(feature = "slurm")),
     ];
     let names: Vec<_> = all.iter().filter(|(_, is_built)| *is_built).map(|(backend, _)| backend.name()).collect();
@@ -53,11 +56,24 @@ pub(super) fn local_settings(setup: &Setup) -> anyhow::Result<outrigger_local::S
     Ok(settings)
 }
 
+#[cfg(feature = "remote")]
+pub(super) fn open_remote(setup: &Setup) -> anyhow::Result<outrigger_remote::Remote> {
+    use crate::client::{ApiServer, Source};
+
+    let settings: outrigger_remote::Settings = setup.settings()?;
+    let open = ApiServer::open(Source::file(settings.validate()?));
+    // It reads files and may run a credential plugin, but sends nothing. No other work has begun.
+    let server = tokio::task::block_in_place(|| tokio::runtime::Handle::current().block_on(open))?;
+    let network = setup.network.is_default.then(|| setup.network.take()).flatten();
+    Ok(outrigger_remote::Remote::new(server.client, settings, network))
+}
+
 impl BackendName {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Local => "local",
             Self::Mock => "mock",
+            Self::Remote => "remote",
             Self::Slurm => "slurm",
         }
     }
@@ -94,6 +110,13 @@ impl BackendName {
         }
     }
 
+    /// Fails if two processes cannot take turns at serving its pods.
+    pub(crate) fn check_standby(self) -> anyhow::Result<()> {
+        let cause = "its pods run on the node's own machine, where a second replica could not reach them";
+        anyhow::ensure!(self != Self::Local, "--leader-elect does not go with --provider local: {cause}");
+        Ok(())
+    }
+
     /// Reads the settings, and changes nothing.
     pub(crate) fn check_settings(self, setup: &Setup) -> anyhow::Result<()> {
         match self {
@@ -106,7 +129,7 @@ impl BackendName {
     }
 
     /// The pods that the backend holds, each with its containers. The node may be running.
-    #[cfg_attr(not(feature = "slurm"), expect(unused_variables))]
+    #[cfg_attr(not(feature = "local"), expect(unused_variables))]
     pub(crate) async fn list_pods(
         self,
         setup: &Setup,
@@ -120,6 +143,8 @@ impl BackendName {
             (Self::Slurm, Some(node)) => {
                 outrigger_slurm::Slurm::open(&root, setup.settings()?, None)?.list_pods(node).await?
             }
+            #[cfg(feature = "remote")]
+            (Self::Remote, Some(node)) => open_remote(setup)?.list_pods(node).await?,
             _ => Vec::new(),
         })
     }
@@ -171,9 +196,12 @@ impl BackendName {
                 let mut settings: outrigger_slurm::Settings = setup.settings()?;
                 settings.network = settings.network.or(default_network(setup));
                 let cluster = take_cluster(setup, settings.network);
-                Ok(Arc::new(outrigger_slurm::Slurm::open(&setup.root_dir.join("slurm"), settings, cluster)?))
+                let slurm = outrigger_slurm::Slurm::open(&setup.root_dir.join("slurm"), settings, cluster)?;
+                Ok(Arc::new(slurm.with_standby(setup.has_standby)))
             }
-            #[cfg(not(all(feature = "local", feature = "mock", feature = "slurm")))]
+            #[cfg(feature = "remote")]
+            Self::Remote => Ok(Arc::new(open_remote(setup)?)),
+            #[cfg(not(all(feature = "local", feature = "mock", feature = "remote", feature = "slurm")))]
             _ => {
                 anyhow::bail!("node {}: this build leaves that backend out; enable its cargo feature", setup.node_name)
             }

@@ -128,7 +128,15 @@ pub fn main() -> ExitCode {
     let log = if matches!(command, Some(Command::Doctor(_))) { log.quieter() } else { log };
     execute(&log, traces, threads, async move {
         match command {
-            None => node::run(node, provider.keeps_state(), |setup| provider.open(setup)).await,
+            None => {
+                if node.leader_elect {
+                    provider.check_standby()?;
+                    // A standby would find a mistake only when it is needed.
+                    let settings = node.provider_config.clone();
+                    provider.check_settings(&Setup::new(node.nodename.clone(), node.root_dir()?, settings))?;
+                }
+                node::run(node, provider.keeps_state(), |setup| provider.open(setup)).await
+            }
             Some(Command::Completion { shell }) => commands::completion::print(parsing::command::<Arguments>(), shell),
             Some(Command::Dev(options)) => commands::dev::run(options).await,
             Some(Command::Doctor(options)) => commands::doctor::run(*options).await,

@@ -40,7 +40,7 @@ impl ApiServer {
         Ok(Self::new(transport, metrics, throttle))
     }
 
-    /// For a few requests that no metric counts.
+    /// For requests that no metric counts.
     pub(crate) async fn open(source: Source) -> anyhow::Result<Self> {
         Ok(Self::new(Transport::open(source).await?, Arc::new(Metrics::new()?), None))
     }
@@ -70,8 +70,11 @@ impl Sender {
         if let Some(throttle) = self.throttle.as_ref().filter(|_| !Throttle::is_exempt(request.uri())) {
             throttle.acquire().await;
         }
-        let (method, service, began) =
-            (request.method().clone(), self.transport.current().service.clone(), Instant::now());
+        let is_stream =
+            matches!(request.uri().path().split('/').nth(7), Some("log" | "exec" | "attach" | "portforward"));
+        let connections = self.transport.current();
+        let service = if is_stream { &connections.stream_service } else { &connections.service }.clone();
+        let (method, began) = (request.method().clone(), Instant::now());
         let reply = tokio::time::timeout(REPLY_DEADLINE, service.oneshot(request));
         let reply = reply.unwrap_or_else(|_| Err("the API server did not answer in time".into())).await;
         let status = reply.as_ref().ok().map(http::Response::status);

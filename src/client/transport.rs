@@ -38,6 +38,8 @@ pub(super) type HttpService = BoxCloneSyncService<http::Request<Body>, http::Res
 /// What one reading of the kubeconfig gives.
 pub(crate) struct Connections {
     pub(super) service: HttpService,
+    /// For a container's log or session, which may be silent for any time.
+    pub(super) stream_service: HttpService,
     pub(crate) url: http::Uri,
     /// The context's, or the pod's own.
     pub(super) namespace: String,
@@ -108,11 +110,7 @@ impl Connections {
             let name = ServerName::try_from(name).context("tls-server-name")?;
             https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
         }
-        let mut connector = TimeoutConnector::new(https.enable_http1().wrap_connector(tcp));
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        connector.set_read_timeout(Some(SILENCE_TIMEOUT));
-        connector.set_write_timeout(Some(SILENCE_TIMEOUT));
-        connector.set_reset_reader_on_write(config.reset_reader_on_write);
+        let https = https.enable_http1().wrap_connector(tcp);
 
         let Credentials { token, certificate, .. } = credentials;
         let is_sendable = |token: &String| http::HeaderValue::from_str(token).is_ok();
@@ -126,18 +124,26 @@ impl Connections {
         (user.token, user.token_file, user.exec) = (token.map(Into::into), None, None);
         let agent = http::HeaderValue::from_static(concat!("outrigger/", env!("CARGO_PKG_VERSION")));
         config.headers.push((http::header::USER_AGENT, agent));
-        let pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .build(connector);
-        let service = ServiceBuilder::new()
-            .layer(config.base_uri_layer())
-            .option_layer(config.auth_layer()?)
-            .layer(config.extra_headers_layer()?)
-            .map_err(BoxError::from)
-            .service(pool);
-        let service = HttpService::new(service);
+        let service = |silence_timeout| {
+            let mut connector = TimeoutConnector::new(https.clone());
+            connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+            connector.set_read_timeout(silence_timeout);
+            connector.set_write_timeout(silence_timeout);
+            connector.set_reset_reader_on_write(config.reset_reader_on_write);
+            let pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .build(connector);
+            let service = ServiceBuilder::new()
+                .layer(config.base_uri_layer())
+                .option_layer(config.auth_layer()?)
+                .layer(config.extra_headers_layer()?)
+                .map_err(BoxError::from)
+                .service(pool);
+            anyhow::Ok(HttpService::new(service))
+        };
         Ok(Self {
-            service,
+            service: service(Some(SILENCE_TIMEOUT))?,
+            stream_service: service(None)?,
             url,
             namespace: config.default_namespace,
             next_hop,

@@ -17,6 +17,9 @@ pub struct Setup {
     pub(crate) root_dir: PathBuf,
     pub(crate) settings_file: Option<PathBuf>,
     pub(crate) network: NetworkOffer,
+    /// Another replica, with another root folder, may have served the node until now.
+    #[cfg_attr(not(feature = "slurm"), allow(dead_code))]
+    pub(crate) has_standby: bool,
 }
 
 /// The cluster's network, which a backend may take for its pods.
@@ -30,7 +33,7 @@ pub(crate) struct NetworkOffer {
 }
 
 impl NetworkOffer {
-    #[cfg(feature = "local")]
+    #[cfg(any(feature = "local", feature = "remote"))]
     pub(crate) fn take(&self) -> Option<Arc<dyn Cluster>> {
         self.is_taken.store(true, std::sync::atomic::Ordering::Relaxed);
         self.cluster.as_ref().map(|cluster| cluster.0.clone())
@@ -45,7 +48,7 @@ impl fmt::Debug for NetworkOffer {
 
 impl Setup {
     pub(crate) fn new(node_name: String, root_dir: PathBuf, settings_file: Option<PathBuf>) -> Self {
-        Self { node_name, root_dir, settings_file, network: NetworkOffer::default() }
+        Self { node_name, root_dir, settings_file, network: NetworkOffer::default(), has_standby: false }
     }
 
     /// The node's name.

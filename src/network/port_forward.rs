@@ -25,10 +25,7 @@ pub(super) async fn connect(
     pod: &str,
     port: u16,
 ) -> kube::Result<Box<dyn Connection>> {
-    let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/pods/{pod}/portforward"))
-        .header(http::header::CONNECTION, "Upgrade")
-        .header(http::header::UPGRADE, "SPDY/3.1")
-        .header("X-Stream-Protocol-Version", "portforward.k8s.io");
+    let request = outrigger_api::port_forward_request(namespace, pod);
     let response = client.send(request.body(Body::empty()).map_err(kube::Error::HttpError)?).await?;
     Ok(match hyper::upgrade::on(response).await {
         Ok(upgraded) => Box::new(outrigger_api::forward_port(TokioIo::new(upgraded), port)),

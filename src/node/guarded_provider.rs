@@ -47,6 +47,10 @@ impl Provider for GuardedProvider {
     async fn apply(&self, pod: DesiredPod) -> Result<()> {
         guard("apply", WORK_TIMEOUT, || self.0.apply(pod)).await
     }
+
+    async fn acknowledge(&self, uid: &PodUid) -> Result<()> {
+        guard("acknowledge", WORK_TIMEOUT, || self.0.acknowledge(uid)).await
+    }
 }
 
 #[async_trait]

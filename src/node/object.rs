@@ -275,7 +275,7 @@ mod tests {
             endpoint,
             annotations,
             reservation,
-            declared_features: declared_features(&Support::all()),
+            declared_features: declared_features(&Support::none().allow(Feature::Resize)),
         }
     }
 

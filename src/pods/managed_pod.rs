@@ -162,6 +162,7 @@ impl ManagedPod {
         let mut desired =
             DesiredPod::new(state.manifest().clone(), state.start_time(), self.inputs.clone(), self.clone());
         desired.stop = state.desired_stop().map(|deadline| Stop::by(Now::read().wall_of(deadline)));
+        desired.stop.iter_mut().for_each(|stop| stop.is_deletion = state.is_deleted());
         desired.prior = state.is_adopting().then(|| state.report().clone());
         desired.traceparent = locked.spans.trace.for_containers().map(Into::into);
         desired

@@ -28,6 +28,14 @@ pub(super) async fn run(pod: Arc<ManagedPod>) {
         match action {
             BackendAction::Idle => return,
             BackendAction::WaitUntil(at) => wait_until(&pod.wake_pod_worker, at).await,
+            BackendAction::Acknowledge => match Box::pin(pod.sync.deps.provider.acknowledge(&pod.id.uid)).await {
+                Ok(()) => pod.update(|locked| locked.state.handle_acknowledged()),
+                Err(error) => {
+                    tracing::warn!("the backend's acknowledge failed: {error}");
+                    pod.sync.deps.metrics.count_error("acknowledge");
+                    wait_until(&pod.wake_pod_worker, Instant::now() + backoff.next()).await;
+                }
+            },
             BackendAction::Apply | BackendAction::Remove => {
                 if Box::pin(sync_pod(&pod, &mut was_slow)).await.is_ok() {
                     backoff.reset();

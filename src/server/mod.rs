@@ -98,12 +98,23 @@ pub(crate) async fn bind_for(options: &ServingOptions, callers: Option<Callers>)
     let address = SocketAddr::new(options.address, options.port);
     let remedy = || format!("cannot listen on {address}, choose another --address or --port");
     let api = callers.map_or_else(|| listen(address).map(Callers::Port).with_context(remedy), Ok)?;
-    let monitoring = match options.metrics_addr() {
-        Some(text) => Some(listen_at(text).await.with_context(|| format!("cannot listen on --metrics-addr {text}"))?),
-        None => None,
-    };
+    let monitoring = bind_monitoring(options).await?;
     let port = if let Callers::Port(listener) = &api { listener.local_addr()?.port() } else { 0 };
     Ok(Listeners { options: options.clone(), api, port, monitoring, tls, certificate, client_ca_file })
+}
+
+async fn bind_monitoring(options: &ServingOptions) -> anyhow::Result<Option<TcpListener>> {
+    let Some(text) = options.metrics_addr() else { return Ok(None) };
+    listen_at(text).await.map(Some).with_context(|| format!("cannot listen on --metrics-addr {text}"))
+}
+
+/// Serves only the monitoring port. A standby counts as ready, since a Deployment would else never finish its rollout.
+pub(crate) async fn serve_as_standby(options: &ServingOptions, metrics: &Metrics) -> anyhow::Error {
+    match bind_monitoring(options).await {
+        Ok(Some(listener)) => match monitoring::serve(listener, metrics, &Readiness::default()).await {},
+        Ok(None) => pending().await,
+        Err(error) => error,
+    }
 }
 
 impl Listeners {

@@ -10,6 +10,7 @@ use crate::harness::*;
 pub(crate) fn tests() -> Vec<Test> {
     vec![
         test!(runs_every_suite),
+        test!(compares_a_remote_pod_with_a_direct_one),
         test!(compares_given_nodes_and_removes_its_namespace),
         test!(measures_the_way_to_a_pod).needs_root("a pod network"),
         test!(compares_a_pod_with_a_bare_slurm_job).needs_root("Slurm needs root"),
@@ -50,6 +51,14 @@ async fn runs_every_suite() -> Result<()> {
     assert_eq!(row(&report, "mock", "Burst, all gone").len(), 3, "{report}");
     assert_eq!(row(&report, "mock", "Memory per pod after a relist").len(), 1, "{report}");
     assert_eq!(row(&report, "fleet", "Nodes that were ever not Ready"), [0.0, 0.0], "{report}");
+    Ok(())
+}
+
+async fn compares_a_remote_pod_with_a_direct_one() -> Result<()> {
+    let _permits = two_cluster_permits().await?;
+    let report = bench(&["--on=", "--suites=remote", "--binary", *BINARY]).await?;
+    assert_eq!(row(&report, "remote", "Added to a start").len(), 1, "{report}");
+    assert!(row(&report, "remote", "Requests to the other cluster")[0] >= 4.0, "{report}");
     Ok(())
 }
 

@@ -30,6 +30,7 @@ mod packages;
 mod parity;
 mod pod_isolation;
 mod release;
+mod remote;
 mod requests;
 mod resize;
 mod restart;
@@ -39,6 +40,7 @@ mod runs;
 mod shared_network;
 mod slurm;
 mod stalls;
+mod standby;
 mod stateful;
 mod storage_limits;
 mod streams;
@@ -58,6 +60,8 @@ fn main() -> std::process::ExitCode {
         network::tests(),
         joining::tests(),
         chaos::tests(),
+        remote::tests(),
+        standby::tests(),
         outages::tests(),
         stalls::tests(),
         slurm::tests(),

@@ -29,6 +29,7 @@ async fn pods_behind_a_firewall_are_members_through_every_fault() -> Result<()> 
     edge.node.case(async |c| cases::through_a_gateway(&site, c).await).await?;
     edge.node.case(async |c| kubelet_api::check(c, async |_| Ok(())).await).await.context("the kubelet API")?;
     a_mock_node_is_reached(&site).await.context("a mock node")?;
+    a_service_reaches_a_remote_pod(&site).await.context("a remote node")?;
     trust::check(&site, &edge).await.context("trust")?;
     faults::check(&site, &edge).await.context("faults")?;
     faults::an_empty_pool_is_explained(&site).await.context("an empty pool")
@@ -45,6 +46,21 @@ async fn a_mock_node_is_reached(site: &Site) -> Result<()> {
         Ok(())
     })
     .await
+}
+
+async fn a_service_reaches_a_remote_pod(site: &Site) -> Result<()> {
+    let tenant = Tenant::open(&site.cluster, &site.inside).await?;
+    let node = site.with_gateway(tenant.node(&site.cluster)).await?;
+    node.case(async |c| {
+        cases::service(c, "far", json!({})).await?;
+        let address = cases::start(c, "far", "far", cases::web(c, "far").grace(1)).await?;
+        c.start_ready("caller", site.inside(c.spec([c.sh(IDLE)]))).await?;
+        assert_eq!(cases::eventually(c, "caller", "wget -qO- http://far/").await?, "far\n");
+        assert_ne!(site::address_of(&tenant.far.pod(&Tenant::name_of(&c.pod("far").await?)).await?)?, address);
+        Ok(())
+    })
+    .await?;
+    tenant.emptied().await
 }
 
 async fn slurm_pods_are_members() -> Result<()> {

@@ -138,7 +138,7 @@ async fn a_kubeconfig_that_does_not_exist_means_the_pods_account() -> Result<()>
 }
 
 async fn providers_lists_the_backends() -> Result<()> {
-    assert_eq!(output(*BINARY, &["providers"]).await?, "local\nmock\nslurm\n");
+    assert_eq!(output(*BINARY, &["providers"]).await?, "local\nmock\nremote\nslurm\n");
     assert_eq!(output(*BINARY, &["providers", "mock"]).await?, "mock\n");
     assert!(output(*BINARY, &["providers", "azure"]).await.unwrap_err().to_string().contains("no such provider azure"));
     Ok(())

@@ -6,6 +6,15 @@
 {{- if and (eq .provider "slurm") (not (and .sshSecret (dig "ssh" "destination" "" (.providerConfig | default dict)) .providerConfig.workDir)) }}
 {{- fail "provider slurm: set sshSecret, providerConfig.ssh.destination and providerConfig.workDir" }}
 {{- end }}
+{{- if ne (eq .provider "remote") (not (empty .remoteKubeconfigSecret)) }}
+{{- fail "provider remote and remoteKubeconfigSecret go together" }}
+{{- end }}
+{{- if and .leaderElect (eq .provider "local") }}
+{{- fail "leaderElect: the pods of the provider local run inside the node's own pod, where no second replica reaches them" }}
+{{- end }}
+{{- if and .leaderElect .stateClaim }}
+{{- fail "set leaderElect or stateClaim, not both: each replica needs a root folder of its own" }}
+{{- end }}
 {{- if and .tlsSecret .rotateServerCertificates }}
 {{- fail "set tlsSecret or rotateServerCertificates, not both" }}
 {{- end }}

@@ -3,6 +3,9 @@
 {{- $node := include "outrigger.nodeName" . }}
 {{- $isLocal := eq .Values.provider "local" }}
 {{- $settings := .Values.providerConfig }}
+{{- if .Values.remoteKubeconfigSecret }}
+{{- $settings = merge (dict "kubeconfig" "/etc/outrigger/remote/kubeconfig") ($settings | default dict) }}
+{{- end }}
 {{- if $settings }}
 {{- if eq .Values.provider "mock" }}
 {{- $settings = dict $node $settings }}
@@ -18,8 +21,8 @@ apiVersion: apps/v1
 kind: Deployment
 {{ $metadata }}
 spec:
-  # Two processes must never serve one node.
-  replicas: 1
+  # Two processes must never serve one node, not even while leaderElect is turned on or off.
+  replicas: {{ if .Values.leaderElect }}2{{ else }}1{{ end }}
   strategy:
     type: Recreate
   selector:
@@ -34,11 +37,20 @@ spec:
       serviceAccountName: {{ .Release.Name | quote }}
       {{- include "outrigger.podSpec" . | nindent 6 }}
       tolerations: {{ toJson .Values.tolerations }}
+      {{- if .Values.leaderElect }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "outrigger.labels" . | nindent 14 }}
+              app.kubernetes.io/component: node
+      {{- end }}
       {{- if .Values.hostNetwork }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
-      {{- if and (not $isLocal) (or .Values.sshSecret .Values.tlsSecret .Values.stateClaim) }}
+      {{- if and (not $isLocal) (or .Values.sshSecret .Values.remoteKubeconfigSecret .Values.tlsSecret .Values.stateClaim) }}
       securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
       {{- end }}
       containers:
@@ -58,6 +70,9 @@ spec:
             {{- end }}
             {{- with .Values.nodes }}
             - --nodes={{ . }}
+            {{- end }}
+            {{- if .Values.leaderElect }}
+            - --leader-elect
             {{- end }}
             {{- with .Values.podNamespace }}
             - --namespace={{ . }}
@@ -113,6 +128,9 @@ spec:
             {{- if .Values.tlsSecret }}
             - {name: tls, mountPath: /etc/outrigger/tls, readOnly: true}
             {{- end }}
+            {{- if .Values.remoteKubeconfigSecret }}
+            - {name: remote, mountPath: /etc/outrigger/remote, readOnly: true}
+            {{- end }}
             {{- if .Values.sshSecret }}
             - {name: ssh, mountPath: /home/outrigger/.ssh, readOnly: true}
             {{- end }}
@@ -130,6 +148,9 @@ spec:
         {{- end }}
         {{- with .Values.tlsSecret }}
         - {name: tls, secret: {secretName: {{ . | quote }}, defaultMode: 0440}}
+        {{- end }}
+        {{- with .Values.remoteKubeconfigSecret }}
+        - {name: remote, secret: {secretName: {{ . | quote }}, defaultMode: 0440}}
         {{- end }}
         {{- with .Values.sshSecret }}
         # ssh lets a group read a key that is not the user's own file.

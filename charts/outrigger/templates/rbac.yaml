@@ -56,7 +56,7 @@
 
 {{- define "outrigger.leaseRules" }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [patch], resourceNames: {{ include "outrigger.nodeNames" . }}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [{{ if .Values.leaderElect }}get, {{ end }}patch], resourceNames: {{ include "outrigger.nodeNames" . }}}
 {{- end }}
 
 {{- if include "outrigger.hasNode" . }}

@@ -90,6 +90,30 @@ pub struct ServiceAddress {
     pub ports: Vec<ServicePort>,
 }
 
+impl ServiceAddress {
+    /// The variables through which a kubelet tells containers of it, such as `NAME_SERVICE_HOST`.
+    pub fn links(&self) -> Vec<(String, String)> {
+        let upper = |name: &str| name.to_ascii_uppercase().replace('-', "_");
+        let (name, host) = (upper(&self.name), &self.host);
+        let url_host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+        let mut links = vec![(format!("{name}_SERVICE_HOST"), host.clone())];
+        for (index, port) in self.ports.iter().enumerate() {
+            let (number, protocol) = (port.port.to_string(), port.protocol.to_ascii_lowercase());
+            let url = format!("{protocol}://{url_host}:{number}");
+            if index == 0 {
+                links.extend([(format!("{name}_SERVICE_PORT"), number.clone()), (format!("{name}_PORT"), url.clone())]);
+            }
+            if !port.name.is_empty() {
+                links.push((format!("{name}_SERVICE_PORT_{}", upper(&port.name)), number.clone()));
+            }
+            let prefix = format!("{name}_PORT_{number}_{}", upper(&protocol));
+            let parts = [("", url), ("_PROTO", protocol), ("_PORT", number), ("_ADDR", host.clone())];
+            links.extend(parts.map(|(suffix, value)| (format!("{prefix}{suffix}"), value)));
+        }
+        links
+    }
+}
+
 /// A port of a Service.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServicePort {

@@ -11,8 +11,10 @@
 
 mod access;
 mod backend;
+pub mod downward_api;
 mod error;
 mod event;
+mod from_status;
 mod gang;
 mod inputs;
 mod manifest;
@@ -43,7 +45,7 @@ pub use manifest::Manifest;
 pub use node::{Availability, EvictionSignal, NodeFacts, NodeIdentity, NodeProfile, Pressure, Resources};
 pub use pod::{AttemptId, DesiredPod, PodRef, PodUid, Stop};
 pub use provider::Provider;
-pub use report::{Cause, ContainerReport, ContainerState, Exit, PastSpan, PodReport, Reporter};
+pub use report::{Cause, ContainerReport, ContainerState, Exit, PastSpan, PodReport, Reporter, Verdict};
 pub use runtime::{Attempt, Check, Runtime, Sandbox, Signal, Started};
 pub use spec::{ContainerSpec, Image, ImageRequest, Mount, SandboxSpec, Volume, VolumeFile, VolumeSource};
 pub use support::{Feature, Support};

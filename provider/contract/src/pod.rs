@@ -71,12 +71,15 @@ pub struct AttemptId {
 pub struct Stop {
     /// When whatever still runs is killed. A later request can only move it earlier.
     pub deadline: Timestamp,
+    /// The pod is being deleted, so its logs need not outlast it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_deletion: bool,
 }
 
 impl Stop {
     /// Stop gracefully, and kill at `deadline`.
     pub fn by(deadline: Timestamp) -> Self {
-        Self { deadline }
+        Self { deadline, is_deletion: false }
     }
 }
 

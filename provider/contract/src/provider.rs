@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Access, Backend, DesiredPod, Result};
+use crate::{Access, Backend, DesiredPod, PodUid, Result};
 
 /// Runs whole pods. The node makes one call to `apply` or [`remove`](Backend::remove) at a time for one pod.
 ///
@@ -43,4 +43,12 @@ pub trait Provider: Backend + Access {
     /// A [rejection](crate::Error::rejected) fails the pod. Any other error is shown on the pod and retried
     /// indefinitely.
     async fn apply(&self, pod: DesiredPod) -> Result<()>;
+
+    /// Says that the cluster has a finished pod's last status, so that only its logs are still needed.
+    ///
+    /// Called for a pod that is not about to be removed, and again after each restart of the node. An error is retried.
+    async fn acknowledge(&self, uid: &PodUid) -> Result<()> {
+        let _ = uid;
+        Ok(())
+    }
 }

@@ -88,6 +88,21 @@ pub struct PodReport {
     /// Why the pod's containers do not have their new resources yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resize_error: Option<Box<str>>,
+    /// For a backend whose own system decides when and how a pod ends. Without it, the node also ends a pod whose
+    /// containers have ended and will not restart, and takes the phase from their exit codes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+}
+
+/// How a pod has ended. It counts once the report is [finished](PodReport::finished).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verdict {
+    /// It has not.
+    Open,
+    /// It has succeeded, unless the report has a fault.
+    Succeeded,
+    /// It has failed.
+    Failed,
 }
 
 /// A CamelCase reason with a message for people.

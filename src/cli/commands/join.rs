@@ -120,6 +120,7 @@ pub(crate) async fn run(mut options: JoinOptions) -> Result<ExitCode> {
         "leave out --nodes and --bootstrap-kubeconfig"
     );
     check_flags(node, *provider).await?;
+    node.leader_elect.then(|| provider.check_standby()).transpose()?;
     provider.check_settings(&Setup::new(name.clone(), root.clone(), settings.clone()))?;
 
     let certificate =

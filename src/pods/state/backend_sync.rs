@@ -15,6 +15,7 @@ const FORCED_REMOVAL_DELAY: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::pods) enum BackendAction {
     Apply,
+    Acknowledge,
     Remove,
     WaitUntil(Instant),
     Idle,
@@ -25,6 +26,8 @@ pub(in crate::pods) enum BackendAction {
 pub(in crate::pods) enum InBackend {
     No,
     Yes,
+    /// And it has been told that the final status is written.
+    Acknowledged,
 }
 
 impl PodState {
@@ -48,10 +51,10 @@ impl PodState {
                 // The status goes first: once the backend has forgotten the pod, a crash would lose its exit codes.
                 let is_unwanted = self.is_deleted() || self.eviction().is_some();
                 let may_remove = !self.object_exists() || (is_unwanted && self.is_final_status_written());
-                if may_remove && self.in_backend == InBackend::Yes {
-                    BackendAction::Remove
-                } else {
-                    BackendAction::Idle
+                match self.in_backend {
+                    InBackend::Yes | InBackend::Acknowledged if may_remove => BackendAction::Remove,
+                    InBackend::Yes if self.is_final_status_written() => BackendAction::Acknowledge,
+                    _ => BackendAction::Idle,
                 }
             }
         }
@@ -99,6 +102,10 @@ impl PodState {
         let cause = Box::new(cause);
         *apply = if kind == ErrorKind::Rejected { Apply::Refused(cause) } else { Apply::RetryDue(cause) };
         self.writes.mark_changed();
+    }
+
+    pub(in crate::pods) fn handle_acknowledged(&mut self) {
+        self.in_backend = InBackend::Acknowledged;
     }
 
     pub(in crate::pods) fn handle_removed(&mut self) {

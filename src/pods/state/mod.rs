@@ -195,11 +195,11 @@ impl PodState {
 
     /// Whether the backend has or has had the pod.
     pub(super) fn has_reached_backend(&self) -> bool {
-        self.in_backend == InBackend::Yes || status::any_container_started(&self.report)
+        self.is_in_backend() || status::any_container_started(&self.report)
     }
 
     pub(super) fn is_in_backend(&self) -> bool {
-        self.in_backend == InBackend::Yes
+        self.in_backend != InBackend::No
     }
 
     pub(super) fn is_terminated(&self) -> bool {

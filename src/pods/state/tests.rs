@@ -1,5 +1,5 @@
 use k8s_openapi::api::core::v1::Pod;
-use outrigger_contract::{Cause, ContainerReport, ContainerState, ErrorKind, Exit};
+use outrigger_contract::{Cause, ContainerReport, ContainerState, ErrorKind, Exit, Verdict};
 use serde_json::{Value, json};
 
 use super::status_writes::{FIRST_PENDING_DELAY, MINOR_CHANGE_DELAY};
@@ -290,14 +290,32 @@ fn a_step_of_the_wall_clock_moves_no_deadline() {
 }
 
 #[test]
+fn a_backends_verdict_stands_over_the_exit_codes() {
+    for (code, verdict, expected) in [(0, Verdict::Failed, Phase::Failed), (3, Verdict::Succeeded, Phase::Succeeded)] {
+        let ((mut state, _), mut report) = (running(), PodReport::default());
+        let exit = ContainerState::Terminated(Box::new(Exit::new(code, wall(0), wall(6))));
+        (report.containers, report.verdict) = (vec![ContainerReport::new("main", exit)], Some(Verdict::Open));
+        state.handle_report(report.clone(), &[], at(6));
+        assert_eq!((state.phase, state.is_terminated()), (Phase::Running, false));
+        (report.finished, report.verdict) = (true, Some(verdict));
+        state.handle_report(report, &[], at(7));
+        assert_eq!((state.phase, state.next_backend_action(at(7))), (expected, BackendAction::Idle));
+    }
+}
+
+#[test]
 fn a_finished_pod_is_never_applied_again() {
     let (mut state, _) = running();
     report_container(&mut state, ContainerState::Terminated(Box::new(Exit::new(3, wall(0), wall(6)))));
     let status = write_status(&mut state, 11);
     report_container(&mut state, ContainerState::Running { since: wall(7) });
-    assert_eq!((actions(&state, 7), state.phase), (IDLE, Phase::Failed));
+    assert_eq!(state.phase, Phase::Failed);
     let mut restarted = first_seen(object(11, json!({}), status.clone()), InBackend::Yes, 8);
-    assert_eq!(actions(&restarted, 8), IDLE);
+    for state in [&mut state, &mut restarted] {
+        assert_eq!(actions(state, 8), (BackendAction::Acknowledge, ApiAction::Idle));
+        state.handle_acknowledged();
+        assert_eq!(actions(state, 8), IDLE);
+    }
     update(&mut restarted, object(12, json!({"labels": {"a": "b"}}), status), 9);
     assert_eq!(restarted.next_backend_action(at(9)), BackendAction::Idle);
 }

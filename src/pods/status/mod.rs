@@ -1,6 +1,5 @@
 //! The one place where a backend's report becomes a pod's status.
 
-mod adoption;
 mod conditions;
 mod containers;
 mod patch;
@@ -13,9 +12,8 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use outrigger_contract::{Cause, ContainerState, PodReport};
+use outrigger_contract::{Cause, ContainerState, PodReport, Verdict};
 
-pub(crate) use self::adoption::report_from_status;
 pub(crate) use self::conditions::{ExtensionCondition, ReadinessGates, Transitions, disruption_target};
 use self::containers::{Container, Role};
 pub(crate) use self::patch::{fingerprint, patch};
@@ -90,6 +88,11 @@ pub(crate) struct StatusInputs<'a> {
     pub(crate) extension_conditions: &'a [ExtensionCondition],
 }
 
+/// The report behind a status that an earlier process wrote. `None` for a pod that has none and has not ended.
+pub(crate) fn report_from_status(status: &PodStatus) -> Option<PodReport> {
+    (status.start_time.is_some() || Phase::of(status).is_terminal()).then(|| PodReport::from_status(status))
+}
+
 /// Whether any container has ever been started.
 pub(crate) fn any_container_started(report: &PodReport) -> bool {
     report.containers.iter().any(|one| one.last.is_some() || !matches!(one.state, ContainerState::Waiting(_)))
@@ -99,8 +102,24 @@ pub(crate) fn is_initialized(spec: &PodSpec, report: &PodReport) -> bool {
     containers::is_initialized(&containers::pair_with_reports(spec, report))
 }
 
-/// A kubelet's rules for the phase.
+/// The backend's verdict if it has one, or else what follows from the containers.
 pub(crate) fn phase(spec: &PodSpec, report: &PodReport) -> Phase {
+    match (report.verdict, phase_of_containers(spec, report)) {
+        (Some(Verdict::Succeeded), _) if report.finished && report.fault.is_none() => Phase::Succeeded,
+        (Some(Verdict::Failed), _) if report.finished => Phase::Failed,
+        (Some(_), phase) if phase.is_terminal() && !report.finished => {
+            if is_initialized(spec, report) {
+                Phase::Running
+            } else {
+                Phase::Pending
+            }
+        }
+        (_, phase) => phase,
+    }
+}
+
+/// A kubelet's rules for the phase.
+fn phase_of_containers(spec: &PodSpec, report: &PodReport) -> Phase {
     let containers = containers::pair_with_reports(spec, report);
     let with = |role: Role| containers.iter().filter(move |container| container.role == role);
     let succeeded = |container: &Container<'_>| container.last_exit().is_some_and(|exit| exit.code == 0);
@@ -136,7 +155,8 @@ pub(crate) fn had_ended_by(spec: &PodSpec, report: &PodReport, at: Timestamp) ->
         .iter()
         .filter(|container| matches!(container.role, Role::Init | Role::Regular))
         .filter_map(Container::last_exit);
-    phase(spec, &unstopped).is_terminal() && exits.all(|exit| exit.finished_at.is_some_and(|end| end < at))
+    phase_of_containers(spec, &unstopped).is_terminal()
+        && exits.all(|exit| exit.finished_at.is_some_and(|end| end < at))
 }
 
 /// The fields of the pod's status that the node owns. A condition that flips gets `now` in `transitions`.

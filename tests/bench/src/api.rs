@@ -18,6 +18,8 @@ use tokio::time::{Instant, sleep, timeout};
 const ONLY_METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 const POLL_PERIOD: Duration = Duration::from_millis(200);
 
+const NODES: &str = "system-nodes";
+
 #[derive(Clone)]
 pub(crate) struct Api {
     client: kube::Client,
@@ -128,7 +130,12 @@ impl Api {
     /// The requests so far of all nodes' identities, but for those of leases and Node objects, which have a flow of
     /// their own. `None` if the API server does not tell.
     pub(crate) async fn node_requests(&self) -> Option<f64> {
-        node_requests_in(&String::from_utf8_lossy(&self.get("/metrics").await.ok()?))
+        self.requests_of(NODES).await
+    }
+
+    /// The requests so far in a FlowSchema.
+    pub(crate) async fn requests_of(&self, flow: &str) -> Option<f64> {
+        requests_in(&String::from_utf8_lossy(&self.get("/metrics").await.ok()?), flow)
     }
 
     /// Opens a watch on a collection. The returned future feeds `on_event`, first with all that exists, until it fails.
@@ -198,11 +205,14 @@ fn excerpt(reply: &[u8]) -> String {
     message.unwrap_or(&String::from_utf8_lossy(reply)).trim().chars().take(500).collect()
 }
 
-fn node_requests_in(metrics: &str) -> Option<f64> {
+fn requests_in(metrics: &str, flow: &str) -> Option<f64> {
     let series =
         metrics.lines().filter_map(|line| line.strip_prefix("apiserver_flowcontrol_dispatched_requests_total{"));
-    let of_nodes = series.filter(|series| series.contains(r#"flow_schema="system-nodes""#));
-    of_nodes.filter_map(|series| series.rsplit(' ').next()?.parse().ok()).reduce(|sum: f64, count| sum + count)
+    let label = format!("flow_schema={flow:?}");
+    series
+        .filter(|series| series.contains(&label))
+        .filter_map(|series| series.rsplit(' ').next()?.parse().ok())
+        .reduce(|sum: f64, count| sum + count)
 }
 
 #[cfg(test)]
@@ -216,7 +226,7 @@ apiserver_flowcontrol_dispatched_requests_total{flow_schema="system-node-high",p
 apiserver_flowcontrol_rejected_requests_total{flow_schema="system-nodes",priority_level="system"} 7
 apiserver_flowcontrol_dispatched_requests_total{flow_schema="system-nodes",priority_level="system"} 1.5e+06
 "#;
-        assert_eq!(node_requests_in(metrics), Some(1_500_000.0));
-        assert_eq!(node_requests_in("go_threads 9"), None);
+        assert_eq!(requests_in(metrics, NODES), Some(1_500_000.0));
+        assert_eq!(requests_in("go_threads 9", NODES), None);
     }
 }

@@ -30,6 +30,8 @@ pub(crate) enum NodeKind<'a> {
     Mock,
     TracedMock(&'a SpanCounter),
     Fleet,
+    /// With its settings.
+    Remote(&'a serde_json::Value),
     /// With its `workDir`.
     Slurm(&'a Path),
 }
@@ -104,6 +106,16 @@ impl<'a> Cluster<'a> {
         Ok(format!("{} and Kubernetes {cluster}, both on this machine.", own.trim()))
     }
 
+    /// The kubeconfig of a user who has the role `edit` in the namespace.
+    pub(crate) async fn tenant(&self) -> Result<PathBuf> {
+        let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "edit"});
+        let binding =
+            json!({"metadata": {"name": "tenant"}, "roleRef": role, "subjects": [{"kind": "User", "name": "tenant"}]});
+        let path = format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{}/rolebindings", self.namespace.name());
+        self.namespace.api.create(&path, &binding).await?;
+        self.plane.issuer.kubeconfig(&self.plane.issuer.client("tenant", "tenants")?)
+    }
+
     /// Starts a fresh process in place of the last one, and waits until its first node is Ready.
     pub(crate) async fn start_node(&mut self, kind: NodeKind<'_>) -> Result<()> {
         self.stop_node().await?;
@@ -115,6 +127,7 @@ impl<'a> Cluster<'a> {
                 let pods = options.pods + 1;
                 ("local", json!({"network": "none", "allowHostNetwork": true, "allowHostImage": true, "maxPods": pods}))
             }
+            NodeKind::Remote(settings) => ("remote", settings.clone()),
             NodeKind::Slurm(folder) => ("slurm", json!({"workDir": folder, "allowHostImage": true})),
             _ => ("mock", json!({&name: {"pods": options.mock_pods.max(options.fleet_pods) + 1}})),
         };

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 pub(crate) enum Figure {
     ReadyOnHostNetwork,
     Ready,
+    AddedToStart,
     FirstStart,
     FirstStartCpu,
     Gone,
@@ -20,6 +21,7 @@ pub(crate) enum Figure {
     RoundTrip,
     Connections,
     Requests,
+    RemoteRequests,
     CpuPerStart,
     IdleCpu,
     IdleMemory,
@@ -49,6 +51,7 @@ impl Figure {
         match self {
             Self::ReadyOnHostNetwork => ("Bound to Ready, host network", "ms"),
             Self::Ready => ("Bound to Ready, pod network", "ms"),
+            Self::AddedToStart => ("Added to a start", "ms"),
             Self::FirstStart => ("Bound to Ready, with the pull", "s"),
             Self::FirstStartCpu => ("CPU for that", "s"),
             Self::Gone => ("Deleted to gone", "ms"),
@@ -62,6 +65,7 @@ impl Figure {
             Self::RoundTrip => ("Round trip to the pod's address", "ms"),
             Self::Connections => ("Opening and using the connections", "s"),
             Self::Requests => ("API requests in a pod's life", ""),
+            Self::RemoteRequests => ("Requests to the other cluster", ""),
             Self::CpuPerStart => ("CPU per start", "ms"),
             Self::IdleCpu => ("Idle CPU, holding the burst", "ms/s"),
             Self::IdleMemory => ("Idle memory, no pods", "MiB"),

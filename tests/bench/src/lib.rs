@@ -15,6 +15,7 @@ mod network;
 mod options;
 mod pods;
 mod processes;
+mod remote;
 mod slurm;
 mod span_counter;
 mod suites;

@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long, env = "PROCESSES", default_value = "")]
     processes: String,
     /// The suites to run on the throw-away cluster. `first-start` alone also runs on given nodes.
-    #[arg(long, env = "SUITES", default_value = "local first-start mock tracing fleet")]
+    #[arg(long, env = "SUITES", default_value = "local first-start mock tracing fleet remote")]
     suites: String,
     /// The `outrigger` that the suites measure.
     #[arg(long, env = "BINARY")]
@@ -87,6 +87,7 @@ pub(crate) enum Suite {
     Mock,
     Tracing,
     Fleet,
+    Remote,
     Slurm,
 }
 
@@ -97,7 +98,9 @@ impl Options {
 
     pub(crate) fn suites(&self) -> Result<Vec<Suite>> {
         let unknown = |name| {
-            anyhow!("SUITES: there is no suite {name:?}, only local, first-start, mock, tracing, fleet and slurm")
+            anyhow!(
+                "SUITES: there is no suite {name:?}, only local, first-start, mock, tracing, fleet, remote and slurm"
+            )
         };
         let suites = words(&self.suites).map(|name| Suite::from_str(name, false).map_err(|_| unknown(name)));
         let suites: Vec<_> = suites.collect::<Result<_>>()?;

@@ -33,6 +33,10 @@ impl Namespace {
         Ok(Self { api: api.clone(), path: format!("/api/v1/namespaces/{name}"), batches: AtomicU32::new(0) })
     }
 
+    pub(crate) fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
     /// Waits until it has gone, with its pods.
     pub(crate) async fn remove(&self) -> Result<()> {
         self.api.delete(&self.path).await?;

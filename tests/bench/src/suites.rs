@@ -87,6 +87,9 @@ pub(crate) async fn own_nodes(
     if suites.contains(&Suite::Fleet) {
         publish(fleet(options, stop).await.context("suite fleet")?)?;
     }
+    if suites.contains(&Suite::Remote) {
+        publish(crate::remote::compare(options, stop).await.context("suite remote")?)?;
+    }
     if suites.contains(&Suite::Slurm) {
         publish(crate::slurm::compare(options, stop).await.context("suite slurm")?)?;
     }

@@ -24,7 +24,7 @@ const FAULTS_AT_ONCE: usize = 3;
 /// New pods wait while the pods of this many Jobs are unfinished.
 const MOST_JOBS: usize = 5;
 
-fn setting(name: &str, default: u64) -> u64 {
+pub(crate) fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is no number")))
 }
 

@@ -10,23 +10,28 @@ pub(super) fn tests() -> Vec<Test> {
     vec![
         test!(a_node_works_with_the_charts_service_account),
         test!(a_node_of_one_namespace_makes_volumes_and_gets_a_certificate),
+        test!(a_remote_node_with_a_standby_works_with_the_charts_service_account),
         test!(a_mock_node_gets_no_secrets),
     ]
 }
 
 /// A node outside a pod, with the release's service account and those of its flags that name no file or address.
 async fn node_of(cluster: &Cluster, release: &str, backend: Backend, values: Value) -> Result<Node> {
+    node_as(cluster.node(backend), cluster, release, values).await
+}
+
+async fn node_as(node: NodeBuilder<'_>, cluster: &Cluster, release: &str, values: Value) -> Result<Node> {
     let pod_namespace = values["podNamespace"].as_str().unwrap_or("default").to_owned();
     install(cluster, release, values).await?;
     let query = "-o=jsonpath={.spec.template.spec.containers[0].args}";
     let flags: Vec<String> =
         serde_json::from_str(&cluster.kubectl(&["get", "deployment", release, "-n", release, query]).await?)?;
-    let of_the_pod = ["--node-ip=", "--port=", "--metrics-addr=", "--root-dir="];
+    let of_the_pod = ["--node-ip=", "--port=", "--metrics-addr=", "--root-dir=", "--provider-config="];
     let flags = flags.iter().filter(|flag| !of_the_pod.iter().any(|name| flag.starts_with(name)));
     let kubeconfig = kubeconfig_of(cluster, release, release).await?;
     cluster.granted(release, release, &["create", "leases", "-n", "kube-node-lease"]).await?;
     cluster.granted(release, release, &["list", "pods", "-n", &pod_namespace]).await?;
-    let node = flags.fold(cluster.node(backend).name(release), |node, flag| node.flag(flag));
+    let node = flags.fold(node.name(release), |node, flag| node.flag(flag));
     node.flag(format!("--kubeconfig={}", kubeconfig.display())).without("--client-ca-file").start().await
 }
 
@@ -53,6 +58,21 @@ async fn a_node_works_with_the_charts_service_account() -> Result<()> {
     .await?;
     assert!(!node.program.log().contains(NO_RIGHT), "{}", node.program.log());
     Ok(())
+}
+
+async fn a_remote_node_with_a_standby_works_with_the_charts_service_account() -> Result<()> {
+    let cluster = shared().await?;
+    let tenant = Tenant::open(cluster, local().await?).await?;
+    let values = json!({"provider": "remote", "remoteKubeconfigSecret": "far", "leaderElect": true});
+    let node = node_as(tenant.node(cluster), cluster, "borrowed", values).await?;
+    node.case(reads_a_secret_and_a_token).await?;
+    let log = node.program.log();
+    assert!(log.contains("is now the leader") && !log.contains(NO_RIGHT), "{log}");
+    let query = "-o=jsonpath={.items[0].spec.replicas} {.items[1].data}";
+    let installed =
+        cluster.kubectl(&["get", "-n", "borrowed", "deployment/borrowed", "configmap/borrowed", query]).await?;
+    assert!(installed.starts_with("2 ") && installed.contains("/etc/outrigger/remote/kubeconfig"), "{installed}");
+    tenant.emptied().await
 }
 
 async fn a_node_of_one_namespace_makes_volumes_and_gets_a_certificate() -> Result<()> {

@@ -19,6 +19,10 @@ pub(crate) async fn cluster_permit() -> Result<SemaphorePermit<'static>> {
     Ok(queued(PRIVATE_CLUSTERS.acquire()).await?)
 }
 
+pub(crate) async fn two_cluster_permits() -> Result<SemaphorePermit<'static>> {
+    Ok(queued(PRIVATE_CLUSTERS.acquire_many(2)).await?)
+}
+
 /// The control plane that all tests share.
 pub(crate) async fn shared() -> Result<&'static Cluster> {
     static CLUSTER: Shared<Cluster> = Shared::new();
@@ -85,6 +89,13 @@ impl Cluster {
     pub(crate) async fn private_with(api_server_flags: &[&str], controller_manager_flags: &[&str]) -> Result<Self> {
         let permit = cluster_permit().await?;
         Self::start("cluster", free_port(), [api_server_flags, controller_manager_flags], Some(permit)).await
+    }
+
+    /// Two of them. A test that waited for each in turn could hold one for ever.
+    pub(crate) async fn pair() -> Result<[Self; 2]> {
+        let mut permits = two_cluster_permits().await?;
+        let start = |permit| Self::start("cluster", free_port(), [&[], &[]], permit);
+        Ok([start(permits.split(1)).await?, start(Some(permits)).await?])
     }
 
     async fn start(

@@ -15,8 +15,10 @@ mod namespaces;
 mod node;
 mod proxy;
 mod registry;
+mod replicas;
 mod runner;
 mod shared_fs;
+mod tenant;
 
 use std::process::Stdio;
 use std::sync::LazyLock;
@@ -28,14 +30,16 @@ pub(crate) use rustix::process::Signal;
 pub(crate) use self::account::Account;
 pub(crate) use self::caller::Caller;
 pub(crate) use self::case::{Case, Fields, Finished, IDLE, Pod, Target, poll, until, within};
-pub(crate) use self::cluster::{Cluster, Identity, cluster_permit, may_get, shared};
+pub(crate) use self::cluster::{Cluster, Identity, cluster_permit, may_get, shared, two_cluster_permits};
 pub(crate) use self::control::Control;
 pub(crate) use self::disk::Disk;
 pub(crate) use self::http_proxy::HttpProxy;
 pub(crate) use self::namespaces::{HOST, free_port, is_root, log_file, scratch, tools};
 pub(crate) use self::node::{Backend, Node, NodeBuilder, local, mock};
 pub(crate) use self::registry::{REGISTRY, mpi_image, push_images, registry, server_images};
+pub(crate) use self::replicas::Replicas;
 pub(crate) use self::runner::{Test, main, queued, test};
+pub(crate) use self::tenant::Tenant;
 
 /// The program under test: `E2E_BINARY`, or else the one that cargo has built.
 pub(crate) static BINARY: LazyLock<&str> =

@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use tokio::net::TcpStream;
 
 use super::namespaces::{HOST, free_port, is_root, log_file, scratch, tools};
+use super::proxy::Proxy;
 use super::{BINARY, Case, Cluster, REGISTRY, Shared, Target, registry, shared};
 use outrigger_control_plane::{ControlPlane, Launch, Program};
 
@@ -31,6 +32,8 @@ pub(crate) enum Backend {
     /// Allows host paths, the host's network and the `host` image. Pods get a CNI bridge as root, else only loopback.
     Local,
     Mock,
+    /// Has no settings but those given: start it with `Tenant::node`.
+    Remote,
     /// Has no settings but those given: start it with `hpc::Site::node`.
     Slurm,
 }
@@ -47,6 +50,8 @@ pub(crate) struct NodeBuilder<'a> {
     flags: BTreeMap<String, Option<String>>,
     env: Vec<(OsString, OsString)>,
     settings: Map<String, Value>,
+    /// Where it reaches the API server.
+    api_port: u16,
 }
 
 impl<'a> NodeBuilder<'a> {
@@ -63,6 +68,7 @@ impl<'a> NodeBuilder<'a> {
             flags: BTreeMap::new(),
             env: Vec::new(),
             settings: Map::new(),
+            api_port: cluster.port,
         }
     }
 
@@ -99,6 +105,10 @@ impl<'a> NodeBuilder<'a> {
         self
     }
 
+    pub(crate) fn through(self, proxy: &Proxy) -> Self {
+        Self { api_port: proxy.port, ..self }
+    }
+
     /// Sets a key of the provider's settings.
     pub(crate) fn setting(mut self, key: &str, value: Value) -> Self {
         self.settings.insert(key.to_owned(), value);
@@ -114,7 +124,7 @@ impl<'a> NodeBuilder<'a> {
 
     /// Starts the node and waits for nothing.
     pub(crate) async fn spawn(self) -> Result<Node> {
-        let Self { cluster, backend, name, port, program, leading, mut flags, env, settings } = self;
+        let Self { cluster, backend, name, port, program, leading, mut flags, env, settings, api_port } = self;
         let home = scratch(&name);
         let (provider, settings) = match backend {
             Backend::Local => {
@@ -125,6 +135,7 @@ impl<'a> NodeBuilder<'a> {
                 registry().await?;
                 ("slurm", settings.into())
             }
+            Backend::Remote => ("remote", settings.into()),
             Backend::Mock => {
                 ("mock", json!({&name: merged(json!({"cpu": "1000", "memory": "10Ti", "pods": "30000"}), settings)}))
             }
@@ -132,13 +143,16 @@ impl<'a> NodeBuilder<'a> {
         fs::write(home.join("settings.json"), settings.to_string())?;
         fs::write(home.join("resolv.conf"), "nameserver 127.0.0.53\n")?;
         let identity = cluster.user(&format!("system:node:{name}"), "system:nodes")?;
+        let kubeconfig = home.join("node.kubeconfig");
+        let direct = fs::read_to_string(identity.kubeconfig)?;
+        fs::write(&kubeconfig, direct.replace(&format!("{HOST}:{}", cluster.port), &format!("{HOST}:{api_port}")))?;
         let text = |path: &Path| path.display().to_string();
         for (flag, value) in [
             ("--provider", provider.to_owned()),
             ("--provider-config", text(&home.join("settings.json"))),
             ("--nodename", name.clone()),
             ("--root-dir", text(&home.join("root"))),
-            ("--kubeconfig", text(&identity.kubeconfig)),
+            ("--kubeconfig", text(&kubeconfig)),
             ("--client-ca-file", text(&cluster.ca_file)),
             ("--node-ip", HOST.to_string()),
             ("--address", HOST.to_string()),

@@ -1,8 +1,5 @@
 //! A TCP proxy between one node and the real API server, which a test can cut.
 
-use std::fs;
-use std::path::PathBuf;
-
 use anyhow::Result;
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
@@ -13,6 +10,7 @@ use super::{Backend, Cluster, HOST, Node, free_port};
 
 /// Passes bytes on while it is open. While it is cut it closes every connection, old or new.
 pub(crate) struct Proxy {
+    pub(super) port: u16,
     is_open: watch::Sender<bool>,
     _relay: AbortOnDropHandle<()>,
 }
@@ -36,16 +34,14 @@ impl Cluster {
 
     /// The same, not started yet.
     pub(crate) async fn proxied(&self) -> Result<(super::NodeBuilder<'_>, Proxy)> {
-        let port = free_port();
-        let name = format!("proxied-{port}");
-        let is_open = watch::Sender::new(true);
+        let proxy = self.proxy().await?;
+        Ok((self.node(Backend::Local).name(&format!("proxied-{}", proxy.port)).through(&proxy), proxy))
+    }
+
+    pub(crate) async fn proxy(&self) -> Result<Proxy> {
+        let (port, is_open) = (free_port(), watch::Sender::new(true));
         let relay = relay(TcpListener::bind((HOST, port)).await?, self.port, is_open.subscribe());
-        let proxy = Proxy { is_open, _relay: AbortOnDropHandle::new(tokio::spawn(relay)) };
-        let kubeconfig: PathBuf = self.user(&format!("system:node:{name}"), "system:nodes")?.kubeconfig;
-        let direct = fs::read_to_string(&kubeconfig)?;
-        fs::write(&kubeconfig, direct.replace(&format!("{HOST}:{}", self.port), &format!("{HOST}:{port}")))?;
-        let node = self.node(Backend::Local).name(&name).flag(format!("--kubeconfig={}", kubeconfig.display()));
-        Ok((node, proxy))
+        Ok(Proxy { port, is_open, _relay: AbortOnDropHandle::new(tokio::spawn(relay)) })
     }
 }
 

@@ -30,6 +30,7 @@ CRATES = {
     "image": "fs contract",
     "mock": "fs contract",
     "tunnel": "contract",
+    "remote": "contract api tunnel",
     "local": "fs contract engine image tunnel",
     "slurm": "fs contract engine image local tunnel",
 }
@@ -37,7 +38,7 @@ PUBLIC_CRATES = ("outrigger", "outrigger-contract", "outrigger-engine")
 
 # By the start of their names, the libraries that only some of the product's crates may depend on.
 RESTRICTED_LIBRARIES = {
-    "kube": ("outrigger", "outrigger-control-plane"),
+    "kube": ("outrigger", "outrigger-control-plane", "outrigger-remote"),
     "opentelemetry": ("outrigger",),
 }
 

@@ -6,12 +6,12 @@ use std::net::IpAddr;
 use bytes::Bytes;
 use futures::future::join;
 use outrigger_contract::k8s::{Container, EnvFromSource, EnvVar, EnvVarSource, Pod};
-use outrigger_contract::{Error, Inputs, NodeFacts, Result, Sandbox, Sensitive, ServiceAddress};
+use outrigger_contract::{Error, Inputs, NodeFacts, Result, Sandbox, Sensitive, ServiceAddress, downward_api};
 
 use super::env_file::EnvFiles;
 use super::expand::{SizeBudget, expand};
 use super::objects::{FetchBudget, Kind, Objects, Reference};
-use super::{downward_api, namespace, resources, spec, text};
+use super::{namespace, resources, spec, text};
 
 pub(super) type Variables = BTreeMap<String, String>;
 
@@ -31,7 +31,7 @@ pub(super) async fn variables(
     let fetch_budget = FetchBudget::of(pod);
     let (services, objects) = join(inputs.services(links), Objects::fetch(references, inputs, &fetch_budget)).await;
 
-    let mut variables: Variables = services?.iter().flat_map(service_links).collect();
+    let mut variables: Variables = services?.iter().flat_map(ServiceAddress::links).collect();
     for source in sources {
         let Some(reference) = whole_reference(source) else { continue };
         for (key, content) in objects.get(reference)?.iter().flat_map(|data| &data.entries) {
@@ -126,25 +126,4 @@ fn as_text(Reference { kind, name, .. }: Reference, key: &str, content: &Sensiti
         .with_reason("CreateContainerError")
         .with_source(error)
     })
-}
-
-fn service_links(service: &ServiceAddress) -> Vec<(String, String)> {
-    let upper = |name: &str| name.to_ascii_uppercase().replace('-', "_");
-    let (name, host) = (upper(&service.name), &service.host);
-    let url_host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-    let mut links = vec![(format!("{name}_SERVICE_HOST"), host.clone())];
-    for (index, port) in service.ports.iter().enumerate() {
-        let (number, protocol) = (port.port.to_string(), port.protocol.to_ascii_lowercase());
-        let url = format!("{protocol}://{url_host}:{number}");
-        if index == 0 {
-            links.extend([(format!("{name}_SERVICE_PORT"), number.clone()), (format!("{name}_PORT"), url.clone())]);
-        }
-        if !port.name.is_empty() {
-            links.push((format!("{name}_SERVICE_PORT_{}", upper(&port.name)), number.clone()));
-        }
-        let prefix = format!("{name}_PORT_{number}_{}", upper(&protocol));
-        let parts = [("", url), ("_PROTO", protocol), ("_PORT", number), ("_ADDR", host.clone())];
-        links.extend(parts.map(|(suffix, value)| (format!("{prefix}{suffix}"), value)));
-    }
-    links
 }

@@ -2,7 +2,6 @@
 
 mod container;
 mod dns;
-mod downward_api;
 mod env;
 mod env_file;
 mod expand;

@@ -6,11 +6,13 @@ use std::path::{Component, Path, PathBuf};
 use bytes::Bytes;
 use futures::future::{join, join_all};
 use outrigger_contract::k8s::{self, DownwardAPIVolumeFile, KeyToPath, Pod, ServiceAccountTokenProjection};
-use outrigger_contract::{Error, Inputs, Result, TokenRequest, Volume, VolumeFile, VolumeSource, quantity};
+use outrigger_contract::{
+    Error, Inputs, Result, TokenRequest, Volume, VolumeFile, VolumeSource, downward_api, quantity,
+};
 
 use super::objects::{FetchBudget, Kind, Objects, Reference};
 use super::volume_budget::{Cost, exceeded, max_volume_files_bytes};
-use super::{downward_api, init_and_regular_containers, name, resources, spec, text};
+use super::{init_and_regular_containers, name, resources, spec, text};
 use crate::volume_files::check_path;
 
 const DEFAULT_MODE: i32 = 0o644;

@@ -49,6 +49,7 @@ pub struct Slurm {
     pub(super) cluster: Arc<Cluster>,
     pub(super) connection: Arc<RelayConnection>,
     root: PathBuf,
+    has_standby: bool,
     listed: OnceCell<Listed>,
     /// A finished pod stays until it is removed, so that it never runs again.
     pods: Mutex<HashMap<PodUid, TrackedPod>>,
@@ -96,6 +97,7 @@ impl Slurm {
             cluster,
             connection,
             root: root.to_owned(),
+            has_standby: false,
             listed: OnceCell::new(),
             pods: Mutex::default(),
             cached_capacity: Mutex::default(),
@@ -103,6 +105,13 @@ impl Slurm {
             pod_network,
             _polling,
         })
+    }
+
+    /// Says that another replica, whose submissions this one has no record of, may have served the node until now.
+    #[must_use]
+    pub fn with_standby(mut self, has_standby: bool) -> Self {
+        self.has_standby = has_standby;
+        self
     }
 
     /// Copies a SIF file, an OCI layout or a `docker save` file of this machine into the cluster's store, and returns
@@ -252,6 +261,9 @@ impl Backend for Slurm {
         let name = inspect::folder_name(node);
         let open = async || {
             let submitted = SubmittedPods::open(self.root.join(format!("{name}.json")), self.cluster.opened).await?;
+            if self.has_standby {
+                submitted.cover_only_from(self.cluster.opened);
+            }
             let pods_dir = self.cluster.settings.work_dir.join(pod_folder::PODS).join(&name);
             Ok::<_, Error>(Listed { pods_dir, submitted })
         };

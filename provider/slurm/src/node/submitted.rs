@@ -61,6 +61,11 @@ impl SubmittedPods {
         self.record.lock().since <= time
     }
 
+    pub(super) fn cover_only_from(&self, time: Timestamp) {
+        let mut record = self.record.lock();
+        (record.since, record.is_unsaved) = (Timestamp::from_second(time.as_second()).unwrap_or(time), true);
+    }
+
     pub(super) fn list(&self) -> Vec<PodRef> {
         let pod = |(uid, namespace): (&PodUid, &Arc<str>)| PodRef {
             uid: uid.clone(),

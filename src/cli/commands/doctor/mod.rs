@@ -194,6 +194,7 @@ async fn check_backend(
     report: &Report,
 ) -> anyhow::Result<()> {
     let backend = options.provider;
+    options.node.leader_elect.then(|| backend.check_standby()).transpose()?;
     ensure!(!options.run_job || backend == BackendName::Slurm, "--run-job needs --provider slurm");
     match backend {
         #[cfg(feature = "local")]
@@ -208,6 +209,11 @@ async fn check_backend(
                 outrigger_slurm::diagnose(&setup.settings()?, record).await;
                 report.skip("runtime", "only a job can tell what the compute nodes allow: pass --run-job to run one");
             }
+        }
+        #[cfg(feature = "remote")]
+        BackendName::Remote => {
+            let remote = crate::cli::backends::open_remote(setup)?;
+            remote.diagnose(|check, outcome| report.record(check, outcome.map_err(Into::into))).await;
         }
         _ => {
             backend.open(setup)?;

@@ -108,6 +108,9 @@ fn needed<'a>(options: &'a NodeOptions, backend: BackendName, names: &[&'a str])
             Permission::to("patch", LEASES, "to stay Ready").named(name).within("kube-node-lease"),
         ]);
     }
+    if let Some(name) = names.first().filter(|_| options.leader_elect) {
+        permissions.push(Permission::to("get", LEASES, "to elect a leader").named(name).within("kube-node-lease"));
+    }
     let selector = only.map(|name| format!("spec.nodeName={name}"));
     permissions.extend([
         Permission::to("get", "services", "to tell this cluster from others").named("kubernetes").within("default"),

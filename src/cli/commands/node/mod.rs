@@ -36,5 +36,8 @@ pub(crate) async fn run(
     };
     node.tasks.shutdown().await;
     node.pods.close_spans();
+    if let Some(leadership) = node.leadership {
+        leadership.release().await;
+    }
     outcome.map(|()| ExitCode::SUCCESS)
 }

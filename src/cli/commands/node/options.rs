@@ -30,6 +30,9 @@ pub(crate) struct NodeOptions {
     /// Runs a fleet of this many mock nodes, named NAME-0 and up.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
     pub(crate) nodes: Option<u16>,
+    /// Lets several replicas share the node's name. One serves it, and another takes over if that one fails.
+    #[arg(long)]
+    pub(crate) leader_elect: bool,
     /// How to reach the API server [default: $KUBECONFIG, ~/.kube/config, or the service account of the pod that this runs in]
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,

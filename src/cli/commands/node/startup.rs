@@ -18,8 +18,8 @@ use crate::controllers::{Groups, Hold, Provisioner};
 use crate::events::Events;
 use crate::inputs::SharedInputs;
 use crate::node::{
-    BackendHealth, GuardedProvider, LeaseGate, NodeRecord, NodeTemplate, Registration, ResolverFiles, RootDir,
-    StartupRetry, Tasks, facts, infallible, labels,
+    BackendHealth, GuardedProvider, Leadership, LeaseGate, NodeRecord, NodeTemplate, Registration, ResolverFiles,
+    RootDir, StartupRetry, Tasks, facts, infallible, labels,
 };
 use crate::pods::{Dependencies, Extension, Synchronizer};
 use crate::server;
@@ -30,6 +30,7 @@ use crate::telemetry::readiness::Readiness;
 pub(super) struct RunningNode {
     pub(super) tasks: Tasks,
     pub(super) pods: Arc<Synchronizer>,
+    pub(super) leadership: Option<Leadership>,
     _root: Option<RootDir>,
 }
 
@@ -54,11 +55,20 @@ pub(super) async fn start(
         let validity = validity.inspect_err(|cause| tracing::warn!("--kubeconfig is not renewed: {cause}"));
         Some((validity.ok()?, certificate))
     });
+    let first = members.first().map_or(&name, |(first, _)| first);
+    let mut leadership = None;
+    if options.leader_elect {
+        let retry = StartupRetry::new(&server, options.startup_timeout, true);
+        leadership = Some(tokio::select! {
+            acquired = Leadership::acquire(client.clone(), first, retry) => acquired?,
+            error = server::serve_as_standby(&options.serving, &metrics) => return Err(error),
+        });
+    }
     let root_dir = options.root_dir()?;
     let root = if options.needs_root(keeps_state) { Some(RootDir::lock(&root_dir, &name).await?) } else { None };
-    let first = members.first().map_or(&name, |(first, _)| first);
     let (network, callers) = Network::new(&options.network, first, &api, &facts, &metrics)?;
     let mut setup = Setup::new(name.clone(), root_dir, options.provider_config.clone());
+    setup.has_standby = options.leader_elect;
     setup.network.cluster = Some(AssertUnwindSafe(network.pods.clone()));
     setup.network.is_default = options.network.is_cluster_by_default();
     let provider = GuardedProvider::wrap(open(&setup)?);
@@ -84,7 +94,7 @@ pub(super) async fn start(
     tasks.spawn(listeners.serve_monitoring(metrics.clone(), readiness.clone()));
 
     // Each step gets a deadline of its own, so that a slow backend does not use up the API server's time.
-    let has_run_before = root.as_ref().is_some_and(RootDir::has_owner);
+    let has_run_before = root.as_ref().is_some_and(RootDir::has_owner) || options.leader_elect;
     let retry = || StartupRetry::new(&server, options.startup_timeout, has_run_before);
     let cluster = retry().run("read the Service default/kubernetes", async || facts::cluster_id(&client).await).await?;
     let identity = NodeIdentity::new(cluster, &name);
@@ -171,5 +181,5 @@ pub(super) async fn start(
         metrics,
         readiness,
     }));
-    Ok(RunningNode { tasks, pods, _root: root })
+    Ok(RunningNode { tasks, pods, leadership, _root: root })
 }

@@ -1,28 +1,27 @@
-//! Reads back the report behind a status that an earlier process of this node wrote.
+//! Reads the report behind a pod's status.
 
 use k8s_openapi::api::core::v1 as core;
-use outrigger_contract::resources::Size;
-use outrigger_contract::{Cause, ContainerReport, ContainerState, Exit, PodReport};
 
-use super::Phase;
+use crate::resources::Size;
+use crate::{Cause, ContainerReport, ContainerState, Exit, PodReport};
 
-/// `None` for a pod that no node has reported on and that has not ended.
-pub(crate) fn report_from_status(status: &core::PodStatus) -> Option<PodReport> {
-    let is_terminal = Phase::of(status).is_terminal();
-    if status.start_time.is_none() && !is_terminal {
-        return None;
+impl PodReport {
+    /// What a kubelet, or a node like this one, says in `status`.
+    pub fn from_status(status: &core::PodStatus) -> Self {
+        let is_terminal = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
+        let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
+        let is_true =
+            |name: &str| status.conditions.iter().flatten().any(|one| one.type_ == name && one.status == "True");
+        let mut report = Self::default();
+        report.sandbox_ready = is_true("PodReadyToStartContainers");
+        report.ips = status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect();
+        report.containers = lists.into_iter().flatten().flatten().map(container).collect();
+        report.finished =
+            is_terminal && !report.containers.iter().any(|one| matches!(one.state, ContainerState::Running { .. }));
+        report.fault = cause(&status.reason, &status.message).filter(|_| is_terminal);
+        report.location = status.message.as_deref().filter(|_| status.reason.is_none()).map(Into::into);
+        report
     }
-    let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
-    let is_true = |name: &str| status.conditions.iter().flatten().any(|one| one.type_ == name && one.status == "True");
-    let mut report = PodReport::default();
-    report.sandbox_ready = is_true("PodReadyToStartContainers");
-    report.ips = status.pod_ips.iter().flatten().filter_map(|address| address.ip.parse().ok()).collect();
-    report.containers = lists.into_iter().flatten().flatten().map(container).collect();
-    report.finished =
-        is_terminal && !report.containers.iter().any(|one| matches!(one.state, ContainerState::Running { .. }));
-    report.fault = cause(&status.reason, &status.message).filter(|_| is_terminal);
-    report.location = status.message.as_deref().filter(|_| status.reason.is_none()).map(Into::into);
-    Some(report)
 }
 
 fn cause(reason: &Option<String>, message: &Option<String>) -> Option<Cause> {

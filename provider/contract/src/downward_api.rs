@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use outrigger_contract::k8s::Pod;
-use outrigger_contract::{Error, NodeFacts, Result};
-
-use super::{name, namespace, spec, text};
+use crate::k8s::Pod;
+use crate::{Error, NodeFacts, Result};
 
 /// A field as a variable, which can also tell where the pod runs.
-pub(super) fn variable(pod: &Pod, path: &str, node: &NodeFacts, pod_ips: &[IpAddr]) -> Result<String> {
+pub fn variable(pod: &Pod, path: &str, node: &NodeFacts, pod_ips: &[IpAddr]) -> Result<String> {
     let list = |ips: &[IpAddr], most| ips.iter().take(most).map(IpAddr::to_string).collect::<Vec<_>>().join(",");
     Ok(match path {
         "spec.nodeName" | "spec.host" => node.name.clone(),
-        "spec.serviceAccountName" => text(&spec(pod).service_account_name).into(),
+        "spec.serviceAccountName" => {
+            pod.spec.as_ref().and_then(|spec| spec.service_account_name.clone()).unwrap_or_default()
+        }
         "status.hostIP" => list(&node.ips, 1),
         "status.hostIPs" => list(&node.ips, usize::MAX),
         "status.podIP" => list(pod_ips, 1),
@@ -23,14 +23,14 @@ pub(super) fn variable(pod: &Pod, path: &str, node: &NodeFacts, pod_ips: &[IpAdd
 }
 
 /// A field of the pod's metadata.
-pub(super) fn metadata(pod: &Pod, path: &str) -> Result<String> {
+pub fn metadata(pod: &Pod, path: &str) -> Result<String> {
     let meta = &pod.metadata;
     let subscripted = path.strip_suffix("']").and_then(|path| path.split_once("['"));
     let entry = |map: &Option<BTreeMap<String, String>>, key| map.as_ref()?.get(key).cloned();
     Ok(match subscripted.map_or((path, None), |(field, key)| (field, Some(key))) {
-        ("metadata.name", None) => name(pod).into(),
-        ("metadata.namespace", None) => namespace(pod).into(),
-        ("metadata.uid", None) => text(&meta.uid).into(),
+        ("metadata.name", None) => meta.name.clone().unwrap_or_default(),
+        ("metadata.namespace", None) => meta.namespace.clone().unwrap_or_default(),
+        ("metadata.uid", None) => meta.uid.clone().unwrap_or_default(),
         ("metadata.labels", None) => lines(&meta.labels),
         ("metadata.annotations", None) => lines(&meta.annotations),
         ("metadata.labels", Some(key)) => entry(&meta.labels, key).unwrap_or_default(),
