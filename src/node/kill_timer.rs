@@ -7,6 +7,7 @@
 use std::io;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
 /// The time since the machine's start, which also passes while that is suspended.
@@ -15,8 +16,10 @@ pub(super) fn now() -> Duration {
 }
 
 /// It lasts until the process ends or runs another program.
-#[derive(Clone, Copy)]
-pub(super) struct KillTimer(usize);
+pub(super) struct KillTimer {
+    id: usize,
+    due: Mutex<Duration>,
+}
 
 extern "C" fn exit_at_once(_signal: libc::c_int) {
     // SAFETY: a signal handler may make this call.
@@ -41,14 +44,19 @@ impl KillTimer {
         let mut id = std::ptr::null_mut();
         // SAFETY: both pointers are to live values of the right types.
         check(unsafe { libc::timer_create(libc::CLOCK_BOOTTIME, &raw mut event, &raw mut id) })?;
-        Ok(Self(id as usize))
+        Ok(Self { id: id as usize, due: Mutex::default() })
+    }
+
+    pub(super) fn due(&self) -> Duration {
+        *self.due.lock()
     }
 
     /// `at` is a time of [`now`], and replaces the last.
-    pub(super) fn set(self, at: Duration) -> io::Result<()> {
+    pub(super) fn set(&self, at: Duration) -> io::Result<()> {
+        *self.due.lock() = at;
         let it_value = libc::timespec { tv_sec: at.as_secs() as _, tv_nsec: at.subsec_nanos() as _ };
         let times = libc::itimerspec { it_interval: libc::timespec { tv_sec: 0, tv_nsec: 0 }, it_value };
         // SAFETY: the id is that of a timer which is never deleted, and the pointer is to a live value.
-        check(unsafe { libc::timer_settime(self.0 as _, libc::TIMER_ABSTIME, &raw const times, std::ptr::null_mut()) })
+        check(unsafe { libc::timer_settime(self.id as _, libc::TIMER_ABSTIME, &raw const times, std::ptr::null_mut()) })
     }
 }

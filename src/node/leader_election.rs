@@ -4,10 +4,13 @@
 //! on its own clock how long that has not changed.
 
 use std::os::unix::process::CommandExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
@@ -27,6 +30,8 @@ const STEP_DOWN_AFTER: Duration = Duration::from_secs(15);
 const TAKE_OVER_AFTER: Duration = Duration::from_secs(20);
 /// The same after a leader has said that it ends, for which it may flush its spans for 3 s.
 const TAKE_OVER_AFTER_RELEASE: Duration = Duration::from_secs(6);
+/// The same while no record has been seen. A leader whose Lease has just been deleted writes it again.
+const FIRST_WAIT: Duration = Duration::from_secs(3);
 /// How long before another may take over a leader is killed.
 const MARGIN: Duration = Duration::from_secs(2);
 
@@ -47,18 +52,23 @@ impl Record {
 
 /// What a standby has seen, and since when.
 #[derive(Default)]
-struct Observation(Option<(Option<Record>, Duration)>);
+struct Observation {
+    last: Option<(Option<Record>, Duration)>,
+    has_seen_leader: bool,
+}
 
 impl Observation {
-    /// Whether no leader can still be at work. One whose record was deleted, as with its Node, writes it again.
+    /// Whether no leader can still be at work.
     fn is_vacant(&mut self, record: Option<Record>, now: Duration) -> bool {
-        if record.is_none() && self.0.is_none() {
-            return true;
-        }
-        let is_released = record.as_ref().is_some_and(|record| record.is_released);
-        let since = self.0.take().filter(|(seen, _)| *seen == record).map_or(now, |(_, since)| since);
-        self.0 = Some((record, since));
-        now - since >= if is_released { TAKE_OVER_AFTER_RELEASE } else { TAKE_OVER_AFTER }
+        self.has_seen_leader |= record.is_some();
+        let wait = match &record {
+            Some(record) if record.is_released => TAKE_OVER_AFTER_RELEASE,
+            _ if self.has_seen_leader => TAKE_OVER_AFTER,
+            _ => FIRST_WAIT,
+        };
+        let since = self.last.take().filter(|(seen, _)| *seen == record).map_or(now, |(_, since)| since);
+        self.last = Some((record, since));
+        now - since >= wait
     }
 }
 
@@ -67,7 +77,7 @@ struct Candidate {
     api: Api<Lease>,
     node: String,
     record: Record,
-    timer: KillTimer,
+    timer: Arc<KillTimer>,
 }
 
 /// While it exists, this process is the leader. If it cannot stay that, it starts anew as a standby.
@@ -79,7 +89,7 @@ pub(crate) struct Leadership {
 impl Leadership {
     pub(crate) async fn acquire(client: Client, node: &str, retry: StartupRetry) -> anyhow::Result<Self> {
         let record = Record { holder: format!("{}_{:016x}", host_name(), fastrand::u64(..)), ..Record::default() };
-        let timer = KillTimer::new().context("--leader-elect: cannot create a timer")?;
+        let timer = Arc::new(KillTimer::new().context("--leader-elect: cannot create a timer")?);
         let mut candidate =
             Candidate { api: Api::namespaced(client, "kube-node-lease"), node: node.into(), record, timer };
         retry.run(&format!("read the Lease {node}"), async || candidate.api.get_opt(node).await).await?;
@@ -87,13 +97,15 @@ impl Leadership {
         loop {
             let (began, own, mut leader) = (now(), candidate.record.holder.clone(), String::new());
             let may_write = |record: Option<Record>| {
-                leader = record.as_ref().map_or("gone".into(), |record| record.holder.clone());
+                leader = record.as_ref().map_or("not known".into(), |record| record.holder.clone());
                 // A write whose answer was lost has made this process the leader.
                 leader == own || observation.is_vacant(record, now())
             };
-            let state = match candidate.write_if(may_write).await {
+            let outcome = candidate.write_if(may_write).await;
+            let has_failed = outcome.is_err();
+            let state = match outcome {
                 Ok(true) => {
-                    timer.set(began + TAKE_OVER_AFTER - MARGIN)?;
+                    candidate.timer.set(began + TAKE_OVER_AFTER - MARGIN)?;
                     tracing::info!("this replica, {own}, is now the leader of node {node}");
                     let renewal = AbortOnDropHandle::new(tokio::spawn(candidate.clone().renew(began)));
                     return Ok(Self { candidate, renewal });
@@ -102,7 +114,11 @@ impl Leadership {
                 Err(cause) => cause,
             };
             if std::mem::replace(&mut said, state) != said {
-                tracing::info!("this replica stands by for node {node}: {said}");
+                if has_failed {
+                    tracing::warn!("this replica cannot take part in the election for node {node}: {said}");
+                } else {
+                    tracing::info!("this replica stands by for node {node}: {said}");
+                }
             }
             sleep(PERIOD / 2).await;
         }
@@ -112,8 +128,8 @@ impl Leadership {
     pub(crate) async fn release(mut self) {
         self.renewal.abort();
         let _ = self.renewal.await;
-        // The timer that runs may be due sooner, but the leader has stopped its work by now.
-        if self.candidate.timer.set(now() + TAKE_OVER_AFTER_RELEASE - MARGIN / 2).is_ok() {
+        let timer = &self.candidate.timer;
+        if timer.set(timer.due().min(now() + TAKE_OVER_AFTER_RELEASE - MARGIN / 2)).is_ok() {
             let own = self.candidate.record.holder.clone();
             self.candidate.record.is_released = true;
             let release = self.candidate.write_if(|record| record.is_some_and(|record| record.holder == own));
@@ -137,7 +153,8 @@ impl Candidate {
                 return self.api.create(&PostParams::default(), &Lease { metadata, spec: None }).await.map(|_| true);
             };
             metadata.resource_version = lease.resource_version();
-            let patch = Patch::Merge(json!({"metadata": metadata}));
+            // It counts as a heartbeat, since a new leader sends its own only once its backend has answered.
+            let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"renewTime": MicroTime(Timestamp::now())}}));
             self.api.patch(&self.node, &PatchParams::default(), &patch).await.map(|_| true)
         };
         let outcome = timeout(REQUEST_TIMEOUT, write).await.map_err(|_| "the API server did not answer in time")?;
@@ -183,7 +200,7 @@ mod tests {
     #[test]
     fn a_standby_waits_until_the_record_has_stood_still() {
         let renewed = |renewals| Some(Record { renewals, ..Record::default() });
-        assert_eq!(takeover(|_| None), Some(0));
+        assert_eq!(takeover(|_| None), Some(3));
         assert_eq!(takeover(|second| renewed(second / 14)), None);
         assert_eq!(takeover(|second| renewed(second.min(7))), Some(27));
         assert_eq!(takeover(|second| renewed(second).filter(|_| second < 7)), Some(27));

@@ -82,6 +82,16 @@ pub(crate) async fn bind(options: &ServingOptions) -> anyhow::Result<Listeners> 
 
 /// The same, but opens no port for the kubelet API if its `callers` come from elsewhere.
 pub(crate) async fn bind_for(options: &ServingOptions, callers: Option<Callers>) -> anyhow::Result<Listeners> {
+    let (tls, certificate, client_ca_file) = load_tls(options).await?;
+    let address = SocketAddr::new(options.address, options.port);
+    let remedy = || format!("cannot listen on {address}, choose another --address or --port");
+    let api = callers.map_or_else(|| listen(address).map(Callers::Port).with_context(remedy), Ok)?;
+    let monitoring = bind_monitoring(options).await?;
+    let port = if let Callers::Port(listener) = &api { listener.local_addr()?.port() } else { 0 };
+    Ok(Listeners { options: options.clone(), api, port, monitoring, tls, certificate, client_ca_file })
+}
+
+async fn load_tls(options: &ServingOptions) -> anyhow::Result<(Arc<Tls>, Certificate, Option<TlsFiles<1>>)> {
     let tls = Arc::new(certificate::placeholder()?);
     let certificate = match options.certificate_source()? {
         CertificateSource::SelfSigned => Certificate::SelfSigned,
@@ -95,12 +105,7 @@ pub(crate) async fn bind_for(options: &ServingOptions, callers: Option<Callers>)
         Some(path) => Some(TlsFiles::load("client CA", [path], &tls, |tls, [pem]| tls.set_client_ca(pem)).await?),
         None => None,
     };
-    let address = SocketAddr::new(options.address, options.port);
-    let remedy = || format!("cannot listen on {address}, choose another --address or --port");
-    let api = callers.map_or_else(|| listen(address).map(Callers::Port).with_context(remedy), Ok)?;
-    let monitoring = bind_monitoring(options).await?;
-    let port = if let Callers::Port(listener) = &api { listener.local_addr()?.port() } else { 0 };
-    Ok(Listeners { options: options.clone(), api, port, monitoring, tls, certificate, client_ca_file })
+    Ok((tls, certificate, client_ca_file))
 }
 
 async fn bind_monitoring(options: &ServingOptions) -> anyhow::Result<Option<TcpListener>> {
@@ -110,7 +115,8 @@ async fn bind_monitoring(options: &ServingOptions) -> anyhow::Result<Option<TcpL
 
 /// Serves only the monitoring port. A standby counts as ready, since a Deployment would else never finish its rollout.
 pub(crate) async fn serve_as_standby(options: &ServingOptions, metrics: &Metrics) -> anyhow::Error {
-    match bind_monitoring(options).await {
+    // A mistake in the TLS files would else show only when the standby is needed.
+    match load_tls(options).await.and(bind_monitoring(options).await) {
         Ok(Some(listener)) => match monitoring::serve(listener, metrics, &Readiness::default()).await {},
         Ok(None) => pending().await,
         Err(error) => error,

@@ -58,9 +58,12 @@ async fn a_container_that_has_not_started_gets_no_more_than_fits_after_a_restart
         let annotations = json!({"mock.outrigger/run-for.init": "1h"});
         c.create("pods", "p", json!({"metadata": {"annotations": annotations}, "spec": spec})).await?;
         c.wait("p", |pod| pod.is_running("init")).await?;
-        node.program.kill().await;
         c.patch("pods/p/resize", json!({"spec": {"containers": [cpu("5").named("main")]}})).await?;
+        c.wait("p", |pod| pod.condition("PodResizePending") == "True Infeasible").await?;
+        node.program.kill().await;
         node.program.start().await?;
+        // It fits only if the node still counts the old request.
+        c.start_ready("q", c.spec([c.sh(IDLE).with(cpu("3"))]).with(json!({"nodeName": node.name}))).await?;
         assert_eq!(
             shown(&c.wait("p", |pod| pod.condition("PodResizePending") == "True Infeasible").await?),
             ["1", "1"]

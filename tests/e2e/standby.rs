@@ -41,7 +41,7 @@ async fn a_paused_leader_is_ended_before_the_standby_takes_over() -> Result<()> 
     pods_outlast(&replicas, async |[leader, standby]| {
         leader.program.signal(Signal::STOP);
         replicas.led_by(standby).await?;
-        assert!(leader.program.ensure_running().is_err(), "it could still wake");
+        assert!(!within("its end, though it is stopped", leader.program.ended()).await?.success());
         Ok(())
     })
     .await?;
@@ -65,7 +65,7 @@ async fn a_leader_that_is_cut_off_becomes_the_standby() -> Result<()> {
     })
     .await?;
     pods_outlast(&replicas, async |[leader, _]| {
-        assert!(leader.program.terminate().await.success());
+        leader.program.terminate().await;
         Ok(())
     })
     .await

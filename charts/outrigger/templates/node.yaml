@@ -38,6 +38,8 @@ spec:
       {{- include "outrigger.podSpec" . | nindent 6 }}
       tolerations: {{ toJson .Values.tolerations }}
       {{- if .Values.leaderElect }}
+      # The kernel would not kill a stalled leader that is the first process of its PID namespace.
+      shareProcessNamespace: true
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

@@ -156,6 +156,7 @@ impl Backend for Remote {
             running.abort();
             let _ = running.await;
         }
+        task.report_missed_end().await?;
         if task.take_unanswered_writes() {
             self.shared.remove_late_writes(uid, &task.namespace);
         }
@@ -198,6 +199,10 @@ impl Provider for Remote {
     }
 
     async fn acknowledge(&self, uid: &PodUid) -> Result<()> {
+        let task = self.shared.tasks.lock().get(uid).map(|task| task.pod.clone());
+        if let Some(task) = task.filter(|task| !task.has_existed() && task.take_unanswered_writes()) {
+            self.shared.remove_late_writes(uid, &task.namespace);
+        }
         self.shared.release(uid).await
     }
 }

@@ -11,6 +11,8 @@ use crate::translate::IMAGES;
 pub(crate) const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
 pub(crate) const UNSCHEDULABLE: &str = "Unschedulable";
 
+const DISRUPTION: &str = "DisruptionTarget";
+
 /// Why the node stops a pod.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum StopCause {
@@ -29,8 +31,10 @@ pub(crate) struct RemotePod {
     pub(crate) is_missing: bool,
     pub(crate) is_scheduled: bool,
     pub(crate) has_finalizer: bool,
-    /// When its deletion was asked for.
+    /// When its deletion was asked for, or later: a kubelet's own deletion of the ended pod moves that time.
     pub(crate) deleted_at: Option<Timestamp>,
+    /// Its kubelet has reported on it since then, which it does only for a pod that it has had to stop.
+    pub(crate) has_seen_deletion: bool,
     /// The annotation [`IMAGES`].
     pub(crate) images: String,
     pub(crate) ephemeral_containers: Vec<String>,
@@ -65,14 +69,25 @@ impl RemotePod {
                 cause.iter_mut().for_each(|cause| cause.message = names::at_home(&cause.message, &id).into());
             }
         }
+        // When its node stops answering, only this condition changes.
+        if condition("Ready", "False").is_some() && condition("ContainersReady", "True").is_some() {
+            report.containers.iter_mut().for_each(|container| container.ready = false);
+        }
+        let mut evictions =
+            status.conditions.iter().flatten().filter(|it| it.type_ == DISRUPTION && it.status == "True");
+        let evicted_at = evictions.find_map(|condition| Some(condition.last_transition_time.as_ref()?.0));
         let grace = Duration::from_secs(meta.deletion_grace_period_seconds.unwrap_or_default().unsigned_abs());
+        let deleted_at = meta.deletion_timestamp.map(|ends| ends.0.checked_sub(grace).unwrap_or(ends.0));
         Some(Self {
             version: meta.resource_version?.parse().unwrap_or_default(),
             is_watched,
             is_missing: false,
             is_scheduled: spec.node_name.is_some_and(|node| !node.is_empty()),
             has_finalizer: meta.finalizers.iter().flatten().any(|name| name == names::FINALIZER),
-            deleted_at: meta.deletion_timestamp.map(|ends| ends.0.checked_sub(grace).unwrap_or(ends.0)),
+            has_seen_deletion: deleted_at.is_some()
+                && meta.generation.is_some()
+                && status.observed_generation == meta.generation,
+            deleted_at: deleted_at.map(|at| evicted_at.map_or(at, |evicted| evicted.min(at))),
             images: meta.annotations.and_then(|mut all| all.remove(IMAGES)).unwrap_or_default(),
             ephemeral_containers: spec.ephemeral_containers.into_iter().flatten().map(|it| it.name).collect(),
             status: report,
@@ -81,7 +96,7 @@ impl RemotePod {
                 Some("Failed") => Verdict::Failed,
                 _ => Verdict::Open,
             },
-            disruption: condition("DisruptionTarget", "True"),
+            disruption: condition(DISRUPTION, "True"),
             id,
             namespace,
         })
@@ -98,8 +113,8 @@ impl RemotePod {
             ContainerState::Terminated(exit) => exit.finished_at,
             _ => None,
         });
-        // Once home has the result it takes no other, so this is asked only of a pod that the node has not seen end.
-        self.verdict != Verdict::Open && self.deleted_at.is_none_or(|at| ends.max().is_some_and(|end| end < at))
+        let is_earlier = |at| !self.has_seen_deletion && ends.max().is_some_and(|end| end < at);
+        self.verdict != Verdict::Open && self.deleted_at.is_none_or(is_earlier)
     }
 
     /// `is_gone` says that the object no longer exists.
@@ -150,7 +165,7 @@ mod tests {
         let state = json!({"terminated": {"exitCode": 0, "finishedAt": time(10)}});
         status["containerStatuses"] = json!([{"name": "main", "state": state}]);
         let metadata = json!({
-            "name": "outrigger-u", "namespace": "far", "resourceVersion": "1",
+            "name": "outrigger-u", "namespace": "far", "resourceVersion": "1", "generation": 2,
             "annotations": {"outrigger/home-pod": "ns/p/u"},
             "deletionTimestamp": deleted_at.map(|at| time(at + 30)), "deletionGracePeriodSeconds": 30,
         });
@@ -181,6 +196,14 @@ mod tests {
             (phase("Succeeded"), None, Some(&limit), false, "finished Succeeded"),
             (evicted("Succeeded"), Some(11), None, true, "finished Succeeded"),
             (phase("Succeeded"), Some(10), None, false, "finished RemotePodDeleted disrupted"),
+            (json!({"phase": "Succeeded", "observedGeneration": 1}), Some(11), None, false, "finished Succeeded"),
+            (
+                json!({"phase": "Succeeded", "observedGeneration": 2}),
+                Some(11),
+                None,
+                false,
+                "finished RemotePodDeleted disrupted",
+            ),
             (evicted("Succeeded"), Some(9), None, false, "finished EvictionByEvictionAPI disrupted"),
             (evicted("Failed"), None, None, false, "finished EvictionByEvictionAPI disrupted Failed"),
             (phase("Succeeded"), Some(9), Some(&requested), false, "finished"),

@@ -35,8 +35,8 @@ impl Shared {
     /// Leaves only the ended pod, for its logs, and lets the other cluster delete that.
     pub(crate) async fn release(&self, uid: &PodUid) -> Result<()> {
         match self.pods.get(uid) {
-            // Someone has ended it at home alone.
-            Some(pod) if !pod.has_ended() => return Ok(()),
+            // It has ended at home alone.
+            Some(pod) if !pod.has_ended() => return self.remove(uid, None).await,
             Some(pod) if pod.has_finalizer => self.remove_finalizer(&pod.namespace, uid).await?,
             _ => {}
         }

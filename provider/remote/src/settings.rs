@@ -19,6 +19,7 @@ pub struct Settings {
     pub(crate) tolerations: Vec<Toleration>,
     pub(crate) priority_class_name: Option<String>,
     pub(crate) runtime_class_name: Option<String>,
+    pub(crate) service_account_name: Option<String>,
     /// Remote claims, by the `NAMESPACE/NAME` of those of home.
     pub(crate) claims: BTreeMap<String, String>,
     pub(crate) capacity: BTreeMap<String, String>,

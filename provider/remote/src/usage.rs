@@ -174,7 +174,8 @@ impl Sampler {
             }
         }
         match self.ask_metrics_api(cluster, owner).await {
-            Err(error) if error.kind() == ErrorKind::NotFound && cluster.settings.usage_by_exec != Some(false) => {
+            // Where there is no such API, no role grants it either.
+            Err(_) if cluster.settings.usage_by_exec != Some(false) => {
                 self.ask_containers(cluster, &pods.into_iter().map(|pod| (pod.id.uid.clone(), pod)).collect()).await;
             }
             other => other?,

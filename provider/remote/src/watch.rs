@@ -53,12 +53,13 @@ impl PodCache {
     }
 
     /// A request's answer and the watch can overtake each other, so only what is newer counts.
-    fn store(&self, pod: RemotePod) {
+    fn store(&self, mut pod: RemotePod) {
         let uid = pod.id.uid.clone();
         self.0.lock().entry(uid.clone()).or_default().send_if_modified(|known| {
             let is_news = known.as_ref().is_none_or(|known| {
                 pod.version > known.version || (pod.version == known.version && (pod.is_watched || known.is_missing))
             });
+            pod.deleted_at = pod.deleted_at.into_iter().chain(known.as_ref().and_then(|it| it.deleted_at)).min();
             is_news.then(|| *known = Some(Arc::new(pod))).is_some()
         });
         self.prune(&uid);

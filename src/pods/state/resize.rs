@@ -31,6 +31,10 @@ impl PodState {
         self.resize.as_ref()?.pending.as_ref()
     }
 
+    pub(super) fn has_pending_resize(&self) -> bool {
+        !self.is_terminated() && self.pending_resize().is_some()
+    }
+
     /// The pod as the API server has it. [`Self::manifest`] has the resources that are allocated.
     pub(in crate::pods) fn desired_manifest(&self) -> &Manifest {
         self.pending_resize().map_or(&self.manifest, |pending| &pending.desired)

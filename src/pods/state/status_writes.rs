@@ -208,6 +208,7 @@ impl PodState {
             readiness_gates: &self.readiness_gates,
             not_ready: overrides.not_ready.as_ref(),
             extension_conditions: &overrides.conditions,
+            has_pending_resize: self.has_pending_resize(),
         };
         let pod = self.manifest.parse();
         let mut status = status::generate(&pod, &inputs, &mut transitions, now.wall);

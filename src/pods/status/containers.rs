@@ -149,7 +149,6 @@ pub(super) fn set_statuses(
         containers.iter().any(|container| container.role == Role::Regular && container.has_attempt());
     let last_reached =
         containers.iter().rposition(|container| container.is_init_container() && container.has_attempt()).unwrap_or(0);
-    let has_size = containers.iter().any(|container| Size::of(container.resources) != Size::default());
     let describe = |(index, container): (usize, &Container<'_>)| {
         // When a pod ends, a kubelet marks as terminated the containers that its start had reached, and no others.
         let was_reached = match container.role {
@@ -162,8 +161,8 @@ pub(super) fn set_statuses(
         };
         let id = |attempt: u32| format!("{}://{uid}-{}-{attempt}", inputs.context.backend, container.name);
         let mut status = container_status(container, inputs.report.finished && was_reached, has_init, id);
-        // Also for one that has not started: only its status tells the node's next process what it was allocated.
-        if container.has_attempt() || (has_size && !inputs.report.finished) {
+        // Only the status tells the node's next process what one that has not started was allocated.
+        if container.has_attempt() || inputs.has_pending_resize {
             status.resources = Some(container.resources_in_force());
             status.allocated_resources = container.resources.and_then(|resources| resources.requests.clone());
         }

@@ -86,6 +86,7 @@ pub(crate) struct StatusInputs<'a> {
     /// Why an extension keeps the pod from being Ready.
     pub(crate) not_ready: Option<&'a Cause>,
     pub(crate) extension_conditions: &'a [ExtensionCondition],
+    pub(crate) has_pending_resize: bool,
 }
 
 /// The report behind a status that an earlier process wrote. `None` for a pod that has none and has not ended.

@@ -33,6 +33,7 @@ fn status(pod: &Pod, report: &PodReport, transitions: &mut Transitions, now: i64
         report,
         phase: phase(pod.spec.as_ref().unwrap(), report),
         ending: None,
+        has_pending_resize: false,
         context: &StatusContext {
             backend: "test".into(),
             host_ips: vec!["10.0.0.1".parse().unwrap()],

@@ -19,7 +19,9 @@ use crate::harness::{Case, REGISTRY, Target, Test, local, push_images};
 pub(crate) fn tests() -> Vec<Test> {
     let test = |comparison: Comparison| {
         let test = Test::new(format!("parity::{}", comparison.name()), async move || comparison.run().await);
-        let test = if comparison.group == "gated" && env::var_os("E2E_NODE").is_none() {
+        // The API server of 1.33 lets no memory limit fall.
+        let lowers_memory = ["resize::in_place", "resize::not_below_the_memory_in_use"].contains(&&*comparison.name());
+        let test = if (comparison.group == "gated" || lowers_memory) && env::var_os("E2E_NODE").is_none() {
             test.needs_kubernetes(34)
         } else {
             test

@@ -28,7 +28,7 @@ async fn a_containers_own_policy_gets_its_pod_no_new_sandbox() {
     fixture.host.lose_sandbox();
     fixture.advance(5.0).await;
     assert!(fixture.report().finished);
-    assert_eq!(fixture.calls("start"), ["start once/0", "start main/0"]);
+    assert_eq!((fixture.calls("sandbox").len(), fixture.summary("once").as_str()), (1, "0 Completed 0"));
 }
 
 #[tokio::test(start_paused = true)]

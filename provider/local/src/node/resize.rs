@@ -14,6 +14,12 @@ use crate::protocol::records::{PodDir, attempt_name};
 impl Pod {
     /// The node writes the cgroups itself, so this works with a shim of any release.
     pub(super) async fn resize(&self, spec: &PodSpec, running: &[(AttemptId, Container)]) -> Result<()> {
+        self.update_cgroups(spec, running).await?;
+        // A shim of release 0.1 refuses this, and has no use for it.
+        self.ask(Request::Resized, &[]).await.map(drop)
+    }
+
+    pub(super) async fn update_cgroups(&self, spec: &PodSpec, running: &[(AttemptId, Container)]) -> Result<()> {
         let of_pod = pod_wide::limits(spec);
         let limits = |(id, container): &(AttemptId, Container)| {
             (id.clone(), container_config::limits(container.resources.as_ref()))
@@ -36,8 +42,6 @@ impl Pod {
             }
             Ok(())
         };
-        self.with_dir(resize).await?;
-        // A shim of release 0.1 refuses this, and has no use for it.
-        self.ask(Request::Resized, &[]).await.map(drop)
+        self.with_dir(resize).await
     }
 }

@@ -114,6 +114,10 @@ impl LocalSandbox {
                         unless_destroyed(&mut destroying, cluster.address(&pod.uid, Some(*address))).await?;
                         unless_destroyed(&mut destroying, join_cluster(&pod, *address)).await?;
                     }
+                    // No status shows the resize of a container that has not started. The engine repeats any other.
+                    if spec.manifest.generation() > 1 {
+                        let _ = pod.update_cgroups(&spec_of(&spec.manifest), &[]).await;
+                    }
                     ips
                 }
                 _ => create(&pod, spec, &mut destroying).await?,

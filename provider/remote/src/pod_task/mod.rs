@@ -51,6 +51,7 @@ pub(crate) struct PodTask {
     prior: Option<Arc<PodReport>>,
     /// Once it is set, the pod is never created again.
     has_existed: AtomicBool,
+    has_reported_end: AtomicBool,
     /// Writes that have had no answer, and so may still take effect.
     unanswered: AtomicU32,
     /// The fingerprint of each copy, as this process wrote it.
@@ -87,6 +88,7 @@ impl PodTask {
             reporter: desired.reporter.clone(),
             desired: watch::Sender::new(desired),
             has_existed: has_existed.into(),
+            has_reported_end: false.into(),
             unanswered: AtomicU32::new(0),
             written: Mutex::default(),
             at_home: watch::Sender::new(AtHome { address, refused: Vec::new() }),
@@ -108,12 +110,27 @@ impl PodTask {
             sleep(WATCH_LAG).await;
         };
         self.reporter.report(report);
+        self.has_reported_end.store(true, Ordering::Relaxed);
         self.shared.quota_freed.notify_one();
+    }
+
+    pub(crate) fn has_existed(&self) -> bool {
+        self.has_existed.load(Ordering::Relaxed)
+    }
+
+    /// For a pod that the node has given up waiting for, as in an outage, and that may have ended meanwhile.
+    pub(crate) async fn report_missed_end(&self) -> Result<()> {
+        if self.has_existed() && !self.has_reported_end.load(Ordering::Relaxed) {
+            self.shared.pods.refresh(&self.shared.cluster, &self.namespace, &self.id.uid).await?;
+            let ended = self.shared.pods.get(&self.id.uid).filter(|pod| pod.has_ended());
+            ended.inspect(|pod| self.reporter.report(pod.report(self.stop_cause(), false)));
+        }
+        Ok(())
     }
 
     /// Returns the last report.
     async fn run_to_end(&self) -> PodReport {
-        let is_new = !self.has_existed.load(Ordering::Relaxed);
+        let is_new = !self.has_existed();
         if is_new && let Err(report) = Box::pin(self.create_unless_stopped()).await {
             return *report;
         }

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use kube::api::DeleteParams;
+use kube::api::{DeleteParams, Preconditions};
 use outrigger_contract::{Cause, Stop, Timestamp};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
@@ -16,6 +16,7 @@ use crate::remote_pod::{DEADLINE_EXCEEDED, StopCause, UNSCHEDULABLE};
 
 /// How long after the grace period the remote kubelet may report the end, before the pod is deleted.
 const KUBELET_LAG: Duration = Duration::from_secs(10);
+const RECHECK_PERIOD: Duration = Duration::from_secs(5);
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 
 fn after(start: Timestamp, seconds: i64) -> Timestamp {
@@ -66,7 +67,11 @@ impl PodTask {
     pub(super) async fn stop_when_due(&self) -> Infallible {
         // Whether it is scheduled must be known.
         let _ = self.observed.clone().wait_for(Option::is_some).await.map(drop);
-        self.until_stop_is_due().await;
+        while matches!(self.until_stop_is_due().await, StopCause::Limit(cause) if &*cause.reason == UNSCHEDULABLE) {
+            // The watch shows what has come of it.
+            let _ = self.delete_unless_scheduled().await;
+            sleep(RECHECK_PERIOD).await;
+        }
         let mut desired = self.desired.subscribe();
         let mut requested = desired.borrow().stop.clone();
         let pod = desired.borrow().manifest.parse();
@@ -101,6 +106,15 @@ impl PodTask {
             let is_sooner = |stop: &Stop| after(stop.deadline, 1) < deadline;
             let _ = desired.wait_for(|it| it.stop.as_ref().is_some_and(is_sooner)).await.map(drop);
         }
+    }
+
+    /// It may have been scheduled while the watch was down.
+    async fn delete_unless_scheduled(&self) -> Option<()> {
+        let (cluster, pod) =
+            (&self.shared.cluster, self.shared.pods.get(&self.id.uid).filter(|pod| !pod.is_scheduled)?);
+        let unchanged = Preconditions { resource_version: Some(pod.version.to_string()), uid: None };
+        let (api, options) = (cluster.pods(&self.namespace), DeleteParams::default().preconditions(unchanged));
+        cluster.call("delete the pod", api.delete(&self.name, &options)).await.ok().map(drop)
     }
 
     async fn delete(&self, deadline: Timestamp) -> outrigger_contract::Result<()> {

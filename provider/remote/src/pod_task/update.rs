@@ -54,18 +54,20 @@ impl PodTask {
         let Translation { spec, sources, ephemeral_containers } =
             translate::translate(&self.id.uid, &pod, &self.inputs.node(), &self.shared.cluster.settings)?;
         let digest = translate::images_digest(&spec);
+        let mut images_are_current = Ok(());
         if digest != remote.images {
             let images =
                 |all: &[Container]| Vec::from_iter(all.iter().map(|it| json!({"name": it.name, "image": it.image})));
             let init = images(spec.init_containers.as_deref().unwrap_or_default());
             let spec = json!({"containers": images(&spec.containers), "initContainers": init});
-            self.patch(json!({"metadata": {"annotations": {IMAGES: digest}}, "spec": spec})).await?;
+            // A refusal must not keep tokens from being renewed.
+            images_are_current = self.patch(json!({"metadata": {"annotations": {IMAGES: digest}}, "spec": spec})).await;
         }
         let contents = copies::fetch(&self.id.uid, &pod, &sources, &*self.inputs).await?;
         if self.write_copies(&contents).await? && knows_copies {
             self.patch(json!({"metadata": {"annotations": {INPUTS_CHANGED: Timestamp::now()}}})).await?;
         }
-        self.add_ephemeral_containers(&pod, &remote, ephemeral_containers, &contents).await
+        self.add_ephemeral_containers(&pod, &remote, ephemeral_containers, &contents).await.and(images_are_current)
     }
 
     pub(super) async fn patch(&self, patch: Value) -> Result<()> {

@@ -138,6 +138,7 @@ pub(crate) fn translate(uid: &PodUid, pod: &Pod, node: &NodeFacts, settings: &Se
         tolerations: Some(settings.tolerations.clone()),
         priority_class_name: settings.priority_class_name.clone(),
         runtime_class_name: settings.runtime_class_name.clone().or(spec.runtime_class_name),
+        service_account_name: settings.service_account_name.clone(),
         // These name things of home, or are home's to act on.
         affinity: None,
         node_name: None,
@@ -148,7 +149,6 @@ pub(crate) fn translate(uid: &PodUid, pod: &Pod, node: &NodeFacts, settings: &Se
         scheduler_name: None,
         scheduling_gates: None,
         service_account: None,
-        service_account_name: None,
         topology_spread_constraints: None,
         ..spec
     };

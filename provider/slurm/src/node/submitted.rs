@@ -64,6 +64,8 @@ impl SubmittedPods {
     pub(super) fn cover_only_from(&self, time: Timestamp) {
         let mut record = self.record.lock();
         (record.since, record.is_unsaved) = (Timestamp::from_second(time.as_second()).unwrap_or(time), true);
+        // The other replica may have submitted a member again, in another job. The pod's folder names that.
+        record.gangs.0.retain(|_, membership| membership.has_ended());
     }
 
     pub(super) fn list(&self) -> Vec<PodRef> {

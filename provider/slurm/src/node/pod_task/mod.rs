@@ -19,8 +19,8 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::OptionFuture;
 use outrigger_contract::{
-    Cause, ContainerReport, ContainerState, DesiredPod, Error, Event, PastSpan, PodReport, PodUid, Reporter, Result,
-    Timestamp,
+    Cause, ContainerReport, ContainerState, DesiredPod, Error, Event, Gang, PastSpan, PodReport, PodUid, Reporter,
+    Result, Timestamp,
 };
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -339,6 +339,10 @@ impl PodTask {
             && self.submitted.membership(&self.uid).is_none()
         {
             self.follow_job(gang.key.clone());
+            // So that its success counts if another member fails and is replaced.
+            if let (Some(_), Ok(Some(own))) = (record.owning_job(), Gang::of(&self.desired.manifest.parse())) {
+                self.submitted.change_gangs(|gangs| gangs.submit(&gang.key, &[(self.uid.clone(), own)], &[]));
+            }
         }
         self.known.is_in_gang = self.job_key != self.uid;
         let has_finished = |record: &PodRecords| record.status.as_ref().is_some_and(|status| status.report.finished);
