@@ -42,6 +42,6 @@ impl Pod {
             }
             Ok(())
         };
-        self.with_dir(resize).await
+        Ok(self.with_dir(resize).await?)
     }
 }
