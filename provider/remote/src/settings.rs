@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use outrigger_contract::k8s::Toleration;
-use outrigger_contract::{Error, Result, quantity};
+use outrigger_contract::{Error, Result, k8s, quantity};
 use serde::Deserialize;
 
 /// The file of `--provider-config`. `docs/remote.md` describes each key.
@@ -25,6 +24,23 @@ pub struct Settings {
     pub(crate) capacity: BTreeMap<String, String>,
     pub(crate) pending_timeout_seconds: Option<u32>,
     pub(crate) usage_by_exec: Option<bool>,
+}
+
+/// Kubernetes' own type ignores a misspelled `key`, and the rest would then tolerate every taint.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Toleration {
+    key: Option<String>,
+    operator: Option<String>,
+    value: Option<String>,
+    effect: Option<String>,
+    toleration_seconds: Option<i64>,
+}
+
+impl From<Toleration> for k8s::Toleration {
+    fn from(Toleration { key, operator, value, effect, toleration_seconds }: Toleration) -> Self {
+        Self { key, operator, value, effect, toleration_seconds }
+    }
 }
 
 fn is_dns_label(name: &str) -> bool {
@@ -80,6 +96,7 @@ mod tests {
             let error = serde_json::from_value::<Settings>(fields).unwrap().validate().unwrap_err();
             assert!(error.to_string().contains(named), "{error}");
         }
+        assert!(serde_json::from_value::<Settings>(json!({"tolerations": [{"kye": "a"}]})).is_err());
         assert!(Settings::default().validate().unwrap_err().to_string().contains("kubeconfig"));
     }
 }

@@ -53,9 +53,9 @@ async fn a_restart_repeats_and_deletes_nothing() -> Result<()> {
     let tenant = tenant().await?;
     let (node, far) = (tenant.node(shared().await?).start().await?, &tenant.far);
     node.case(async |c| {
-        let names = ["runs", "known", "unseen", "forced", "orphan"];
+        let names = ["runs", "known", "unseen", "stopped", "forced", "orphan"];
         let remote = futures::future::try_join_all(names.map(|name| start(c, name, "Never"))).await?;
-        let [runs, known, unseen, forced, orphan] = &remote[..] else { unreachable!() };
+        let [runs, known, unseen, stopped, forced, orphan] = &remote[..] else { unreachable!() };
         let exit = async |name: &str, code: u8| {
             // The container's end may end the command too.
             far.kubectl(&["exec", name, "--", "sh", "-c", &format!("echo {code} > /tmp/code")]).await?;
@@ -66,6 +66,9 @@ async fn a_restart_repeats_and_deletes_nothing() -> Result<()> {
         c.ended("known").await?;
         node.program.kill().await;
 
+        far.delete(&format!("pods/{stopped}")).await?;
+        let is_released = |pod: &Pod| pod["metadata"]["deletionGracePeriodSeconds"] == 0;
+        let has_generations = far.wait(stopped, is_released).await?["status"]["observedGeneration"].is_number();
         // Times are in seconds, and a deletion in that of the end counts as its cause.
         let end: outrigger::contract::Timestamp =
             serde_json::from_value(exit(unseen, 0).await?.end("main")["finishedAt"].clone())?;
@@ -81,6 +84,8 @@ async fn a_restart_repeats_and_deletes_nothing() -> Result<()> {
 
         assert_eq!(summary(&c.ended("unseen").await?), "Succeeded - 0 false");
         assert_eq!(summary(&c.ended("forced").await?), "Failed RemotePodDeleted 137 true");
+        let pod = c.ended("stopped").await?;
+        assert!(summary(&pod) == "Failed RemotePodDeleted 5 true" || !has_generations, "{pod:?}");
         far.gone(orphan).await?;
         let only_its_own = [format!("pods/{runs}"), format!("secrets/{runs}")];
         until("all else to go", async || tenant.objects().await, |left| *left == only_its_own).await?;

@@ -135,7 +135,7 @@ pub(crate) fn translate(uid: &PodUid, pod: &Pod, node: &NodeFacts, settings: &Se
         automount_service_account_token: Some(false),
         enable_service_links: Some(false),
         node_selector: Some(settings.node_selector.clone()),
-        tolerations: Some(settings.tolerations.clone()),
+        tolerations: Some(settings.tolerations.iter().cloned().map(Into::into).collect()),
         priority_class_name: settings.priority_class_name.clone(),
         runtime_class_name: settings.runtime_class_name.clone().or(spec.runtime_class_name),
         service_account_name: settings.service_account_name.clone(),
