@@ -143,7 +143,7 @@ impl<'a> NodeBuilder<'a> {
         fs::write(home.join("settings.json"), settings.to_string())?;
         fs::write(home.join("resolv.conf"), "nameserver 127.0.0.53\n")?;
         let identity = cluster.user(&format!("system:node:{name}"), "system:nodes")?;
-        let kubeconfig = home.join("node.kubeconfig");
+        let kubeconfig = scratch("credentials").join("kubeconfig");
         let direct = fs::read_to_string(identity.kubeconfig)?;
         fs::write(&kubeconfig, direct.replace(&format!("{HOST}:{}", cluster.port), &format!("{HOST}:{api_port}")))?;
         let text = |path: &Path| path.display().to_string();
