@@ -160,6 +160,8 @@ impl PodState {
         if has_changed || manifest.generation() != self.manifest.generation() {
             match (self.report_source, deleted) {
                 (ReportSource::Adopted, _) => {}
+                // As on a kubelet, whose `observedGeneration` so tells whether a pod had ended before its deletion.
+                (ReportSource::ThisProcess, Some(_)) if !has_changed && self.is_terminated() => {}
                 // A deletion raises the generation. The final status will carry it, so one write can serve for both.
                 (ReportSource::ThisProcess, Some(now)) if !has_changed => self.writes.mark_minor(now),
                 (ReportSource::ThisProcess, _) => self.writes.mark_changed(),

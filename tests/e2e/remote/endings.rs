@@ -77,6 +77,8 @@ async fn a_restart_repeats_and_deletes_nothing() -> Result<()> {
         for name in [known, unseen] {
             far.delete(&format!("pods/{name}")).await?;
         }
+        // Longer than the other node may put off a write.
+        far.stays(unseen, Duration::from_secs(3), |pod| pod["status"]["observedGeneration"] != 2).await?;
         far.patch(&format!("pods/{forced}"), json!({"metadata": {"finalizers": null}})).await?;
         far.delete(&format!("pods/{forced}?gracePeriodSeconds=0")).await?;
         c.delete("pods/orphan?gracePeriodSeconds=0").await?;
