@@ -96,6 +96,12 @@ pub(crate) fn pod_in(path: &str) -> Option<(Cow<'_, str>, Cow<'_, str>)> {
     parts.next().zip(parts.next()).filter(|_| is_of_pod)
 }
 
+/// The Node whose metrics a path asks for.
+pub(crate) fn node_in(path: &str) -> Option<String> {
+    let (name, _) = path.strip_prefix("/metrics/nodes/")?.split_once('/')?;
+    Some(percent_decode_str(name).decode_utf8_lossy().into_owned())
+}
+
 fn bearer_token(request: &Parts) -> Option<&str> {
     let (scheme, token) = request.headers.get(AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;
     (scheme.eq_ignore_ascii_case("bearer") && token.len() <= limits::TOKEN_BYTES).then(|| token.trim_start())

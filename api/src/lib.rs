@@ -8,6 +8,7 @@ mod error;
 mod limits;
 mod logs;
 mod node;
+mod pieces;
 mod routes;
 mod server;
 #[doc(hidden)]
@@ -27,8 +28,9 @@ pub mod fuzzing {
 }
 
 pub use auth::{Permission, Reviewer, User};
-pub use node::Node;
+pub use node::{Node, RunningContainer, RunningPod};
 pub use server::Server;
 pub use spdy::client::{forward_port, forward_port_with_half_close, port_forward_request};
 pub use tls::{Tls, TlsError, crypto};
 pub use unauthenticated::{Unauthenticated, UnauthenticatedConnection};
+pub use usage::resource_metrics_path;

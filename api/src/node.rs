@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use outrigger_contract::Access;
 use outrigger_contract::k8s::Pod;
+use outrigger_contract::{Access, AttemptId, Manifest, Timestamp};
 
 /// The node behind the API.
 pub trait Node: Send + Sync + 'static {
@@ -22,8 +22,11 @@ pub trait Node: Send + Sync + 'static {
     /// container waits, and else the one before.
     fn pod(&self, namespace: &str, name: &str) -> Option<Pod>;
 
-    /// Every pod, as [`Node::pod`] gives it. Called where blocking is allowed.
-    fn pods(&self) -> Vec<Pod>;
+    /// Every pod, as [`Node::pod`] gives it. Each is made only when it is asked for.
+    fn pods(&self) -> Box<dyn Iterator<Item = Pod> + Send>;
+
+    /// The pods with a running container: all, or those of the Node `only`. `None` if that Node is not served now.
+    fn running_pods(&self, only: Option<&str>) -> Option<Vec<RunningPod>>;
 
     /// The node's own metrics, in Prometheus's text format.
     fn metrics(&self) -> String;
@@ -33,6 +36,26 @@ pub trait Node: Send + Sync + 'static {
 
     /// Records that the number of open log, exec, attach and port-forward streams has changed by `change`.
     fn count_streams(&self, change: i64);
+}
+
+/// What figures of usage are labelled with.
+pub struct RunningPod {
+    /// The pod.
+    pub manifest: Manifest,
+    /// Its `status.startTime`.
+    pub start_time: Timestamp,
+    /// Those that run.
+    pub containers: Box<[RunningContainer]>,
+}
+
+/// A container of a [`RunningPod`].
+pub struct RunningContainer {
+    /// The attempt that runs.
+    pub attempt: AttemptId,
+    /// As its status names it.
+    pub image: Arc<str>,
+    /// When that attempt started.
+    pub start_time: Timestamp,
 }
 
 /// Counts as one open stream for as long as it lives.

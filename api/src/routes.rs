@@ -7,16 +7,16 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use http::header::CONTENT_TYPE;
-use k8s_openapi::List;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use outrigger_contract::k8s::{Container, Pod, PodSpec};
 use serde_json::json;
 
 use crate::error::HttpError;
 use crate::streams::{self, Timeouts};
-use crate::{Node, logs, target, usage};
+use crate::{Node, logs, pieces, target, usage};
 
 pub(crate) const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
+const POD_LIST: &str = r#"{"apiVersion":"v1","kind":"PodList","metadata":{},"items":"#;
 
 /// What the handlers share.
 pub(crate) struct Api {
@@ -30,15 +30,6 @@ pub(crate) type Shared = State<Arc<Api>>;
 impl Api {
     pub(crate) fn new(node: Arc<dyn Node>, timeouts: Timeouts) -> Self {
         Self { node, timeouts, cpu_rates: usage::CpuRates::new() }
-    }
-
-    /// Renders all pods away from the async threads: a node may have many thousands.
-    pub(crate) async fn render_pods<R: IntoResponse>(
-        self: Arc<Self>,
-        render: impl FnOnce(&Self, Vec<Pod>) -> R + Send + 'static,
-    ) -> Response {
-        let rendering = tokio::task::spawn_blocking(move || render(&self, self.node.pods()).into_response());
-        rendering.await.map_err(HttpError::internal).into_response()
     }
 }
 
@@ -64,6 +55,8 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Api>>)> {
         ("/metrics", get(metrics)),
         ("/metrics/resource", get(usage::resource_metrics)),
         ("/metrics/cadvisor", get(usage::cadvisor_metrics)),
+        ("/metrics/nodes/{node}/metrics/resource", get(usage::resource_metrics)),
+        ("/metrics/nodes/{node}/metrics/cadvisor", get(usage::cadvisor_metrics)),
         ("/healthz", get("ok")),
         ("/healthz/ping", get("ok")),
         ("/configz", get(configz)),
@@ -76,12 +69,11 @@ pub(crate) fn router(api: Api) -> Router {
 }
 
 async fn pods(State(api): Shared) -> Response {
-    api.render_pods(|_, items| Json(List { items, ..List::default() })).await
+    pieces::json_list(POD_LIST.into(), api.node.pods().map(Some))
 }
 
 async fn running_pods(State(api): Shared) -> Response {
-    api.render_pods(|_, pods| Json(List { items: pods.iter().filter_map(as_running).collect(), ..List::default() }))
-        .await
+    pieces::json_list(POD_LIST.into(), api.node.pods().map(|pod| as_running(&pod)))
 }
 
 /// A pod as a runtime knows it: its names, and those of the containers that run.

@@ -186,6 +186,7 @@ impl AuthFilter {
         let Server { node, reviewer, tls, .. } = &self.server;
         let (mut head, body) = request.into_parts();
         let own = auth::pod_in(head.uri.path()).and_then(|(namespace, name)| node.node_of(&namespace, &name));
+        let own = own.or_else(|| auth::node_in(head.uri.path()));
         let asked = own.as_deref().unwrap_or(node.name());
         let certified = peer.certificates.get().and_then(|chain| tls.identify(chain));
         if let Err(error) = auth::authorize_request(&**reviewer, asked, certified, &head).await {

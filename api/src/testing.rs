@@ -8,12 +8,12 @@ use futures::{StreamExt, stream};
 use http::Request;
 use outrigger_contract::k8s::Pod;
 use outrigger_contract::{
-    Access, AttemptId, Error, LogBatches, LogRecord, LogRequest, PodUid, Result, Timestamp, async_trait,
+    Access, AttemptId, Error, LogBatches, LogRecord, LogRequest, Manifest, PodUid, Result, Timestamp, async_trait,
 };
 use serde_json::{Value, json};
 
 use crate::server::AuthFilter;
-use crate::{Node, Permission, Reviewer, Server, Tls, User};
+use crate::{Node, Permission, Reviewer, RunningContainer, RunningPod, Server, Tls, User};
 
 /// Tokens, each of which is also its user's name.
 pub(crate) struct Token;
@@ -59,6 +59,13 @@ pub(crate) fn pod() -> Pod {
     serde_json::from_value(pod).unwrap()
 }
 
+pub(crate) fn running_pod() -> RunningPod {
+    let (attempt, start_time) =
+        (AttemptId { container: "main".into(), number: 0 }, Timestamp::from_second(10).unwrap());
+    let containers = [RunningContainer { attempt, image: "a".into(), start_time }].into();
+    RunningPod { manifest: Manifest::new(pod()).unwrap(), start_time, containers }
+}
+
 #[derive(Default)]
 struct OnePod {
     open_streams: AtomicI64,
@@ -90,8 +97,12 @@ impl Node for OnePod {
         ((namespace, name) == ("n", "p")).then(pod)
     }
 
-    fn pods(&self) -> Vec<Pod> {
-        vec![pod()]
+    fn pods(&self) -> Box<dyn Iterator<Item = Pod> + Send> {
+        Box::new([pod()].into_iter())
+    }
+
+    fn running_pods(&self, only: Option<&str>) -> Option<Vec<RunningPod>> {
+        only.is_none_or(|name| name == self.name()).then(|| vec![running_pod()])
     }
 
     fn metrics(&self) -> String {

@@ -8,7 +8,9 @@ use outrigger_contract::{ContainerReport, NodeIdentity, PodRef, Provider};
 #[cfg(feature = "local")]
 use outrigger_local::Network;
 
+use super::commands::node::NodeOptions;
 use crate::config::Setup;
+use crate::node::Fleet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum BackendName {
@@ -110,11 +112,25 @@ impl BackendName {
         }
     }
 
-    /// Fails if two processes cannot take turns at serving its pods.
-    pub(crate) fn check_standby(self) -> anyhow::Result<()> {
+    /// The nodes to serve, if the flags go with the backend. The mock's settings name nodes, so it is opened too.
+    pub(crate) fn fleet(self, options: &NodeOptions) -> anyhow::Result<(Fleet, Option<Arc<dyn Provider>>)> {
         let cause = "its pods run on the node's own machine, where a second replica could not reach them";
-        anyhow::ensure!(self != Self::Local, "--leader-elect does not go with --provider local: {cause}");
-        Ok(())
+        let has_standby = options.leader_elect;
+        anyhow::ensure!(
+            !has_standby || self != Self::Local,
+            "--leader-elect does not go with --provider local: {cause}"
+        );
+        let (fleet, opened): (_, Option<Arc<dyn Provider>>) = match self {
+            #[cfg(feature = "mock")]
+            Self::Mock => {
+                let (fleet, mock) =
+                    super::mock::open(&options.setup()?, options.numbered_members()?, &options.adoption)?;
+                (fleet, Some(Arc::new(crate::Engine::new(mock))))
+            }
+            _ => (options.plain_fleet()?, None),
+        };
+        options.check_backend(&fleet, self.name(), self.is_simulated(), self.is_linux_only())?;
+        Ok((fleet, opened))
     }
 
     /// Reads the settings, and changes nothing.

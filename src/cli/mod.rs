@@ -2,6 +2,8 @@
 
 mod backends;
 mod commands;
+#[cfg(feature = "mock")]
+mod mock;
 mod parsing;
 mod process;
 mod service;
@@ -129,13 +131,13 @@ pub fn main() -> ExitCode {
     execute(&log, traces, threads, async move {
         match command {
             None => {
-                if node.leader_elect {
-                    provider.check_standby()?;
+                let (fleet, opened) = provider.fleet(&node)?;
+                if node.leader_elect && opened.is_none() {
                     // A standby would find a mistake only when it is needed.
-                    let settings = node.provider_config.clone();
-                    provider.check_settings(&Setup::new(node.nodename.clone(), node.root_dir()?, settings))?;
+                    provider.check_settings(&node.setup()?)?;
                 }
-                node::run(node, provider.keeps_state(), |setup| provider.open(setup)).await
+                node::run(node, fleet, provider.keeps_state(), |setup| opened.map_or_else(|| provider.open(setup), Ok))
+                    .await
             }
             Some(Command::Completion { shell }) => commands::completion::print(parsing::command::<Arguments>(), shell),
             Some(Command::Dev(options)) => commands::dev::run(options).await,
@@ -184,7 +186,10 @@ fn prepare_process(command: Option<&Command>, backend: BackendName, node: &NodeO
 /// Call it from a synchronous `main`. It starts tokio, and calls `open` inside it.
 pub fn main_with<P: Provider>(open: impl FnOnce(&Setup) -> outrigger_contract::Result<P>) -> ExitCode {
     let CustomArguments { node, log } = parse();
-    execute(&log, node.traces(None), MAX_THREADS, node::run(node, true, |setup| Ok(Arc::new(open(setup)?))))
+    execute(&log, node.traces(None), MAX_THREADS, async move {
+        let fleet = node.plain_fleet()?;
+        node::run(node, fleet, true, |setup| Ok(Arc::new(open(setup)?))).await
+    })
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Gives each claim that the scheduler has placed on this node a folder and a PersistentVolume.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
@@ -20,12 +20,14 @@ use tracing::{Instrument, info_span};
 
 use crate::client::retry::Backoff;
 use crate::events::Events;
+use crate::node::NodeSet;
 use crate::telemetry::error_chain;
 use crate::{client, telemetry};
 
 const PROVISIONER: &str = "outrigger/local";
 const NODE_LABEL: &str = "outrigger/node";
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+const HOSTNAME: &str = "kubernetes.io/hostname";
 const MAX_IN_FLIGHT: usize = 4;
 const RBAC_HINT: &str = "--provision-volumes needs get, list and watch on persistentvolumeclaims; get, list, watch, create and \
                       delete on persistentvolumes; and get on storageclasses";
@@ -36,7 +38,7 @@ pub(crate) struct Provisioner {
     events: Arc<Events>,
     /// For a fleet, the name that its nodes share.
     node: String,
-    node_names: HashSet<Arc<str>>,
+    nodes: Arc<NodeSet>,
     permits: Semaphore,
 }
 
@@ -58,11 +60,10 @@ impl Provisioner {
         provider: Arc<dyn Provider>,
         events: Arc<Events>,
         node: String,
-        node_names: HashSet<Arc<str>>,
+        nodes: Arc<NodeSet>,
     ) {
         let ours = Config::default().labels(&format!("{NODE_LABEL}={node}"));
-        let this =
-            Arc::new(Self { client, provider, events, node, node_names, permits: Semaphore::new(MAX_IN_FLIGHT) });
+        let this = Arc::new(Self { client, provider, events, node, nodes, permits: Semaphore::new(MAX_IN_FLIGHT) });
         tokio::join!(
             this.watch_due(Config::default(), Self::needs_volume, |this, claim, due| tokio::spawn(
                 this.provision(claim, due)
@@ -104,7 +105,7 @@ impl Provisioner {
     }
 
     fn needs_volume(&self, claim: &PersistentVolumeClaim) -> bool {
-        annotation(claim, SELECTED_NODE).is_some_and(|node| self.node_names.contains(node))
+        annotation(claim, SELECTED_NODE).is_some_and(|node| self.nodes.get(node).is_some())
             && annotation(claim, "volume.kubernetes.io/storage-provisioner") == Some(PROVISIONER)
             && claim.metadata.deletion_timestamp.is_none()
             && claim.spec.as_ref().is_some_and(|spec| spec.volume_name.as_deref().unwrap_or_default().is_empty())
@@ -196,8 +197,10 @@ impl Provisioner {
         );
 
         let folder = self.provider.create_volume(name).await.context("the backend cannot make the folder")?;
-        let here =
-            json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [annotation(claim, SELECTED_NODE)]});
+        // An adopted Node's host name need not be its name.
+        let selected = annotation(claim, SELECTED_NODE).unwrap_or_default();
+        let host = self.nodes.get(selected).and_then(|node| node.snapshot().labels().get(HOSTNAME).cloned());
+        let here = json!({"key": HOSTNAME, "operator": "In", "values": [host.as_deref().unwrap_or(selected)]});
         let volume = serde_json::from_value(json!({
             "metadata": {"name": name, "labels": {NODE_LABEL: self.node}, "annotations": {"pv.kubernetes.io/provisioned-by": PROVISIONER}},
             "spec": {

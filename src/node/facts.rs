@@ -85,16 +85,17 @@ pub(crate) async fn machine_facts(node: &str, resolv_conf: Option<&Path>) -> any
 /// Publishes `facts` again whenever the Node's allocatable resources change.
 pub(crate) fn watch_allocatable(
     tasks: &mut Tasks,
-    node: &NodeHandle,
+    node: Option<&NodeHandle>,
     mut facts: NodeFacts,
 ) -> watch::Sender<Arc<NodeFacts>> {
+    let Some(node) = node else { return watch::Sender::new(Arc::new(facts)) };
     let mut snapshot = node.snapshot.subscribe();
-    facts.allocatable = snapshot.borrow_and_update().allocatable.clone();
+    facts.allocatable = snapshot.borrow_and_update().allocatable().clone();
     let facts = watch::Sender::new(Arc::new(facts));
     let publisher = facts.clone();
     tasks.spawn(infallible(async move {
         while snapshot.changed().await.is_ok() {
-            let allocatable = snapshot.borrow_and_update().allocatable.clone();
+            let allocatable = snapshot.borrow_and_update().allocatable().clone();
             publisher.send_modify(|facts| Arc::make_mut(facts).allocatable = allocatable);
         }
     }));

@@ -8,8 +8,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::FutureExt;
 use outrigger_contract::{
-    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, Error, LogBatches, LogRequest, NodeIdentity,
-    NodeProfile, PodRef, PodUid, Process, Provider, Result, Streams, Support, UsageReport,
+    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, Error, LogBatches, LogRequest, Manifest,
+    NodeIdentity, NodeProfile, PodRef, PodUid, Process, Provider, Result, Streams, Support, UsageReport,
 };
 
 /// For calls that create, delete or walk files.
@@ -118,6 +118,10 @@ impl Access for GuardedProvider {
 
     async fn usage(&self) -> Result<UsageReport> {
         guard("usage", QUERY_TIMEOUT, || self.0.usage()).await
+    }
+
+    async fn usage_of_node(&self, node: &str, pods: &[Manifest]) -> Result<UsageReport> {
+        guard("usage", QUERY_TIMEOUT, || self.0.usage_of_node(node, pods)).await
     }
 
     async fn disk_usage(&self, uid: &PodUid) -> Result<DiskUsage> {

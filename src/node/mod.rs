@@ -1,9 +1,11 @@
 //! The Node object, its registration and lease, and the node's root folder.
 
+mod adoption;
 mod allocatable;
 mod backend_health;
 mod client_certificate;
 pub(crate) mod facts;
+mod fleet;
 mod guarded_provider;
 mod handle;
 mod kill_timer;
@@ -22,10 +24,11 @@ pub(crate) mod taint;
 pub(crate) use self::allocatable::Reservation;
 pub(crate) use self::backend_health::{BackendHealth, ThresholdPressure};
 pub(crate) use self::client_certificate::{ClientCertificate, pending_key};
+pub(crate) use self::fleet::{Fleet, Member, Selection, Simulated};
 pub(crate) use self::guarded_provider::GuardedProvider;
-pub(crate) use self::handle::{NodeHandle, NodeSnapshot};
+pub(crate) use self::handle::{NodeHandle, NodeSet, NodeSnapshot, Served};
 pub(crate) use self::leader_election::Leadership;
-pub(crate) use self::lease::LeaseGate;
+pub(crate) use self::lease::{DEFAULT_DURATION as DEFAULT_LEASE_DURATION, LeaseGate};
 pub(crate) use self::object::{Endpoint, NodeTemplate, declared_features};
 pub(crate) use self::record::{NodeRecord, host_name};
 pub(crate) use self::registration::{Registration, dry_run_create};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
@@ -12,13 +13,16 @@ use outrigger_contract::{Feature, Pressure, Resources, Support, quantity};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{BackendHealth, Reservation};
+use super::{BackendHealth, Reservation, Simulated};
 
 /// The release of the kubelet whose behaviour the node follows.
 const KUBELET_VERSION: &str = concat!("v1.34.3-outrigger-", env!("CARGO_PKG_VERSION"));
 pub(super) const REPORT_PERIOD: SignedDuration = SignedDuration::from_mins(5);
+const OS: &str = "kubernetes.io/os";
 const OUTAGE: &str = "BackendUnavailable";
 const NO_OUTAGE: &str = "BackendAvailable";
+/// The annotation with the path that metrics-server scrapes.
+const METRICS_PATH: &str = "metrics.k8s.io/resource-metrics-path";
 
 /// Where the API server reaches the kubelet API.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -35,11 +39,8 @@ impl Endpoint {
     }
 }
 
-/// The parts of a Node that do not come from the backend.
+/// The parts of a Node that do not come from the backend. The nodes of a fleet share them.
 pub(crate) struct NodeTemplate {
-    pub(crate) name: String,
-    /// Its number in a fleet.
-    pub(crate) number: Option<u16>,
     pub(crate) backend: String,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) taint: Option<Taint>,
@@ -48,6 +49,21 @@ pub(crate) struct NodeTemplate {
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) reservation: Reservation,
     pub(crate) declared_features: &'static [&'static str],
+}
+
+pub(super) enum Origin {
+    /// By this process, as a [`Member`](super::Member).
+    Registered { number: Option<u16>, group: Option<Arc<Node>> },
+    /// Another program has created it, and decides its labels, taints and capacity.
+    Adopted { uid: Box<str> },
+}
+
+/// One Node.
+pub(super) struct DesiredNode {
+    pub(super) template: Arc<NodeTemplate>,
+    pub(super) name: Arc<str>,
+    origin: Origin,
+    pub(super) simulated: Simulated,
 }
 
 /// The Node's `status.declaredFeatures`, sorted. From 1.35 the control plane keeps a pod, or a resize, from a node that
@@ -76,7 +92,11 @@ impl BackendHealth {
     }
 
     /// Type, status, reason and message.
-    fn conditions(&self, has_had_outage: bool) -> Vec<(&'static str, bool, &'static str, &str)> {
+    fn conditions<'a>(
+        &'a self,
+        simulated: &'a Simulated,
+        has_had_outage: bool,
+    ) -> Vec<(&'static str, bool, &'static str, &'a str)> {
         let mut conditions = vec![
             match self.is_under(Pressure::Memory) {
                 true => (
@@ -97,7 +117,10 @@ impl BackendHealth {
                 true => ("PIDPressure", true, "KubeletHasInsufficientPID", "kubelet has insufficient PID available"),
                 false => ("PIDPressure", false, "KubeletHasSufficientPID", "kubelet has sufficient PID available"),
             },
-            ("Ready", true, "KubeletReady", "kubelet is posting ready status"),
+            match simulated {
+                Simulated::NotReady(message) => ("Ready", false, "KubeletNotReady", message.as_str()),
+                _ => ("Ready", true, "KubeletReady", "kubelet is posting ready status"),
+            },
         ];
         // The cluster turns this condition into a NoSchedule taint. An unready node's pods would be evicted.
         match &self.outage {
@@ -109,8 +132,43 @@ impl BackendHealth {
     }
 }
 
-impl NodeTemplate {
-    fn labels(&self, health: &BackendHealth) -> BTreeMap<String, String> {
+impl DesiredNode {
+    pub(super) fn new(template: Arc<NodeTemplate>, name: Arc<str>, origin: Origin) -> Self {
+        Self { template, name, origin, simulated: Simulated::Ready }
+    }
+
+    pub(super) fn is_adopted(&self) -> bool {
+        matches!(self.origin, Origin::Adopted { .. })
+    }
+
+    fn group(&self) -> Option<&Node> {
+        match &self.origin {
+            Origin::Registered { group, .. } => group.as_deref(),
+            Origin::Adopted { .. } => None,
+        }
+    }
+
+    pub(super) fn taints(&self) -> impl Iterator<Item = &Taint> {
+        let of_group = self.group().and_then(|group| group.spec.as_ref()?.taints.as_ref());
+        self.template.taint.iter().chain(of_group.into_iter().flatten())
+    }
+
+    /// The nodes of a fleet share an address, so the path tells whose metrics are meant.
+    fn annotations(&self) -> BTreeMap<String, String> {
+        let mut annotations = self.template.annotations.clone();
+        if !matches!(self.origin, Origin::Registered { number: None, .. }) {
+            annotations.insert(METRICS_PATH.into(), outrigger_api::resource_metrics_path(&self.name));
+        }
+        annotations
+    }
+
+    fn differing_annotations(&self, current: &Node) -> BTreeMap<String, String> {
+        let mut annotations = self.annotations();
+        annotations.retain(|key, value| current.annotations().get(key) != Some(value));
+        annotations
+    }
+
+    pub(super) fn labels(&self, health: &BackendHealth) -> BTreeMap<String, String> {
         let defaults = [
             ("type", "virtual-kubelet"),
             ("kubernetes.io/hostname", &self.name),
@@ -119,14 +177,17 @@ impl NodeTemplate {
         let mut labels: BTreeMap<String, String> =
             defaults.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
         labels.extend(health.profile.iter().flat_map(|profile| profile.labels.clone()));
-        labels.extend(self.labels.clone());
+        labels.extend(self.template.labels.clone());
+        labels.extend(self.group().iter().flat_map(|group| group.labels().clone()));
         labels
     }
 
     /// Autoscalers take two nodes with one id for one machine.
     fn provider_id(&self, health: &BackendHealth) -> Option<String> {
-        let id = health.profile.as_ref()?.provider_id.as_ref()?;
-        Some(self.number.map_or_else(|| id.clone(), |number| format!("{id}-{number}")))
+        let Origin::Registered { number, group } = &self.origin else { return None };
+        let of_group = group.as_ref().and_then(|group| group.spec.as_ref()?.provider_id.as_ref());
+        let id = if group.is_some() { of_group? } else { health.profile.as_ref()?.provider_id.as_ref()? };
+        Some(number.map_or_else(|| id.clone(), |number| format!("{id}-{number}")))
     }
 
     /// The whole object, for its first write: a node may set its taints only then.
@@ -135,8 +196,8 @@ impl NodeTemplate {
         json!({
             "apiVersion": "v1",
             "kind": "Node",
-            "metadata": {"name": self.name, "labels": self.labels(health), "annotations": self.annotations},
-            "spec": {"taints": self.taint.as_slice(), "providerID": provider_id},
+            "metadata": {"name": self.name, "labels": self.labels(health), "annotations": self.annotations()},
+            "spec": {"taints": Vec::from_iter(self.taints()), "providerID": provider_id},
             "status": self.status(health, &Node::default(), now),
         })
     }
@@ -145,8 +206,7 @@ impl NodeTemplate {
     pub(super) fn label_patch(&self, health: &BackendHealth, current: &Node) -> Option<Value> {
         let mut labels = self.labels(health);
         labels.retain(|key, value| current.metadata.labels.as_ref().and_then(|labels| labels.get(key)) != Some(value));
-        let mut annotations = self.annotations.clone();
-        annotations.retain(|key, value| current.annotations().get(key) != Some(value));
+        let annotations = self.differing_annotations(current);
         let mut patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
         let has_id = current.spec.as_ref().is_some_and(|spec| spec.provider_id.is_some());
         let id = self.provider_id(health).filter(|_| !has_id);
@@ -155,7 +215,7 @@ impl NodeTemplate {
     }
 
     pub(super) fn lacks_annotation(&self, current: &Node) -> bool {
-        self.annotations.keys().any(|key| !current.annotations().contains_key(key))
+        !self.is_adopted() && self.annotations().keys().any(|key| !current.annotations().contains_key(key))
     }
 
     /// A strategic merge patch of the status fields that the node owns, if one differs or a report is due.
@@ -166,6 +226,10 @@ impl NodeTemplate {
         reported: Timestamp,
         now: Timestamp,
     ) -> Option<Value> {
+        if self.simulated == Simulated::Frozen {
+            return None;
+        }
+        let annotations = if self.is_adopted() { self.differing_annotations(current) } else { BTreeMap::new() };
         let (mut wanted, mut has) = (self.status(health, current, now), json!(current.status));
         let mut compared = wanted.clone();
         // The types of 1.34 cannot read it back, so it goes only with the first write and with other changes.
@@ -173,12 +237,18 @@ impl NodeTemplate {
         [&mut compared, &mut has].into_iter().for_each(normalize);
         if is_superset(&has, &compared)
             && (has["addresses"].is_null() || has["addresses"] == compared["addresses"])
+            && annotations.is_empty()
             && now.duration_since(reported) < REPORT_PERIOD
         {
             return None;
         }
         wanted["addresses"].as_array_mut()?.push(json!({"$patch": "replace"}));
-        Some(json!({"status": wanted}))
+        let mut patch = json!({"status": wanted});
+        if let Origin::Adopted { uid } = &self.origin {
+            // One write does all, and never reaches another Node of the same name.
+            patch["metadata"] = json!({"uid": uid, "annotations": annotations});
+        }
+        Some(patch)
     }
 
     fn status(&self, health: &BackendHealth, current: &Node, now: Timestamp) -> Value {
@@ -196,33 +266,54 @@ impl NodeTemplate {
             })
         };
         let Endpoint { ips, port } =
-            self.endpoint.borrow().clone().or_else(|| Endpoint::of(current)).unwrap_or_default();
+            self.template.endpoint.borrow().clone().or_else(|| Endpoint::of(current)).unwrap_or_default();
+        let own_labels = if self.is_adopted() { Some(current) } else { self.group() }.map(Node::labels);
+        let label = |key: &str| own_labels.and_then(|labels| labels.get(key)).map(String::as_str);
+        let os = label(OS).or(self.template.labels.get(OS).map(String::as_str));
         let mut status = json!({
-            "conditions": health.conditions(matches!(reason, Some(OUTAGE | NO_OUTAGE))).into_iter().map(condition).collect::<Value>(),
+            "conditions": health.conditions(&self.simulated, matches!(reason, Some(OUTAGE | NO_OUTAGE))).into_iter().map(condition).collect::<Value>(),
             // No Hostname address: the API server would prefer it, and could not resolve it.
             "addresses": ips.iter().map(|ip| json!({"type": "InternalIP", "address": ip})).collect::<Value>(),
-            "declaredFeatures": self.declared_features,
+            "declaredFeatures": self.template.declared_features,
             "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
             "nodeInfo": {
-                "architecture": health.architecture(),
-                "operatingSystem": self.labels.get("kubernetes.io/os").map_or("linux", String::as_str),
+                "architecture": label("kubernetes.io/arch").unwrap_or(health.architecture()),
+                "operatingSystem": os.unwrap_or("linux"),
                 "osImage": "Outrigger",
                 "kernelVersion": rustix::system::uname().release().to_string_lossy(),
                 "kubeletVersion": KUBELET_VERSION,
-                "containerRuntimeVersion": format!("{}://{}", self.backend, env!("CARGO_PKG_VERSION")),
+                "containerRuntimeVersion": format!("{}://{}", self.template.backend, env!("CARGO_PKG_VERSION")),
             },
         });
-        // A backend that is unavailable from the start leaves the capacity as it was.
-        if health.profile.is_some() || current.status.is_none() {
-            let own = health.capacity();
+        if self.is_adopted() {
+            keep_what_the_creator_set(&mut status, current);
+        } else if health.profile.is_some() || current.status.is_none() {
+            // A backend that is unavailable from the start leaves the capacity as it was.
+            let of_group = self.group().and_then(|group| group.status.as_ref()?.capacity.clone());
+            let own = of_group.unwrap_or_else(|| health.capacity());
             // As on a kubelet, an extended resource that someone adds to the capacity becomes allocatable.
             let mut allocatable =
                 current.status.as_ref().and_then(|status| status.capacity.clone()).unwrap_or_default();
-            allocatable.extend(self.reservation.allocatable(&own));
+            allocatable.extend(self.template.reservation.allocatable(&own));
             (status["capacity"], status["allocatable"]) = (json!(own), json!(allocatable));
         }
         status
     }
+}
+
+/// Makes `status` that of an adopted Node. A missing capacity gets kwok's default.
+fn keep_what_the_creator_set(status: &mut Value, current: &Node) {
+    let has = json!(current.status);
+    if let Some(info) = status["nodeInfo"].as_object_mut() {
+        info.retain(|key, _| has["nodeInfo"][key].as_str().is_none_or(str::is_empty));
+    }
+    for (key, other) in [("capacity", "allocatable"), ("allocatable", "capacity")] {
+        if has[key].is_null() {
+            let default = || json!({"cpu": "1k", "memory": "1Ti", "pods": "1M"});
+            status[key] = has.get(other).cloned().unwrap_or_else(default);
+        }
+    }
+    status["phase"] = "Running".into();
 }
 
 /// Drops heartbeat times, and puts amounts into one form: the API server rewrites `1000` as `1k`.
@@ -262,13 +353,15 @@ mod tests {
         Timestamp::from_second(second).unwrap()
     }
 
-    fn template() -> NodeTemplate {
-        let (name, backend, ips) = ("n".into(), "mock".into(), vec!["10.0.0.1".parse().unwrap()]);
+    fn template() -> DesiredNode {
+        of_origin(Origin::Registered { number: None, group: None })
+    }
+
+    fn of_origin(origin: Origin) -> DesiredNode {
+        let (backend, ips) = ("mock".into(), vec!["10.0.0.1".parse().unwrap()]);
         let ((labels, annotations, reservation), endpoint) =
             (Default::default(), watch::channel(Some(Endpoint { ips, port: 10250 })).1);
-        NodeTemplate {
-            name,
-            number: None,
+        let template = NodeTemplate {
             backend,
             labels,
             taint: None,
@@ -276,7 +369,8 @@ mod tests {
             annotations,
             reservation,
             declared_features: declared_features(&Support::none().allow(Feature::Resize)),
-        }
+        };
+        DesiredNode::new(Arc::new(template), "n".into(), origin)
     }
 
     fn healthy() -> BackendHealth {
@@ -306,6 +400,27 @@ mod tests {
             !due["status"]["capacity"].to_string().contains("dongle") && !due.to_string().contains("KernelDeadlock"),
             "{due}"
         );
+    }
+
+    #[test]
+    fn an_adopted_node_gets_only_what_its_creator_left_out() {
+        let patch = |status: Value| {
+            let node = json!({"metadata": {"labels": {"kubernetes.io/arch": "riscv64"}}, "status": status});
+            let adopted = of_origin(Origin::Adopted { uid: "u".into() });
+            adopted.status_patch(&healthy(), &serde_json::from_value(node).unwrap(), at(0), at(0)).unwrap()
+        };
+        let sized = patch(json!({"allocatable": {"cpu": "3"}, "nodeInfo": {"kubeletVersion": "fake"}}));
+        let status = &sized["status"];
+        assert_eq!([&status["capacity"], &status["allocatable"]], [&json!({"cpu": "3"}), &Value::Null]);
+        assert_eq!(
+            [&status["nodeInfo"]["kubeletVersion"], &status["nodeInfo"]["architecture"]],
+            [&Value::Null, &json!("riscv64")]
+        );
+        assert_eq!(
+            sized["metadata"],
+            json!({"uid": "u", "annotations": {METRICS_PATH: "/metrics/nodes/n/metrics/resource"}})
+        );
+        assert_eq!(patch(Value::Null)["status"]["allocatable"]["pods"], "1M");
     }
 
     #[test]

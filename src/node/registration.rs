@@ -2,19 +2,21 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::api::{ObjectMeta, PostParams};
 use kube::runtime::watcher::{Config, Event};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::{Semaphore, watch};
 
+use super::adoption::Adopter;
 use super::labels::Labels;
 use super::lease::{LeaseGate, Leases};
-use super::reconciler::{NodeReconciler, WatchedNode, without_managed_fields};
-use super::{BackendHealth, NodeHandle, NodeSnapshot, NodeTemplate, StartupRetry, Tasks, infallible};
+use super::object::{DesiredNode, Origin};
+use super::reconciler::{NodeReconciler, NodeWriter, WatchedNode};
+use super::{BackendHealth, Fleet, Member, NodeSet, NodeSnapshot, NodeTemplate, StartupRetry, Tasks, infallible};
 use crate::client;
 use crate::telemetry::metrics::Metrics;
 
@@ -22,79 +24,97 @@ use crate::telemetry::metrics::Metrics;
 const MAX_IN_FLIGHT: usize = 8;
 const PAGE_SIZE: u32 = 50;
 
-/// Where each Node's versions go.
+/// Where the versions of each registered Node go.
 type NodeSenders = HashMap<Arc<str>, watch::Sender<WatchedNode>>;
 
 pub(crate) struct Registration {
     pub(crate) client: Client,
     pub(crate) metrics: Arc<Metrics>,
+    /// Of the node, or of the fleet.
+    pub(crate) name: String,
+    pub(crate) template: NodeTemplate,
     pub(crate) lease: LeaseGate,
+    pub(crate) lease_duration: Duration,
     pub(crate) owner: Option<String>,
     pub(crate) health: watch::Receiver<BackendHealth>,
 }
 
 impl Registration {
-    /// Registers each node, and adds the tasks that look after it and its lease from then on.
+    /// Registers each member, and adds the tasks that look after all nodes and their leases from then on.
     pub(crate) async fn register(
         self,
-        templates: impl Iterator<Item = NodeTemplate>,
+        Fleet { members, adopts, script }: Fleet,
         retry: impl Fn() -> StartupRetry,
         tasks: &mut Tasks,
-    ) -> anyhow::Result<Vec<NodeHandle>> {
-        let (api, permits) = (Api::<Node>::all(self.client.clone()), Arc::new(Semaphore::new(MAX_IN_FLIGHT)));
-        let leases = Leases::new(self.client, self.lease, self.metrics.clone());
-        let health = self.health.borrow().clone();
-        let register_one = async |template: NodeTemplate| {
-            let (api, metrics, permits) = (api.clone(), self.metrics.clone(), permits.clone());
-            let what = format!("register node {}", template.name);
-            let (owner, reported) = (self.owner.clone(), Timestamp::UNIX_EPOCH);
-            let mut reconciler =
-                NodeReconciler { api, template, owner, metrics, reported, is_cordoned: false, permits };
-            let node = retry().run(&what, async || reconciler.register(&health).await).await?;
+    ) -> anyhow::Result<Arc<NodeSet>> {
+        let Self { client, metrics, name, template, lease, lease_duration, owner, health } = self;
+        let (api, permits) = (Api::<Node>::all(client.clone()), Semaphore::new(MAX_IN_FLIGHT));
+        let leases = Leases::new(client, lease, lease_duration, metrics.clone());
+        let (nodes, template) = (Arc::new(NodeSet::new(api.clone(), adopts.is_some())), Arc::new(template));
+        let first_health = health.borrow().clone();
+        let writer =
+            Arc::new(NodeWriter { api: api.clone(), owner, metrics, permits, script, health, nodes: nodes.clone() });
+        let register_one = async |Member { name, number, group }| {
+            let what = format!("register node {name}");
+            let desired = DesiredNode::new(template.clone(), name.into(), Origin::Registered { number, group });
+            let mut reconciler = NodeReconciler::new(writer.clone(), desired);
+            let node = retry().run(&what, async || reconciler.register(&first_health).await).await?;
             anyhow::Ok((reconciler, node))
         };
-        let mut registered = futures::stream::iter(templates).map(register_one).buffered(MAX_IN_FLIGHT);
-        let (mut handles, mut senders) = (Vec::new(), NodeSenders::new());
-        while let Some((reconciler, node)) = registered.try_next().await? {
-            let name: Arc<str> = reconciler.template.name.as_str().into();
-            let snapshot = watch::Sender::new(NodeSnapshot::of(&node));
-            tasks.spawn(infallible(leases.clone().renew_forever(name.clone(), snapshot.subscribe())));
-            let ((sender, versions), publisher) = (watch::channel(WatchedNode::Exists(node)), snapshot.clone());
-            let publish = move |node: &Node| drop(publisher.send_replace(NodeSnapshot::of(node)));
-            tasks.spawn(infallible(reconciler.run(versions, self.health.clone(), publish)));
-            senders.insert(name.clone(), sender);
-            handles.push(NodeHandle { name, api: api.clone(), snapshot, last_read: Default::default() });
+        let mut registered = futures::stream::iter(members).map(register_one).buffered(MAX_IN_FLIGHT);
+        let mut senders = NodeSenders::new();
+        while let Some((mut reconciler, node)) = registered.try_next().await? {
+            let handle = nodes.insert(node.clone());
+            reconciler.publish(&handle, &node);
+            let (sender, versions) = watch::channel(WatchedNode::Exists(node));
+            senders.insert(handle.name.clone(), sender);
+            let (leases, leased) = (leases.clone(), handle.clone());
+            tasks.spawn(async move {
+                tokio::select! {
+                    () = leases.renew(&leased, None) => Ok(()),
+                    () = reconciler.run(&handle, versions) => Ok(()),
+                }
+            });
         }
-        tasks.spawn(infallible(watch_nodes(api.clone(), senders)));
-        Ok(handles)
+        let adopter = adopts.map(|selection| Adopter::new(selection, &name, writer.clone(), leases, template.clone()));
+        tasks.spawn(infallible(watch_nodes(api, nodes.only(), senders, adopter)));
+        Ok(nodes)
     }
 }
 
 /// One watch serves all. A node's own identity may watch only the Node of its name.
-async fn watch_nodes(api: Api<Node>, senders: NodeSenders) {
-    let config = match senders.keys().next().filter(|_| senders.len() == 1) {
+async fn watch_nodes(api: Api<Node>, only: Option<Arc<str>>, senders: NodeSenders, mut adopter: Option<Adopter>) {
+    let config = match only {
         Some(only) => Config::default().fields(&format!("metadata.name={only}")),
         None => Config::default().page_size(PAGE_SIZE),
     };
     let mut events = client::watch_logging_errors(api, config, None);
     let mut unlisted = HashSet::<Arc<str>>::new();
-    let send = |name: &str, version: WatchedNode| {
-        senders.get(name).map(|sender| sender.send_replace(version));
-    };
     while let Some(event) = events.next().await {
         match event {
-            Event::Init => unlisted = senders.keys().cloned().collect(),
+            Event::Init => unlisted = senders.keys().chain(adopter.iter().flat_map(Adopter::names)).cloned().collect(),
             Event::InitApply(node) | Event::Apply(node) => {
                 let name = node.name_any();
                 unlisted.remove(name.as_str());
-                send(&name, WatchedNode::Exists(without_managed_fields(node)));
-            }
-            Event::InitDone => {
-                for sender in std::mem::take(&mut unlisted).iter().filter_map(|name| senders.get(name)) {
-                    sender.send_modify(|last| *last = WatchedNode::Deleted { was_cordoned: last.is_cordoned() });
+                match (senders.get(name.as_str()), &mut adopter) {
+                    (Some(sender), _) => drop(sender.send_replace(WatchedNode::Exists(NodeSnapshot::of(node)))),
+                    (None, Some(adopter)) => adopter.observe(node),
+                    (None, None) => {}
                 }
             }
-            Event::Delete(node) => send(&node.name_any(), WatchedNode::deleted(&node)),
+            Event::InitDone => {
+                for name in std::mem::take(&mut unlisted) {
+                    if let Some(sender) = senders.get(&name) {
+                        sender.send_modify(|last| *last = WatchedNode::Deleted { was_cordoned: last.is_cordoned() });
+                    }
+                    adopter.iter_mut().for_each(|adopter| adopter.release(&name));
+                }
+            }
+            Event::Delete(node) => {
+                let name = node.name_any();
+                senders.get(name.as_str()).map(|sender| sender.send_replace(WatchedNode::deleted(&node)));
+                adopter.iter_mut().for_each(|adopter| adopter.release(&name));
+            }
         }
     }
 }

@@ -15,6 +15,7 @@ use super::status::Phase;
 use super::{ManagedNode, Now, PodHandle, Synchronizer, pod_worker, status_manager};
 use crate::events::EventPause;
 use crate::inputs::PodInputs;
+use crate::node::Served;
 
 pub(super) struct ManagedPod {
     pub(super) id: PodRef,
@@ -48,7 +49,7 @@ impl ManagedPod {
     /// Adds the pod to the table, allocates its requests, and starts its work.
     pub(super) fn start(sync: &Arc<Synchronizer>, node: Arc<ManagedNode>, state: PodState, object: &Pod) -> Arc<Self> {
         let traceparent = object.metadata.annotations.as_ref().and_then(|annotations| annotations.get("traceparent"));
-        let spans = PodSpans::new(&state, traceparent.map(String::as_str), &node.handle.name);
+        let spans = PodSpans::new(&state, traceparent.map(String::as_str), &node.name);
         let allocated = object.spec.as_ref().filter(|_| state.occupies_node()).map(|spec| {
             node.allocated.lock().add(spec);
             state.manifest().clone()
@@ -75,14 +76,14 @@ impl ManagedPod {
             wake_pod_worker: Notify::new(),
             wake_status_manager: Notify::new(),
         });
-        sync.pods.write().insert(&pod.id, pod.clone());
+        sync.insert(&pod);
         pod.notify_extensions(object);
         pod.update(|locked| (locked.pod_worker_runs, locked.status_manager_runs) = (false, false));
         pod
     }
 
     pub(super) fn node_name(&self) -> &Arc<str> {
-        &self.node.handle.name
+        &self.node.name
     }
 
     pub(super) fn notify_extensions(self: &Arc<Self>, object: &Pod) {
@@ -132,10 +133,9 @@ impl ManagedPod {
 
     fn update_table(&self, state: &PodState) {
         if !state.object_exists() {
-            let mut table = self.sync.pods.write();
-            table.release_name(&self.id, self);
+            self.sync.pods.write().release_name(&self.id, self);
             if state.deletion_stage() == Some(DeletionStage::Gone) && state.is_torn_down() {
-                table.remove(&self.id.uid);
+                self.sync.remove(self);
             }
         }
     }
@@ -151,10 +151,17 @@ impl ManagedPod {
         }
         if locked.status_manager_runs {
             self.wake_status_manager.notify_one();
-        } else if locked.state.next_api_action(now) != ApiAction::Idle {
+        } else if self.next_api_action(locked, now) != ApiAction::Idle {
             locked.status_manager_runs = true;
             self.sync.runtime.spawn(status_manager::run(this));
         }
+    }
+
+    /// Nothing is written for a node that is not served.
+    pub(super) fn next_api_action(&self, locked: &Locked, now: Now) -> ApiAction {
+        let action = locked.state.next_api_action(now);
+        let is_due = action != ApiAction::Idle && self.sync.deps.nodes.served(&self.node.name) == Served::Now;
+        if is_due { action } else { ApiAction::Idle }
     }
 
     pub(super) fn desired_state(self: &Arc<Self>, locked: &Locked) -> DesiredPod {

@@ -22,7 +22,7 @@ mod table;
 mod update;
 mod watch;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -41,7 +41,7 @@ use self::status::StatusContext;
 use self::table::PodTable;
 use crate::events::Events;
 use crate::inputs::SharedInputs;
-use crate::node::{LeaseGate, NodeHandle, ResolverFiles};
+use crate::node::{LeaseGate, NodeSet, ResolverFiles};
 use crate::telemetry::metrics::Metrics;
 
 /// Status writes and deletions in flight, each on a connection of its own.
@@ -55,6 +55,7 @@ pub(crate) struct Dependencies {
     /// For a fleet, it has the name that the nodes share.
     pub(crate) identity: NodeIdentity,
     pub(crate) ips: Vec<IpAddr>,
+    pub(crate) nodes: Arc<NodeSet>,
     pub(crate) lease: LeaseGate,
     /// Gets the reason why the backend cannot list its pods, which the Node shows as an outage.
     pub(crate) inventory_failure: tokio::sync::watch::Sender<Option<String>>,
@@ -80,25 +81,25 @@ pub(crate) struct Synchronizer {
     runtime: tokio::runtime::Handle,
     backend_permits: Semaphore,
     api_permits: Semaphore,
-    nodes: HashMap<Arc<str>, Arc<ManagedNode>>,
+    /// The nodes that have pods, with those pods. It may be locked under a pod's lock.
+    nodes: Mutex<HashMap<Arc<str>, NodePods>>,
     pods: RwLock<PodTable<Arc<ManagedPod>>>,
     /// Whether the first complete list of pods has been taken in.
     has_synced: tokio::sync::watch::Sender<bool>,
 }
 
-/// A node of this process, and what its pods have requested of it.
+type NodePods = (Arc<ManagedNode>, HashSet<PodUid>);
+
+/// What the pods that are bound to one name have requested. They may outlast its Node.
 struct ManagedNode {
-    handle: NodeHandle,
+    name: Arc<str>,
     allocated: Mutex<Allocated>,
     /// Fires when a pod has ended or changed its size.
     freed: Notify,
 }
 
 impl Synchronizer {
-    pub(crate) fn new(deps: Dependencies, nodes: Vec<NodeHandle>) -> Arc<Self> {
-        let manage = |handle: NodeHandle| {
-            (handle.name.clone(), Arc::new(ManagedNode { handle, allocated: Mutex::default(), freed: Notify::new() }))
-        };
+    pub(crate) fn new(deps: Dependencies) -> Arc<Self> {
         for phase in status::Phase::ALL {
             deps.metrics.pods.with_label_values(&[phase.name()]).set(0);
         }
@@ -116,7 +117,7 @@ impl Synchronizer {
             runtime: tokio::runtime::Handle::current(),
             backend_permits: Semaphore::new(deps.workers),
             api_permits: Semaphore::new(MAX_API_WRITES),
-            nodes: nodes.into_iter().map(manage).collect(),
+            nodes: Mutex::default(),
             pods: RwLock::default(),
             has_synced: Default::default(),
             deps,
@@ -132,6 +133,33 @@ impl Synchronizer {
 
     fn pod(&self, uid: &PodUid) -> Option<Arc<ManagedPod>> {
         self.pods.read().get(uid).cloned()
+    }
+
+    /// A new one is kept only once it has a pod.
+    fn node(&self, name: &Arc<str>) -> Arc<ManagedNode> {
+        let new = || Arc::new(ManagedNode { name: name.clone(), allocated: Mutex::default(), freed: Notify::new() });
+        self.nodes.lock().get(name).map_or_else(new, |(node, _)| node.clone())
+    }
+
+    fn insert(&self, pod: &Arc<ManagedPod>) {
+        self.pods.write().insert(&pod.id, pod.clone());
+        let mut nodes = self.nodes.lock();
+        let (_, uids) = nodes.entry(pod.node.name.clone()).or_insert_with(|| (pod.node.clone(), HashSet::new()));
+        uids.insert(pod.id.uid.clone());
+    }
+
+    fn remove(&self, pod: &ManagedPod) {
+        let mut nodes = self.nodes.lock();
+        if nodes.get_mut(&pod.node.name).is_some_and(|(_, uids)| uids.remove(&pod.id.uid) && uids.is_empty()) {
+            nodes.remove(&pod.node.name);
+        }
+        drop(nodes);
+        self.pods.write().remove(&pod.id.uid);
+    }
+
+    fn pods_on(&self, node: &str) -> Vec<Arc<ManagedPod>> {
+        let uids = self.nodes.lock().get(node).map(|(_, uids)| uids.clone()).unwrap_or_default();
+        uids.iter().filter_map(|uid| self.pod(uid)).collect()
     }
 
     async fn backend_permit(&self) -> Option<SemaphorePermit<'_>> {

@@ -100,8 +100,10 @@ impl ManagedPod {
         } else if has_reached_backend && old.resources != new.resources {
             return Err(Cause::new(RESIZE_INFEASIBLE, "this node resizes containers, but not the pod's own resources"));
         }
+        let node = self.sync.deps.nodes.get(&self.node.name).map(|node| node.snapshot());
+        let node = node.ok_or_else(|| Cause::new(RESIZE_DEFERRED, "the pod's Node is not served"))?;
         let mut allocated = self.node.allocated.lock();
-        allocated.check_resize(old, new, &self.node.handle.snapshot().allocatable)?;
+        allocated.check_resize(old, new, node.allocatable())?;
         if !*self.sync.has_synced.borrow() {
             return Err(Cause::new(RESIZE_DEFERRED, "the node has restarted, and is still counting its pods"));
         }

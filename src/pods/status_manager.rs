@@ -56,7 +56,7 @@ pub(super) async fn run(pod: Arc<ManagedPod>) {
     let mut backoff = Backoff::api();
     loop {
         let action = pod.with_lock(|locked| {
-            let action = locked.state.next_api_action(Now::read());
+            let action = pod.next_api_action(locked, Now::read());
             locked.status_manager_runs = action != ApiAction::Idle;
             action
         });

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use outrigger_api::{Node, Server};
+use outrigger_api::{Node, RunningPod, Server};
 use outrigger_contract::Access;
 
 use super::certificate::SubjectNames;
@@ -54,8 +54,12 @@ impl Node for EmptyNode {
         None
     }
 
-    fn pods(&self) -> Vec<Pod> {
-        Vec::new()
+    fn pods(&self) -> Box<dyn Iterator<Item = Pod> + Send> {
+        Box::new(std::iter::empty())
+    }
+
+    fn running_pods(&self, _: Option<&str>) -> Option<Vec<RunningPod>> {
+        Some(Vec::new())
     }
 
     fn metrics(&self) -> String {

@@ -83,11 +83,18 @@ pub(crate) async fn bind(options: &ServingOptions) -> anyhow::Result<Listeners> 
 /// The same, but opens no port for the kubelet API if its `callers` come from elsewhere.
 pub(crate) async fn bind_for(options: &ServingOptions, callers: Option<Callers>) -> anyhow::Result<Listeners> {
     let (tls, certificate, client_ca_file) = load_tls(options).await?;
-    let address = SocketAddr::new(options.address, options.port);
+    let node_port = options.node_port.filter(|port| *port != 0);
+    let address = SocketAddr::new(options.address, node_port.unwrap_or(options.port));
     let remedy = || format!("cannot listen on {address}, choose another --address or --port");
-    let api = callers.map_or_else(|| listen(address).map(Callers::Port).with_context(remedy), Ok)?;
+    let api = match (callers, options.server_address()) {
+        (Some(callers), _) => callers,
+        (None, Some(text)) => {
+            Callers::Port(listen_at(text).await.with_context(|| format!("cannot listen on --server-address {text}"))?)
+        }
+        (None, None) => Callers::Port(listen(address).with_context(remedy)?),
+    };
     let monitoring = bind_monitoring(options).await?;
-    let port = if let Callers::Port(listener) = &api { listener.local_addr()?.port() } else { 0 };
+    let port = if let Callers::Port(listener) = &api { node_port.unwrap_or(listener.local_addr()?.port()) } else { 0 };
     Ok(Listeners { options: options.clone(), api, port, monitoring, tls, certificate, client_ca_file })
 }
 
@@ -124,7 +131,7 @@ pub(crate) async fn serve_as_standby(options: &ServingOptions, metrics: &Metrics
 }
 
 impl Listeners {
-    /// The port of the kubelet API, or 0 if it has none on this machine.
+    /// The port that the Node names, or 0 if it has none on this machine.
     pub(crate) fn port(&self) -> u16 {
         self.port
     }

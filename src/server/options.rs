@@ -15,6 +15,12 @@ pub(crate) struct ServingOptions {
     /// The port of the kubelet API; 0 is any free one.
     #[arg(long, env = "KUBELET_PORT", default_value_t = 10250)]
     pub(crate) port: u16,
+    /// kwok's flag for the port that the Node names. It also replaces --port, unless --server-address is given.
+    #[arg(long, value_name = "PORT")]
+    pub(crate) node_port: Option<u16>,
+    /// kwok's flag for where the kubelet API listens. It replaces --address and --port.
+    #[arg(long, value_name = "[IP]:PORT")]
+    server_address: Option<String>,
     /// The CA of callers' client certificates [default: the cluster's].
     #[arg(long, value_name = "FILE", env = "APISERVER_CA_CERT_LOCATION")]
     client_ca_file: Option<String>,
@@ -53,6 +59,10 @@ fn non_empty(value: Option<&String>) -> Option<&str> {
 impl ServingOptions {
     pub(crate) fn client_ca_file(&self) -> Option<PathBuf> {
         non_empty(self.client_ca_file.as_ref()).map(PathBuf::from)
+    }
+
+    pub(super) fn server_address(&self) -> Option<&str> {
+        non_empty(self.server_address.as_ref())
     }
 
     pub(super) fn metrics_addr(&self) -> Option<&str> {

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-const CAPACITY: usize = 4096;
+/// metrics-server needs one answer for each node of a fleet, and half of the entries may be dropped early.
+const CAPACITY: usize = 20_480;
 
 type Entry<V> = Arc<OnceCell<(V, Instant)>>;
 

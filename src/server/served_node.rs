@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use outrigger_api::Node;
+use outrigger_api::{Node, RunningPod};
 use outrigger_contract::Access;
 use serde_json::Value;
 
@@ -44,8 +44,12 @@ impl Node for ServedNode {
         self.pods.find(namespace, name)
     }
 
-    fn pods(&self) -> Vec<Pod> {
-        self.pods.list()
+    fn pods(&self) -> Box<dyn Iterator<Item = Pod> + Send> {
+        Box::new(self.pods.list())
+    }
+
+    fn running_pods(&self, only: Option<&str>) -> Option<Vec<RunningPod>> {
+        self.pods.running(only)
     }
 
     fn metrics(&self) -> String {

@@ -46,40 +46,48 @@ impl CpuRates {
         Self { start_time: Timestamp::now(), samples: Mutex::default() }
     }
 
-    pub(super) fn summarize(&self, node_name: &str, reading: &Reading) -> Value {
+    /// The summary's `node`, and its `pods`.
+    pub(super) fn summarize(&self, node_name: &str, reading: Reading) -> (Value, impl Iterator<Item = Value> + use<>) {
+        let Reading { time, node, pods } = reading;
         let mut samples = self.samples.lock();
-        let earlier = std::mem::take(&mut *samples);
+        let earlier = std::mem::replace(&mut *samples, HashMap::with_capacity(pods.len() + 1));
         let mut rate = |key, first: Sample, usage: Usage| {
-            let sample = earlier.get(&key).unwrap_or(&first).followed_by(usage.time.unwrap_or(reading.time), usage.cpu);
+            let sample = earlier.get(&key).unwrap_or(&first).followed_by(usage.time.unwrap_or(time), usage.cpu);
             samples.insert(key, sample);
             sample.nano_cores
         };
-        let entry = |mut entry: Value, start_time: Option<Timestamp>, usage: Usage, nano_cores: u64| {
-            let time = format!("{:.0}", usage.time.unwrap_or(reading.time));
+        let node_cores = rate(None, Sample::first(node.time.unwrap_or(time), node.cpu), node);
+        let mut rates = Vec::new();
+        for pod in &pods {
+            for (container, usage) in &pod.containers {
+                let key = Some((pod.manifest.id().uid.clone(), container.attempt.clone()));
+                rates.push(rate(key, Sample::first(container.start_time, Duration::ZERO), *usage));
+            }
+        }
+
+        let entry = move |mut entry: Value, start_time: Timestamp, usage: Usage, nano_cores: u64| {
+            let time = format!("{:.0}", usage.time.unwrap_or(time));
             let total = u64::try_from(usage.cpu.as_nanos()).unwrap_or(u64::MAX);
-            entry["startTime"] = json!(start_time.map(|start| format!("{start:.0}")));
+            entry["startTime"] = format!("{start_time:.0}").into();
             entry["cpu"] = json!({"time": time, "usageNanoCores": nano_cores, "usageCoreNanoSeconds": total});
             entry["memory"] = json!({"time": time, "workingSetBytes": usage.working_set_bytes});
             entry
         };
-
-        let mut pods = Vec::new();
-        for pod in &reading.pods {
+        let mut rates = rates.into_iter();
+        let pods = pods.into_iter().map(move |pod| {
             let (mut containers, mut pod_cores) = (Vec::new(), 0_u64);
-            for container in &pod.containers {
-                let key = Some((pod.uid.clone(), container.attempt.clone()));
-                let cores = rate(key, Sample::first(container.start_time, Duration::ZERO), container.usage);
+            for ((container, usage), cores) in pod.containers.iter().zip(&mut rates) {
                 pod_cores = pod_cores.saturating_add(cores);
-                let name = json!({"name": container.attempt.container});
-                containers.push(entry(name, Some(container.start_time), container.usage, cores));
+                containers.push(entry(
+                    json!({"name": container.attempt.container}),
+                    container.start_time,
+                    *usage,
+                    cores,
+                ));
             }
-            let mut names = json!({"podRef": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid}});
-            names["containers"] = containers.into();
-            pods.push(entry(names, pod.start_time, pod.usage(), pod_cores));
-        }
-        let node_cores =
-            rate(None, Sample::first(reading.node.time.unwrap_or(reading.time), reading.node.cpu), reading.node);
-        let node = entry(json!({"nodeName": node_name}), Some(self.start_time), reading.node, node_cores);
-        Value::from_iter([("node", node), ("pods", pods.into())])
+            let names = json!({"podRef": pod.manifest.id(), "containers": containers});
+            entry(names, pod.start_time, pod.usage(), pod_cores)
+        });
+        (entry(json!({"nodeName": node_name}), self.start_time, node, node_cores), pods)
     }
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{AttemptId, DiskUsage, Error, PodUid, Result, UsageReport};
+use crate::{AttemptId, DiskUsage, Error, Manifest, PodUid, Result, UsageReport};
 
 /// What the kubelet API needs of a backend. Every method is optional, and may be called at any time, concurrently.
 ///
@@ -64,6 +64,14 @@ pub trait Access: Send + Sync {
     /// The CPU and memory that the node and its running containers use.
     async fn usage(&self) -> Result<UsageReport> {
         Err(Error::unsupported("usage"))
+    }
+
+    /// The same for one node, where a [simulated](crate::Backend::is_simulated) backend serves many.
+    ///
+    /// `pods` are that node's running pods, with their latest labels and annotations. The report may have others too.
+    async fn usage_of_node(&self, node: &str, pods: &[Manifest]) -> Result<UsageReport> {
+        let _ = (node, pods);
+        self.usage().await
     }
 
     /// What a pod keeps on the node's disk. A backend without this evicts no pod for its use of the disk.

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use outrigger_contract::{
-    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, ErrorKind, LogBatches, LogRequest, NodeIdentity,
-    NodeProfile, PodRef, PodUid, Process, Provider, Result, Runtime, Streams, Support, UsageReport,
+    Access, AttemptId, Backend, Connection, DesiredPod, DiskUsage, ErrorKind, LogBatches, LogRequest, Manifest,
+    NodeIdentity, NodeProfile, PodRef, PodUid, Process, Provider, Result, Runtime, Streams, Support, UsageReport,
 };
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
@@ -146,6 +146,10 @@ impl<R: Runtime> Access for Engine<R> {
 
     async fn usage(&self) -> Result<UsageReport> {
         catch_panic("usage", || self.runtime.usage()).await
+    }
+
+    async fn usage_of_node(&self, node: &str, pods: &[Manifest]) -> Result<UsageReport> {
+        catch_panic("usage", || self.runtime.usage_of_node(node, pods)).await
     }
 
     async fn disk_usage(&self, uid: &PodUid) -> Result<DiskUsage> {

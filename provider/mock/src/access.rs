@@ -2,24 +2,21 @@
 
 use std::io::Cursor;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
 use outrigger_contract::{
-    Access, AttemptId, Connection, ContainerUsage, Error, Exit, LogBatches, LogRecord, LogRequest, PodUid, PodUsage,
-    Process, Result, Streams, Timestamp, Usage, UsageReport,
+    Access, AttemptId, Connection, Error, Exit, LogBatches, LogRecord, LogRequest, Manifest, PodUid, PodUsage, Process,
+    Result, Streams, Timestamp, UsageReport,
 };
 use tokio::io::{self, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
 
-use crate::Mock;
 use crate::pod::{MockAttempt, MockPod};
+use crate::{Mock, usage};
 
 const PIPE_BYTES: usize = 16 << 10;
-/// Each container uses 10m of CPU and 8 MiB; the node itself as much as ten of them.
-const CPU_DIVISOR: u32 = 100;
-const CONTAINER_BYTES: u64 = 8 << 20;
-const NODE_WEIGHT: u32 = 10;
+/// A fleet has one thread, which its leases need too.
+const PODS_BETWEEN_YIELDS: usize = 256;
 
 impl Mock {
     fn attempt(&self, uid: &PodUid, attempt: &AttemptId) -> Result<(Arc<MockPod>, MockAttempt)> {
@@ -80,26 +77,29 @@ impl Access for Mock {
     }
 
     async fn dial(&self, uid: &PodUid, _host: Option<&str>, port: u16) -> Result<Box<dyn Connection>> {
-        let id = &self.pod(uid)?.id;
+        let id = self.pod(uid)?.manifest().id().clone();
         let (client, server) = io::duplex(PIPE_BYTES);
         tokio::spawn(answer_http(server, format!("mock: {}/{} port {port}\n", id.namespace, id.name)));
         Ok(Box::new(client))
     }
 
     async fn usage(&self) -> Result<UsageReport> {
-        // metrics-server drops a reading of zero.
-        let cpu = |age: Duration| age / CPU_DIVISOR + Duration::from_millis(1);
-        let mut report = UsageReport::default();
-        report.node = Usage::new(cpu(self.opened.elapsed()) * NODE_WEIGHT, CONTAINER_BYTES * u64::from(NODE_WEIGHT));
-        let pods: Vec<_> = self.pods.lock().values().cloned().collect();
-        for pod in pods {
-            let of = |run: MockAttempt| {
-                ContainerUsage::new(run.attempt.clone(), Usage::new(cpu(run.age()), CONTAINER_BYTES))
-            };
-            let containers: Vec<_> = pod.running().into_iter().map(of).collect();
-            report.node.working_set_bytes += CONTAINER_BYTES * containers.len() as u64;
-            report.pods.extend((!containers.is_empty()).then(|| PodUsage::new(pod.id.uid.clone(), containers)));
+        let pods: Vec<_> = self.pods.lock().values().map(|pod| pod.manifest()).collect();
+        self.usage_of_node("", &pods).await
+    }
+
+    async fn usage_of_node(&self, node: &str, pods: &[Manifest]) -> Result<UsageReport> {
+        let (mut report, mut total) = (UsageReport::default(), usage::SYSTEM);
+        for some in pods.chunks(PODS_BETWEEN_YIELDS) {
+            for (manifest, pod) in some.iter().filter_map(|it| Some((it, self.pod(&it.id().uid).ok()?))) {
+                let containers = pod.counters.lock().read((&self.scripts, manifest), &pod.running(), &mut total);
+                report
+                    .pods
+                    .extend((!containers.is_empty()).then(|| PodUsage::new(manifest.id().uid.clone(), containers)));
+            }
+            tokio::task::yield_now().await;
         }
+        report.node = self.node_counters.lock().read(node, total);
         Ok(report)
     }
 }

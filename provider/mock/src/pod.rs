@@ -5,25 +5,30 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use outrigger_contract::k8s::{Container, Pod};
+use outrigger_contract::k8s::Container;
 use outrigger_contract::{
-    AttemptId, Check, ContainerReport, ContainerSpec, ContainerState, Exit, Manifest, PodRef, PodReport, Result,
-    Sandbox, Signal, Started,
+    AttemptId, Check, ContainerReport, ContainerSpec, ContainerState, Exit, Manifest, PodReport, Result, Sandbox,
+    Signal, Started,
 };
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
+use crate::Mock;
 use crate::address::Address;
-use crate::annotations::{Annotations, Behaviour};
+use crate::pod_script::{Behaviour, Plan};
+use crate::usage::PodCounters;
+use crate::values::Seed;
 
 const SIGKILL_EXIT_CODE: u8 = 137;
 
 pub(crate) struct MockPod {
-    pub(crate) id: PodRef,
+    pub(crate) counters: Mutex<PodCounters>,
+    seed: Seed,
     /// No container starts before this.
     pub(crate) start_at: Option<Instant>,
     address: Option<Address>,
+    /// Only of the containers that differ from the default, which costs most pods no memory.
     behaviours: Box<[(Box<str>, Behaviour)]>,
     /// Each container's last two attempts.
     attempts: Mutex<Vec<MockAttempt>>,
@@ -53,24 +58,30 @@ impl MockAttempt {
 
 impl MockPod {
     /// A new pod, or with `prior` the one that an earlier process reported.
-    pub(crate) fn new(manifest: &Manifest, prior: Option<&PodReport>) -> Result<Self> {
-        let (id, pod) = (manifest.id().clone(), manifest.parse());
+    pub(crate) fn new(mock: &Mock, manifest: &Manifest, prior: Option<&PodReport>) -> Result<Self> {
+        let pod = manifest.parse();
         let reported = prior.map_or(&[][..], |prior| &prior.containers);
         let has_started =
             reported.iter().any(|one| one.last.is_some() || !matches!(one.state, ContainerState::Waiting(_)));
-        let annotations = match Annotations::of(&pod) {
-            // An annotation that became invalid after the start must not fail the pod when the node restarts.
-            Err(_) if has_started => Annotations::of(&Pod { spec: pod.spec.clone(), ..Pod::default() }),
-            annotations => annotations,
-        }?;
+        let Plan { seed, start_after, containers, mistake } = mock.scripts.plan(&pod);
+        // An annotation that became invalid after the start must not fail the pod when the node restarts.
+        mistake.filter(|_| !has_started).map_or(Ok(()), Err)?;
         let own_network = pod.spec.as_ref().is_some_and(|spec| spec.host_network != Some(true));
         let address = own_network.then(|| match prior.and_then(|prior| prior.ips.first()) {
             Some(ip) => Address::reserve(*ip),
-            None => Address::allocate(&id.uid),
+            None => Address::allocate(&manifest.id().uid, mock.pod_range),
         });
-        let start_at = annotations.start_after.filter(|_| !has_started).map(|delay| Instant::now() + delay);
-        let behaviours = annotations.containers;
-        let pod = Self { id, start_at, address, behaviours, attempts: Mutex::default(), signalled: Notify::new() };
+        let behaviours = containers.iter().map(|(container, script)| (&container.name, script.behaviour(seed)));
+        let behaviours = behaviours.filter(|(_, behaviour)| *behaviour != Behaviour::default());
+        let pod = Self {
+            counters: Mutex::new(PodCounters::new(manifest.clone())),
+            seed,
+            start_at: start_after.filter(|_| !has_started).map(|delay| Instant::now() + delay),
+            address,
+            behaviours: behaviours.map(|(name, behaviour)| (name.as_str().into(), behaviour)).collect(),
+            attempts: Mutex::default(),
+            signalled: Notify::new(),
+        };
         for container in reported {
             pod.adopt(container);
         }
@@ -90,7 +101,7 @@ impl MockPod {
         }
         match &container.state {
             ContainerState::Running { since } => {
-                let planned_exit = self.behaviour(&container.name).and_then(Behaviour::planned_exit);
+                let planned_exit = self.behaviour(&container.name).planned_exit(self.seed, container.attempt);
                 self.begin(attempt(container.attempt), *since, between(*since, Timestamp::now()), planned_exit);
             }
             ContainerState::Terminated(exit) => ended(container.attempt, exit),
@@ -118,8 +129,12 @@ impl MockPod {
         at
     }
 
-    fn behaviour(&self, container: &str) -> Option<&Behaviour> {
-        self.behaviours.iter().find(|(name, _)| **name == *container).map(|(_, behaviour)| behaviour)
+    fn behaviour(&self, container: &str) -> Behaviour {
+        self.behaviours.iter().find(|(name, _)| **name == *container).map(|(_, own)| *own).unwrap_or_default()
+    }
+
+    pub(crate) fn manifest(&self) -> Manifest {
+        self.counters.lock().manifest.clone()
     }
 
     pub(crate) fn run(&self, attempt: &AttemptId) -> Option<MockAttempt> {
@@ -149,12 +164,14 @@ impl MockPod {
     }
 
     pub(crate) fn kill_all(&self) {
-        self.end(|_| true, SIGKILL_EXIT_CODE);
+        self.end(|_| true, Duration::ZERO, SIGKILL_EXIT_CODE);
     }
 
-    fn end(&self, chosen: impl Fn(&AttemptId) -> bool, code: u8) {
+    /// An attempt that would end sooner by itself still does.
+    fn end(&self, chosen: impl Fn(&AttemptId) -> bool, after: Duration, code: u8) {
         for run in self.attempts.lock().iter_mut().filter(|run| chosen(&run.attempt) && run.exit().is_none()) {
-            run.planned_exit = Some((run.age(), code));
+            let age = run.age() + after;
+            run.planned_exit = run.planned_exit.filter(|(sooner, _)| *sooner < age).or(Some((age, code)));
         }
         self.signalled.notify_waiters();
     }
@@ -171,7 +188,7 @@ impl Sandbox for MockPod {
     }
 
     async fn start(&self, spec: &ContainerSpec) -> Result<Started> {
-        let planned_exit = self.behaviour(&spec.attempt.container).and_then(Behaviour::planned_exit);
+        let planned_exit = self.behaviour(&spec.attempt.container).planned_exit(self.seed, spec.attempt.number);
         Ok(Started::at(self.begin(spec.attempt.clone(), Timestamp::now(), Duration::ZERO, planned_exit)))
     }
 
@@ -184,12 +201,16 @@ impl Sandbox for MockPod {
     }
 
     async fn signal(&self, attempt: &AttemptId, signal: Signal) -> Result<()> {
-        self.end(|candidate| candidate == attempt, if signal == Signal::Stop { 0 } else { SIGKILL_EXIT_CODE });
+        let (after, code) = match signal {
+            Signal::Stop => (self.behaviour(&attempt.container).stop_after, 0),
+            Signal::Kill => (Duration::ZERO, SIGKILL_EXIT_CODE),
+        };
+        self.end(|candidate| candidate == attempt, after, code);
         Ok(())
     }
 
     fn verdict(&self, attempt: &AttemptId, check: Check) -> Option<bool> {
-        Some(!self.behaviour(&attempt.container).is_some_and(|behaviour| behaviour.fails(check)))
+        Some(!self.behaviour(&attempt.container).failing.contains(check))
     }
 
     async fn destroy(&self) -> Result<()> {

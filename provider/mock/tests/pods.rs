@@ -116,6 +116,36 @@ async fn a_deletion_cuts_a_slow_start_short() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_slow_stop_ends_by_itself_or_with_the_grace_period() {
+    for (delay, code) in [("10s", 0), ("1h", 137)] {
+        let (engine, mut pod, reports) = started(&[("stop-after", delay)], json!({}), json!({})).await;
+        reports.main(|main| main.ready).await;
+        let begun = Instant::now();
+        pod.stop = Some(Stop::by(Timestamp::now() + Duration::from_secs(600)));
+        engine.apply(pod).await.unwrap();
+        reports.until(|report| report.finished).await;
+        assert!(matches!(reports.main(|_| true).await.state, ContainerState::Terminated(exit) if exit.code == code));
+        assert_eq!(begun.elapsed().as_secs() == 10, code == 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn usage_follows_the_latest_annotations_and_no_counter_falls() {
+    let main = json!({"resources": {"requests": {"cpu": "2"}}});
+    let (engine, first, reports) = started(&[("cpu", "50%"), ("memory", "1Gi")], json!({}), main.clone()).await;
+    reports.main(|main| main.ready).await;
+    let quieter = pod(&[("cpu", "100m")], json!({}), main).0;
+    let mut readings = Vec::new();
+    for pods in [vec![first.manifest], vec![quieter.manifest], vec![]] {
+        tokio::time::sleep(Duration::from_secs(100)).await;
+        let report = engine.usage_of_node("node", &pods).await.unwrap();
+        let container = report.pods.first().map(|pod| pod.containers[0].usage);
+        readings.push((report.node.cpu.as_secs(), container.map(|it| (it.cpu.as_secs(), it.working_set_bytes >> 20))));
+    }
+    assert_eq!(readings, [(0, Some((100, 1024))), (20, Some((110, 8))), (30, None)]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn every_kind_of_probe_and_hook_passes() {
     let main = json!({
         "startupProbe": {"grpc": {"port": 1}},

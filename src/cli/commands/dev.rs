@@ -1,5 +1,6 @@
 //! `outrigger dev`: a throw-away cluster on loopback, with a node in it.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::fs::Permissions;
 use std::net::Ipv4Addr;
@@ -10,6 +11,9 @@ use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::ListParams;
+use kube::{Api, Client};
 use outrigger_control_plane::{ControlPlane, Launch, Options, Program, ports};
 use outrigger_fs::{blocking, remove_tree};
 use tokio::fs;
@@ -17,11 +21,15 @@ use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::backends::BackendName;
+use crate::cli::commands::node::AdoptionOptions;
 use crate::cli::signals::{INTERRUPTED, interrupted};
+use crate::client::with_deadline;
 use crate::config::Setup;
 use crate::network::NetworkOptions;
+use crate::node::Fleet;
 
 const NODE_NAME: &str = "outrigger";
+const NODE_IS_READY: &str = "Node outrigger is Ready";
 /// How long the node may take to flush its spans and exit.
 const NODE_EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -36,6 +44,8 @@ pub(crate) struct DevOptions {
     /// Gives pods addresses of their own, and makes Services and their names work.
     #[arg(long)]
     services: bool,
+    #[command(flatten)]
+    adoption: AdoptionOptions,
     /// A command to run with KUBECONFIG set. The cluster ends with it, and its exit code is passed on.
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -53,7 +63,7 @@ pub(crate) async fn run(options: DevOptions) -> Result<ExitCode> {
     // Stopping a cluster is its usual end, but a command that was cut short has not succeeded.
     let stopped = if options.command.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(INTERRUPTED) };
     let outcome = tokio::select! {
-        outcome = cluster.serve(&options.command, options.services) => outcome,
+        outcome = cluster.serve(&options) => outcome,
         () = interrupted => Ok(stopped),
         _ = hangups.recv() => Ok(stopped),
     };
@@ -95,7 +105,19 @@ impl Cluster {
         })
     }
 
-    async fn serve(&mut self, command: &[OsString], with_services: bool) -> Result<ExitCode> {
+    /// `None` for a single node that no script can keep from being Ready.
+    fn fleet(&self, adoption: &AdoptionOptions) -> Result<Option<Fleet>> {
+        #[cfg(feature = "mock")]
+        if self.provider == BackendName::Mock {
+            return Ok(Some(crate::cli::mock::open(&self.setup, None, adoption)?.0));
+        }
+        adoption.refuse().map(|()| None)
+    }
+
+    async fn serve(&mut self, options: &DevOptions) -> Result<ExitCode> {
+        let DevOptions { command, services, adoption, .. } = options;
+        let fleet = self.fleet(adoption)?;
+        let is_single = fleet.as_ref().is_none_or(Fleet::is_single);
         let logs = self.folder.join("logs");
         fs::create_dir(&logs).await?;
         let ([api_port, etcd_port, peer_port, node_port], _reserved) = ports::reserve()?;
@@ -110,7 +132,10 @@ impl Cluster {
         };
         let plane = self.plane.insert(ControlPlane::start(&options).await?);
 
-        let credentials = plane.issuer.client(&format!("system:node:{NODE_NAME}"), "system:nodes")?;
+        let credentials = match is_single {
+            true => plane.issuer.client(&format!("system:node:{NODE_NAME}"), "system:nodes")?,
+            false => plane.issuer.client(NODE_NAME, "system:masters")?,
+        };
         let mut launch = Launch::new(std::env::current_exe()?, logs.join("node.log"))
             .flag("provider", self.provider.name())
             .flag("nodename", NODE_NAME)
@@ -118,20 +143,26 @@ impl Cluster {
             .flag("kubeconfig", plane.issuer.kubeconfig(&credentials)?)
             .flag("client-ca-file", &plane.issuer.authority.pair.certificate)
             .flag("port", node_port.to_string())
-            .args(["--node-ip=127.0.0.1", "--address=127.0.0.1"]);
+            .args(["--node-ip=127.0.0.1", "--address=127.0.0.1"])
+            .args(adoption.given())
+            // The cluster has no real node to keep pods on.
+            .args((!is_single).then_some("--disable-taint"));
         if let Some(file) = &self.setup.settings_file {
             launch = launch.flag("provider-config", file);
         }
-        if with_services {
+        if *services {
             launch = launch.flag("pod-cidr", NetworkOptions::default_pod_cidr().to_string());
         }
         let node = self.node.insert(launch.start().await?);
-        ControlPlane::node_ready(&plane.client, NODE_NAME, node).await?;
+        let ready = match fleet {
+            Some(fleet) => wait_for_fleet(&plane.client, fleet.members.len(), node).await?,
+            None => ControlPlane::node_ready(&plane.client, NODE_NAME, node).await.map(|()| NODE_IS_READY.into())?,
+        };
         self.has_registered = true;
 
         let programs = [&plane.programs()[..], &[&*node]].concat();
         let Some((program, arguments)) = command.split_first() else {
-            eprintln!("Node {NODE_NAME} is Ready. Logs are in {}. Ctrl-C removes everything.", logs.display());
+            eprintln!("{ready}. Logs are in {}. Ctrl-C removes everything.", logs.display());
             println!("export KUBECONFIG='{}'", plane.kubeconfig.to_string_lossy().replace('\'', r"'\''"));
             return Err(first_failure(&programs).await);
         };
@@ -167,6 +198,30 @@ impl Cluster {
         ensure!(output.status.success(), "cannot remove the pods: {}", String::from_utf8_lossy(&output.stderr));
         Ok(())
     }
+}
+
+/// Waits until all `count` Nodes exist, and pods can go to those that are Ready. Says how many that are.
+async fn wait_for_fleet(client: &Client, count: usize, program: &Program) -> Result<String> {
+    let (api, ready) = (Api::<Node>::all(client.clone()), Cell::new(0));
+    let is_up = async || {
+        // A list of thousands takes the CPU that their registration needs.
+        if !program.log().contains(" is registered ") {
+            return false;
+        }
+        let Ok(nodes) = with_deadline(api.list(&ListParams::default())).await else { return false };
+        let is_ready = |node: &&Node| {
+            let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+            conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+        };
+        ready.set(nodes.iter().filter(is_ready).count());
+        let mut taints = nodes
+            .iter()
+            .filter(is_ready)
+            .flat_map(|node| node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()));
+        nodes.items.len() >= count && taints.all(|taint| taint.key != "node.kubernetes.io/not-ready")
+    };
+    Program::wait_until(&[program], is_up).await?;
+    Ok(format!("{} of {count} nodes are Ready", ready.get()))
 }
 
 async fn first_failure(programs: &[&Program]) -> anyhow::Error {

@@ -119,8 +119,7 @@ pub(crate) async fn run(mut options: JoinOptions) -> Result<ExitCode> {
         node.nodes.is_none() && node.bootstrap_kubeconfig.is_none(),
         "leave out --nodes and --bootstrap-kubeconfig"
     );
-    check_flags(node, *provider).await?;
-    node.leader_elect.then(|| provider.check_standby()).transpose()?;
+    ensure!(check_flags(node, *provider).await?.is_single(), "a machine joins as one node, not as a fleet");
     provider.check_settings(&Setup::new(name.clone(), root.clone(), settings.clone()))?;
 
     let certificate =

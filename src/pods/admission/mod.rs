@@ -68,13 +68,14 @@ async fn check(
     }
     sync.deps.extensions.iter().try_for_each(|extension| extension.admit(spec))?;
     let fits = |snapshot: &NodeSnapshot| {
-        check_placement(spec, &node.handle.name, &snapshot.labels)?;
-        node.allocated.lock().check(spec, &snapshot.allocatable)
+        check_placement(spec, &node.name, snapshot.labels())?;
+        node.allocated.lock().check(spec, snapshot.allocatable())
     };
+    let Some(handle) = sync.deps.nodes.get(&node.name) else { return Ok(()) };
     // The scheduler may have seen a new label or resource before the node's own watch has.
-    match fits(&node.handle.snapshot()) {
+    match fits(&handle.snapshot()) {
         Ok(()) => Ok(()),
-        Err(_) => fits(&*node.handle.fresh_snapshot().await),
+        Err(_) => fits(&sync.deps.nodes.fresh_snapshot(&handle).await),
     }
 }
 

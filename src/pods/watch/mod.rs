@@ -6,6 +6,7 @@ mod tests;
 mod watched_pod;
 mod watched_spec;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Context as _;
@@ -21,6 +22,7 @@ use self::watched_pod::WatchedPod;
 use super::state::{DeletionStage, InBackend, UpdateSource};
 use super::update::PodUpdate;
 use super::{Now, Synchronizer, admission, orphans};
+use crate::node::Served;
 use crate::telemetry::readiness::Readiness;
 use crate::{client, heap};
 
@@ -32,7 +34,6 @@ impl Synchronizer {
     pub(crate) fn run(self: Arc<Self>, readiness: &Readiness) -> impl Future<Output = anyhow::Result<()>> + use<> {
         let scope = Scope {
             name: self.deps.identity.node.clone(),
-            nodes: self.nodes.keys().cloned().collect(),
             namespace: self.deps.namespace.clone(),
             extension_conditions: self.status_context.extension_conditions.clone(),
         };
@@ -60,7 +61,7 @@ impl Synchronizer {
     }
 
     fn field_selector(&self) -> String {
-        match self.nodes.keys().next().filter(|_| self.nodes.len() == 1) {
+        match self.deps.nodes.only() {
             Some(only) => format!("spec.nodeName={only}"),
             // No selector takes a set of names, so a fleet gets every pod that has a node.
             None => "spec.nodeName!=".to_owned(),
@@ -73,6 +74,17 @@ impl PodManager for Arc<Synchronizer> {
         orphans::inventory(self).await
     }
 
+    fn served(&self, node: &str) -> Served {
+        self.deps.nodes.served(node)
+    }
+
+    async fn newly_ready(&self) -> HashSet<Arc<str>> {
+        let names = self.deps.nodes.newly_ready().await;
+        // Their pods' writes have waited.
+        names.iter().flat_map(|name| self.pods_on(name)).for_each(|pod| pod.update(|_| ()));
+        names
+    }
+
     fn contains(&self, uid: &PodUid) -> bool {
         self.pods.read().get(uid).is_some()
     }
@@ -82,9 +94,7 @@ impl PodManager for Arc<Synchronizer> {
     }
 
     async fn add(&self, pod: NewPod, in_backend: InBackend) {
-        if let Some(node) = self.nodes.get(&pod.node) {
-            admission::admit(self, node, pod.update, pod.history, in_backend).await;
-        }
+        admission::admit(self, &self.node(&pod.node), pod.update, pod.history, in_backend).await;
     }
 
     fn update(&self, mut update: PodUpdate, source: UpdateSource) {

@@ -1,6 +1,6 @@
 //! Turns a stream of watch events and the backend's inventory into pods to add, update, stop and remove as orphans.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use tracing::{Instrument, Span, info_span};
 
 use super::watched_pod::WatchedPod;
 use crate::client::retry::Backoff;
+use crate::node::Served;
 use crate::pods::state::{InBackend, UpdateSource};
 use crate::pods::update::{PodHistory, PodUpdate};
 use crate::telemetry;
@@ -22,6 +23,9 @@ use crate::telemetry::readiness::{PendingTask, Readiness};
 pub(super) trait PodManager: Clone + Send + Sync + 'static {
     /// Asks the backend once which pods it has.
     fn inventory(&self) -> impl Future<Output = Result<Vec<PodRef>>> + Send;
+    fn served(&self, node: &str) -> Served;
+    /// Waits for nodes that were not served and may be now. Must be safe to cancel.
+    fn newly_ready(&self) -> impl Future<Output = HashSet<Arc<str>>> + Send;
     fn contains(&self, uid: &PodUid) -> bool;
     fn uids(&self) -> Vec<PodUid>;
     /// Admits or rejects a new pod. Either way it is known afterwards.
@@ -39,7 +43,6 @@ pub(super) trait PodManager: Clone + Send + Sync + 'static {
 pub(super) struct Scope {
     /// Of the node, or of the fleet.
     pub(super) name: String,
-    pub(super) nodes: HashSet<Arc<str>>,
     pub(super) namespace: Option<String>,
     /// The types of the conditions that extensions own.
     pub(super) extension_conditions: Vec<&'static str>,
@@ -62,6 +65,8 @@ struct Listing {
 pub(super) struct Reconciler<M> {
     pods: M,
     scope: Scope,
+    /// By node, the latest version of each new pod whose node is not served yet. A Node can come after its pods.
+    waiting: HashMap<Arc<str>, HashMap<PodUid, Box<NewPod>>>,
     pending_inventory: Option<PendingTask>,
     pending_list: Option<PendingTask>,
 }
@@ -70,7 +75,13 @@ impl<M: PodManager> Reconciler<M> {
     /// The node is not ready until this has both the inventory and a complete list.
     pub(super) fn new(pods: M, scope: Scope, readiness: &Readiness) -> Self {
         let pending_inventory = Some(readiness.wait_for("the backend's inventory"));
-        Self { pods, scope, pending_inventory, pending_list: Some(readiness.wait_for("the list of pods")) }
+        Self {
+            pods,
+            scope,
+            waiting: HashMap::new(),
+            pending_inventory,
+            pending_list: Some(readiness.wait_for("the list of pods")),
+        }
     }
 
     /// Runs until `events` ends. Fails only if the backend rejects the node at the start.
@@ -85,7 +96,16 @@ impl<M: PodManager> Reconciler<M> {
         let mut listing = Some(first);
         let mut _orphan_check = None;
         let mut last_warning = None;
-        while let Some(event) = events.next().await {
+        loop {
+            let event = tokio::select! {
+                // During a list, a waiting pod may be among its new ones too.
+                nodes = self.pods.newly_ready(), if listing.is_none() => {
+                    self.add_waiting(nodes).await;
+                    continue;
+                }
+                event = events.next() => event,
+            };
+            let Some(event) = event else { return Ok(()) };
             match event.map_err(|error| error.to_string()) {
                 Ok(Event::Init) => {
                     let listing = listing.get_or_insert_with(|| self.begin_listing());
@@ -111,11 +131,22 @@ impl<M: PodManager> Reconciler<M> {
                     (last_warning, self.pending_list) = (None, None);
                 }
                 Ok(Event::Apply(pod)) => {
+                    // Those that have waited go first.
+                    let node =
+                        pod.node().and_then(|node| self.waiting.get_key_value(node)).map(|(node, _)| node.clone());
+                    if let Some(node) = node.filter(|node| self.pods.served(node) == Served::Now) {
+                        self.add_waiting([node].into()).await;
+                    }
                     if let Some(pod) = self.update_or_return_new(pod, UpdateSource::Watch) {
-                        self.pods.add(pod, InBackend::No).await;
+                        self.add(pod, InBackend::No).await;
                     }
                 }
-                Ok(Event::Delete(pod)) => pod.uid().iter().for_each(|uid| self.pods.mark_gone(uid)),
+                Ok(Event::Delete(pod)) => {
+                    if let Some(uid) = pod.uid() {
+                        self.stop_waiting(pod.node().unwrap_or_default(), &uid);
+                        self.pods.mark_gone(&uid);
+                    }
+                }
                 Err(message) => {
                     // A part of a list says nothing of which pods are gone.
                     if let Some(listing) = listing.take() {
@@ -128,7 +159,6 @@ impl<M: PodManager> Reconciler<M> {
                 }
             }
         }
-        Ok(())
     }
 
     fn begin_listing(&self) -> Listing {
@@ -146,9 +176,32 @@ impl<M: PodManager> Reconciler<M> {
         Listing { span, seen: HashSet::new(), new: Vec::new() }
     }
 
-    /// The pod's node, if that is one of this process's.
-    fn node_of(&self, pod: &WatchedPod) -> Option<&Arc<str>> {
-        self.scope.nodes.get(pod.node()?)
+    /// The pod's node, if that is or may become one of this process's.
+    fn node_of(&self, pod: &WatchedPod) -> Option<Arc<str>> {
+        pod.node().filter(|node| self.pods.served(node) != Served::Never).map(Into::into)
+    }
+
+    /// One that the backend has cannot wait, or it would pass for an orphan.
+    async fn add(&mut self, pod: NewPod, in_backend: InBackend) {
+        let uid = pod.update.manifest.id().uid.clone();
+        if in_backend == InBackend::No && self.pods.served(&pod.node) != Served::Now {
+            self.waiting.entry(pod.node.clone()).or_default().insert(uid, Box::new(pod));
+        } else {
+            self.stop_waiting(&pod.node, &uid);
+            self.pods.add(pod, in_backend).await;
+        }
+    }
+
+    fn stop_waiting(&mut self, node: &str, uid: &PodUid) {
+        if self.waiting.get_mut(node).is_some_and(|pods| pods.remove(uid).is_some() && pods.is_empty()) {
+            self.waiting.remove(node);
+        }
+    }
+
+    async fn add_waiting(&mut self, nodes: HashSet<Arc<str>>) {
+        let waiting = nodes.iter().filter_map(|node| self.waiting.remove(node)).flat_map(HashMap::into_values);
+        let pods = waiting.map(|pod| *pod).collect();
+        self.add_in_order(pods, &[]).await;
     }
 
     fn update_or_return_new(&self, pod: WatchedPod, source: UpdateSource) -> Option<NewPod> {
@@ -158,7 +211,7 @@ impl<M: PodManager> Reconciler<M> {
         let update = PodUpdate::new(pod, conditions).and_then(|update| update.with_newer_fields(newer));
         let update = update.inspect_err(|error| tracing::warn!("a pod is ignored: {error}")).ok()?;
         match history {
-            Some(history) => Some(NewPod { node: node.clone(), update, history }),
+            Some(history) => Some(NewPod { node, update, history }),
             None => {
                 self.pods.update(update, source);
                 None
@@ -167,13 +220,17 @@ impl<M: PodManager> Reconciler<M> {
     }
 
     /// Stops the pods that a complete list lacks, and then adds its new ones.
-    async fn finish_listing(&self, Listing { span, seen, mut new }: Listing, inventory: &[PodRef]) {
+    async fn finish_listing(&mut self, Listing { span, seen, new }: Listing, inventory: &[PodRef]) {
         let gone: Vec<PodUid> = self.pods.uids().into_iter().filter(|uid| !seen.contains(uid)).collect();
         gone.iter().for_each(|uid| self.pods.mark_gone(uid));
         for (field, count) in [("pods.listed", seen.len()), ("pods.new", new.len()), ("pods.gone", gone.len())] {
             span.record(field, count as i64);
         }
+        self.waiting = HashMap::new();
+        self.add_in_order(new, inventory).await;
+    }
 
+    async fn add_in_order(&mut self, mut new: Vec<NewPod>, inventory: &[PodRef]) {
         let inventory: HashSet<&PodUid> = inventory.iter().map(|pod| &pod.uid).collect();
         let is_in_backend = |pod: &NewPod| inventory.contains(&pod.update.manifest.id().uid);
         // Pods that have started keep their resources. The others get what is left, oldest first.
@@ -183,7 +240,7 @@ impl<M: PodManager> Reconciler<M> {
         });
         for pod in new {
             let in_backend = if is_in_backend(&pod) { InBackend::Yes } else { InBackend::No };
-            self.pods.add(pod, in_backend).await;
+            self.add(pod, in_backend).await;
         }
     }
 

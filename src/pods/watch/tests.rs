@@ -20,11 +20,26 @@ struct Recorder {
     table: Mutex<PodTable<Arc<Mutex<PodState>>>>,
     inventory: Mutex<Result<Vec<PodRef>>>,
     calls: Mutex<Vec<String>>,
+    /// Whether the node `late` is served, and the news of that.
+    late: (Mutex<Served>, Notify),
 }
 
 impl PodManager for Arc<Recorder> {
     async fn inventory(&self) -> Result<Vec<PodRef>> {
         self.inventory.lock().clone()
+    }
+
+    fn served(&self, node: &str) -> Served {
+        match node {
+            "node" => Served::Now,
+            "late" => *self.late.0.lock(),
+            _ => Served::Never,
+        }
+    }
+
+    async fn newly_ready(&self) -> HashSet<Arc<str>> {
+        self.late.1.notified().await;
+        ["late".into()].into()
     }
 
     fn contains(&self, uid: &PodUid) -> bool {
@@ -77,14 +92,13 @@ struct Watch {
 
 impl Watch {
     fn start(inventory: Result<Vec<PodRef>>) -> Self {
-        let pods =
-            Arc::new(Recorder { table: Mutex::default(), inventory: Mutex::new(inventory), calls: Mutex::default() });
-        let scope = Scope {
-            name: "node".into(),
-            nodes: ["node".into()].into(),
-            namespace: Some("ns".into()),
-            extension_conditions: Vec::new(),
-        };
+        let pods = Arc::new(Recorder {
+            table: Mutex::default(),
+            inventory: Mutex::new(inventory),
+            calls: Mutex::default(),
+            late: (Mutex::new(Served::Later), Notify::new()),
+        });
+        let scope = Scope { name: "node".into(), namespace: Some("ns".into()), extension_conditions: Vec::new() };
         let ((events, stream), readiness) = (mpsc::unbounded(), Readiness::default());
         let task = tokio::spawn(Reconciler::new(pods.clone(), scope, &readiness).run(stream));
         Self { pods, events, readiness, task }

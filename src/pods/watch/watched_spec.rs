@@ -4,9 +4,10 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_ignored::Path;
-use serde_json::Value;
 
 use crate::pods::update::NewerFields;
+
+const TYPICAL_BYTES: usize = 2048;
 
 #[derive(Clone, Debug)]
 pub(super) struct WatchedSpec {
@@ -16,9 +17,15 @@ pub(super) struct WatchedSpec {
 
 impl<'de> Deserialize<'de> for WatchedSpec {
     fn deserialize<D: Deserializer<'de>>(text: D) -> Result<Self, D::Error> {
-        let (whole_spec, mut paths) = (Value::deserialize(text)?, Vec::new());
-        let known = serde_ignored::deserialize(&whole_spec, |path| paths.push(field_path(&path)));
-        let newer = (!paths.is_empty()).then(|| Box::new(NewerFields { paths, whole_spec }));
+        // A tree of values costs several times what a copy of the text does, and only a newer field needs one.
+        let (mut copy, mut paths) = (Vec::with_capacity(TYPICAL_BYTES), Vec::new());
+        serde_transcode::transcode(text, &mut serde_json::Serializer::new(&mut copy)).map_err(D::Error::custom)?;
+        let known = serde_ignored::deserialize(&mut serde_json::Deserializer::from_slice(&copy), |path| {
+            paths.push(field_path(&path))
+        });
+        let whole_spec =
+            (!paths.is_empty()).then(|| serde_json::from_slice(&copy)).transpose().map_err(D::Error::custom)?;
+        let newer = whole_spec.map(|whole_spec| Box::new(NewerFields { paths, whole_spec }));
         Ok(Self { known: known.map_err(D::Error::custom)?, newer })
     }
 }

@@ -26,7 +26,7 @@ use crate::cli::commands::node::NodeOptions;
 use crate::cli::signals::{INTERRUPTED, interrupted};
 use crate::client::{self, ApiServer, with_deadline};
 use crate::config::Setup;
-use crate::node::{RootDir, dry_run_create, facts};
+use crate::node::{Fleet, RootDir, dry_run_create, facts};
 use crate::telemetry::metrics::Metrics;
 
 #[derive(clap::Args)]
@@ -68,7 +68,10 @@ pub(crate) async fn run(options: DoctorOptions) -> anyhow::Result<ExitCode> {
 
 async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell<bool>) -> anyhow::Result<()> {
     let DoctorOptions { provider, node, .. } = options;
-    report.record("flags", check_flags(node, *provider).await.map(|()| "go together".into()));
+    let mut fleet = node.plain_fleet().unwrap_or_default();
+    let checked = check_flags(node, *provider).await.map(|checked| fleet = checked);
+    report.record("flags", checked.map(|()| "go together".into()));
+    let name = fleet.first_name(&node.nodename);
     let mut cluster_id = None;
     let bootstrap = match (&node.bootstrap_kubeconfig, &node.kubeconfig) {
         (Some(bootstrap), Some(own)) if !tokio::fs::try_exists(own).await.unwrap_or(true) => Some(bootstrap),
@@ -82,12 +85,14 @@ async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell
         Ok(connection) => {
             report.ok("kubeconfig", format!("{} knows this node as {}", connection.server, connection.user));
             cluster_id = with_deadline(facts::cluster_id(&connection.client)).await.ok();
-            permissions::check(&connection, node, *provider, report).await;
-            report.record("Node", check_registration(&connection, node, provider.name()).await);
+            permissions::check(&connection, node, &fleet, *provider, report).await;
+            if !fleet.members.is_empty() {
+                report.record("Node", check_registration(&connection, node, name, provider.name()).await);
+            }
             match &node.network.gateway {
                 _ if is_stopping.get() => {}
                 Some(namespace) => gateway::check(&connection, namespace, node, report).await,
-                None => port::check(&connection, node, report).await,
+                None => port::check(&connection, node, name, report).await,
             }
         }
         Err(error) => {
@@ -99,7 +104,7 @@ async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell
         return Ok(());
     }
 
-    let mut setup = Setup::new(node.nodename.clone(), node.root_dir()?, node.provider_config.clone());
+    let mut setup = node.setup()?;
     setup.network.is_default = node.network.is_cluster_by_default();
     let scratch = match node.needs_root(provider.keeps_state()) {
         true => check_root(&setup, cluster_id.as_deref(), report).await,
@@ -111,12 +116,11 @@ async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell
     Ok(())
 }
 
-pub(super) async fn check_flags(node: &NodeOptions, backend: BackendName) -> anyhow::Result<()> {
-    node.check_backend(backend.name(), backend.is_simulated(), backend.is_linux_only())?;
-    node.node_names()?;
+pub(super) async fn check_flags(node: &NodeOptions, backend: BackendName) -> anyhow::Result<Fleet> {
+    let (fleet, _) = backend.fleet(node)?;
     node.taint(backend.name())?;
     node.facts().await?;
-    crate::controllers::reports::check(&node.reports).await
+    crate::controllers::reports::check(&node.reports).await.map(|()| fleet)
 }
 
 async fn authenticate(kubeconfig: Option<&Path>) -> anyhow::Result<Connection> {
@@ -132,15 +136,19 @@ async fn authenticate(kubeconfig: Option<&Path>) -> anyhow::Result<Connection> {
     Ok(Connection { next_hop: api.transport.current().next_hop.clone(), client: api.client, server, user })
 }
 
-async fn check_registration(connection: &Connection, node: &NodeOptions, backend: &str) -> anyhow::Result<String> {
-    let name = first_node(node);
+async fn check_registration(
+    connection: &Connection,
+    node: &NodeOptions,
+    name: &str,
+    backend: &str,
+) -> anyhow::Result<String> {
     let (labels, taint) = (node.node_labels.iter().cloned().collect(), node.taint(backend).ok().flatten());
-    with_deadline(dry_run_create(&connection.client, &name, labels, taint)).await.map_err(|error| {
+    with_deadline(dry_run_create(&connection.client, name, labels, taint)).await.map_err(|error| {
         let remedy = "change --nodename, --node-labels or the taint, or use another identity";
         client::describe_as(format!("{}; {remedy}", client::explain(&error)), error)
     })?;
     // A lack of the right to read it has its own line.
-    if let Ok(Some(found)) = with_deadline(Api::<Node>::all(connection.client.clone()).get_opt(&name)).await {
+    if let Ok(Some(found)) = with_deadline(Api::<Node>::all(connection.client.clone()).get_opt(name)).await {
         let is_virtual = found.labels().get("type").is_some_and(|kind| kind == "virtual-kubelet");
         let version = found.status.and_then(|status| status.node_info).map(|info| info.kubelet_version);
         let version = version.unwrap_or_default();
@@ -150,12 +158,6 @@ async fn check_registration(connection: &Connection, node: &NodeOptions, backend
         );
     }
     Ok(format!("the cluster would admit {name} with its labels and taint"))
-}
-
-/// The node, or the first of a fleet.
-fn first_node(node: &NodeOptions) -> String {
-    let first = node.node_names().ok().and_then(|members| members.into_iter().next());
-    first.map_or_else(|| node.nodename.clone(), |(name, _)| name)
 }
 
 /// Returns a temporary folder on the root folder's file system, if one can be made.
@@ -194,7 +196,6 @@ async fn check_backend(
     report: &Report,
 ) -> anyhow::Result<()> {
     let backend = options.provider;
-    options.node.leader_elect.then(|| backend.check_standby()).transpose()?;
     ensure!(!options.run_job || backend == BackendName::Slurm, "--run-job needs --provider slurm");
     match backend {
         #[cfg(feature = "local")]

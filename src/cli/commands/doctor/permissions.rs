@@ -13,6 +13,7 @@ use super::{Connection, Report};
 use crate::cli::backends::BackendName;
 use crate::cli::commands::node::NodeOptions;
 use crate::client;
+use crate::node::Fleet;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Importance {
@@ -92,15 +93,22 @@ impl fmt::Display for Permission<'_> {
 }
 
 /// `names` are those of the nodes that are asked about.
-fn needed<'a>(options: &'a NodeOptions, backend: BackendName, names: &[&'a str]) -> Vec<Permission<'a>> {
+fn needed<'a>(options: &'a NodeOptions, fleet: &Fleet, backend: BackendName, names: &[&'a str]) -> Vec<Permission<'a>> {
     const LEASES: &str = "leases.coordination.k8s.io";
     let namespace = options.namespace.as_deref();
-    let only = options.nodes.is_none().then_some(options.nodename.as_str());
+    let only = fleet.is_single().then_some(options.nodename.as_str());
     let mut permissions = vec![
-        Permission::to("create", "nodes", "to register"),
         Permission { name: only, ..Permission::to("list watch", "nodes", "to follow the Node") },
         Permission::to("create", LEASES, "to stay Ready").within("kube-node-lease"),
     ];
+    permissions.extend(names.first().map(|_| Permission::to("create", "nodes", "to register")));
+    if fleet.adopts.is_some() {
+        permissions.extend([
+            Permission::to("get", "nodes", "to adopt Nodes"),
+            Permission::to("patch", "nodes/status", "to adopt Nodes"),
+            Permission::to("get patch", LEASES, "to adopt Nodes").within("kube-node-lease"),
+        ]);
+    }
     for name in names {
         permissions.extend([
             Permission::to("get patch", "nodes", "to register").named(name),
@@ -161,22 +169,26 @@ fn needed<'a>(options: &'a NodeOptions, backend: BackendName, names: &[&'a str])
     permissions
 }
 
-pub(super) async fn check(connection: &Connection, options: &NodeOptions, backend: BackendName, report: &Report) {
-    let members = options.node_names().unwrap_or_default();
+pub(super) async fn check(
+    connection: &Connection,
+    options: &NodeOptions,
+    fleet: &Fleet,
+    backend: BackendName,
+    report: &Report,
+) {
+    let members = &fleet.members;
     // Only the first and last node of a fleet are checked.
-    let mut names: Vec<_> = members.first().into_iter().chain(members.last()).map(|(name, _)| name.as_str()).collect();
+    let mut names: Vec<_> =
+        members.first().into_iter().chain(members.last()).map(|member| member.name.as_str()).collect();
     names.dedup();
     let identity = connection.user.strip_prefix("system:node:");
-    if let Some(own) = identity.filter(|own| names.iter().any(|name| name != own)) {
-        let remedy = if options.nodes.is_some() {
-            "a fleet needs a ClusterRole".into()
-        } else {
-            format!("pass --nodename {own}")
-        };
+    if let Some(own) = identity.filter(|own| fleet.adopts.is_some() || names.iter().any(|name| name != own)) {
+        let remedy =
+            if fleet.is_single() { format!("pass --nodename {own}") } else { "a fleet needs a ClusterRole".into() };
         return report.fail("right", format!("{} may act for node {own} alone: {remedy}", connection.user));
     }
     let mut left_to_the_authorizer = Vec::new();
-    for permission in needed(options, backend, &names) {
+    for permission in needed(options, fleet, backend, &names) {
         match permission.missing(&connection.client).await {
             Err(error) => {
                 return report.skip("right", format!("the API server does not tell: {}", client::explain(&error)));

@@ -19,17 +19,16 @@ use crate::telemetry::error_chain;
 
 const REACH: &str = "reach";
 
-pub(super) async fn check(connection: &Connection, options: &NodeOptions, report: &Report) {
+pub(super) async fn check(connection: &Connection, options: &NodeOptions, name: &str, report: &Report) {
     let ips =
         match facts::node_ips(&options.node_ip, &connection.next_hop, connection.next_hop != connection.server).await {
             Ok(ips) => ips,
             Err(error) => return report.record("port", Err(error)),
         };
     let Some(&ip) = ips.first() else { return };
-    let name = super::first_node(options);
-    let registered = with_deadline(Api::<Node>::all(connection.client.clone()).get_opt(&name)).await.ok().flatten();
+    let registered = with_deadline(Api::<Node>::all(connection.client.clone()).get_opt(name)).await.ok().flatten();
     let registered = registered.as_ref().and_then(endpoint).filter(|address| address.ip() == ip);
-    let wanted = options.serving.port;
+    let wanted = options.serving.node_port.unwrap_or(options.serving.port);
     let (address, listeners) = match (server::bind(&options.serving).await, registered) {
         (Ok(listeners), _) => {
             report.ok("port", format!("{} is free", SocketAddr::new(options.serving.address, listeners.port())));
@@ -41,13 +40,8 @@ pub(super) async fn check(connection: &Connection, options: &NodeOptions, report
         }
         (Err(error), _) => return report.record("port", Err(error)),
     };
-    let proxy_check = ProxyCheck {
-        client: &connection.client,
-        name: &name,
-        ips: &ips,
-        address,
-        is_registered: registered == Some(address),
-    };
+    let proxy_check =
+        ProxyCheck { client: &connection.client, name, ips: &ips, address, is_registered: registered == Some(address) };
     let rotates = options.serving.rotate_server_certificates && listeners.is_some();
     match proxy_check.run(listeners).await {
         Err(reason) => {

@@ -1,4 +1,4 @@
-//! Flags of the Go virtual-kubelet that have no effect here. They are taken, so that its command lines work.
+//! Flags of the Go virtual-kubelet and of kwok that have no effect here. They are taken, so that their command lines work.
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
@@ -13,7 +13,7 @@ enum ValueKind {
 const LOGS: &str = "use --log-level and --log-format; messages go to standard error";
 
 /// Each with what replaces it.
-const FLAGS: [(&str, ValueKind, &str); 17] = [
+const FLAGS: [(&str, ValueKind, &str); 18] = [
     ("enable-node-lease", ValueKind::Boolean, "the node always keeps a lease"),
     (
         "full-resync-period",
@@ -35,6 +35,7 @@ const FLAGS: [(&str, ValueKind, &str); 17] = [
     ("klog.stderrthreshold", ValueKind::Text, LOGS),
     ("klog.v", ValueKind::Text, LOGS),
     ("klog.vmodule", ValueKind::Text, LOGS),
+    ("node-name", ValueKind::Text, "Nodes get no Hostname address; the node's own name is --nodename"),
 ];
 
 /// A warning for each such flag that was given.

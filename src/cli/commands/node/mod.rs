@@ -1,5 +1,6 @@
 //! `outrigger` with no subcommand: runs a node.
 
+mod adoption;
 mod ignored_flags;
 mod network;
 mod options;
@@ -10,15 +11,18 @@ use std::sync::Arc;
 
 use outrigger_contract::Provider;
 
+pub(crate) use self::adoption::AdoptionOptions;
 pub(crate) use self::options::{NodeOptions, dns_name};
 use crate::cli::signals::interrupted;
 use crate::config::Setup;
+use crate::node::Fleet;
 
 /// Runs a node until SIGTERM or SIGINT. Its pods keep running.
 ///
 /// `keeps_state` says whether the backend that `open` makes needs the root folder.
 pub(crate) async fn run(
     options: NodeOptions,
+    fleet: Fleet,
     keeps_state: bool,
     open: impl FnOnce(&Setup) -> anyhow::Result<Arc<dyn Provider>>,
 ) -> anyhow::Result<ExitCode> {
@@ -27,7 +31,7 @@ pub(crate) async fn run(
     }
     let mut stop = std::pin::pin!(interrupted()?);
     let mut node = tokio::select! {
-        node = startup::start(options, keeps_state, open) => node?,
+        node = startup::start(options, fleet, keeps_state, open) => node?,
         () = &mut stop => return Ok(ExitCode::SUCCESS),
     };
     let outcome = tokio::select! {

@@ -7,15 +7,16 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Taint;
 use outrigger_contract::NodeFacts;
 
+use super::adoption::AdoptionOptions;
 use super::ignored_flags::IgnoredFlags;
 use crate::client::Source;
 use crate::client::throttle::Throttle;
-use crate::config::duration;
+use crate::config::{Setup, duration};
 use crate::controllers::eviction::EvictionOptions;
 use crate::controllers::reports::ReportOptions;
 use crate::inputs::ApiAddress;
 use crate::network::NetworkOptions;
-use crate::node::{ClientCertificate, RootDir, facts, taint};
+use crate::node::{ClientCertificate, DEFAULT_LEASE_DURATION, Fleet, Member, RootDir, facts, taint};
 use crate::server::ServingOptions;
 use crate::telemetry::TraceOptions;
 
@@ -30,6 +31,11 @@ pub(crate) struct NodeOptions {
     /// Runs a fleet of this many mock nodes, named NAME-0 and up.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=10_000))]
     pub(crate) nodes: Option<u16>,
+    #[command(flatten)]
+    pub(crate) adoption: AdoptionOptions,
+    /// How long a node's Lease lasts. It is renewed four times in that time; 0 is the default.
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_LEASE_DURATION.as_secs(), value_parser = lease_seconds)]
+    pub(super) node_lease_duration_seconds: u64,
     /// Lets several replicas share the node's name. One serves it, and another takes over if that one fails.
     #[arg(long)]
     pub(crate) leader_elect: bool,
@@ -111,15 +117,21 @@ pub(crate) struct NodeOptions {
 }
 
 impl NodeOptions {
-    /// The name of each node, and in a fleet its number.
-    pub(crate) fn node_names(&self) -> anyhow::Result<Vec<(String, Option<u16>)>> {
-        let Some(count) = self.nodes else { return Ok(vec![(self.nodename.clone(), None)]) };
+    /// Those of `--nodes`, if it is given.
+    pub(crate) fn numbered_members(&self) -> anyhow::Result<Option<Vec<Member>>> {
         let member = |number| {
             let name = format!("{}-{number}", self.nodename);
             dns_name(&name).map_err(|remedy| anyhow::anyhow!("--nodename is too long for node {name}: {remedy}"))?;
-            Ok((name, Some(number)))
+            Ok(Member { name, number: Some(number), group: None })
         };
-        (0..count).map(member).collect()
+        self.nodes.map(|count| (0..count).map(member).collect()).transpose()
+    }
+
+    /// The nodes of any backend but the mock.
+    pub(crate) fn plain_fleet(&self) -> anyhow::Result<Fleet> {
+        self.adoption.refuse()?;
+        let single = || vec![Member { name: self.nodename.clone(), ..Member::default() }];
+        Ok(Fleet { members: self.numbered_members()?.unwrap_or_else(single), ..Fleet::default() })
     }
 
     /// Set if the node renews its client certificate.
@@ -139,6 +151,11 @@ impl NodeOptions {
         std::path::absolute(self.root_dir.clone().unwrap_or_else(|| RootDir::default_path(&self.nodename)))
     }
 
+    /// What a backend is opened with, before the node has anything to offer it.
+    pub(crate) fn setup(&self) -> std::io::Result<Setup> {
+        Ok(Setup::new(self.nodename.clone(), self.root_dir()?, self.provider_config.clone()))
+    }
+
     /// A backend that does not keep state gets a root folder only if one is named, or reports need it.
     pub(crate) fn needs_root(&self, keeps_state: bool) -> bool {
         keeps_state || self.reports.keeps_state() || self.root_dir.is_some()
@@ -149,10 +166,18 @@ impl NodeOptions {
     }
 
     /// Refuses the flags that do not go with what the backend `name` declares.
-    pub(crate) fn check_backend(&self, name: &str, is_simulated: bool, is_linux_only: bool) -> anyhow::Result<()> {
+    pub(crate) fn check_backend(
+        &self,
+        fleet: &Fleet,
+        name: &str,
+        is_simulated: bool,
+        is_linux_only: bool,
+    ) -> anyhow::Result<()> {
         anyhow::ensure!(self.nodes.is_none() || is_simulated, "--nodes needs --provider mock");
         let renews = self.rotate_certificates || self.bootstrap_kubeconfig.is_some();
-        anyhow::ensure!(self.nodes.is_none() || !renews, "a node's own certificate cannot serve the fleet of --nodes");
+        anyhow::ensure!(fleet.is_single() || !renews, "a node's own certificate cannot serve a fleet");
+        let has_no_node = self.network.gateway.is_some() && fleet.members.is_empty();
+        anyhow::ensure!(!has_no_node, "--gateway needs a Node of the process's own: add --nodes 1");
         anyhow::ensure!(self.os == Os::Linux || !is_linux_only, "--provider {name} runs Linux only: leave out --os");
         Ok(())
     }
@@ -223,6 +248,14 @@ pub(crate) fn dns_name(name: &str) -> Result<String, &'static str> {
 fn rate(text: &str) -> Result<f64, &'static str> {
     let is_usable = |rate: &f64| *rate == 0.0 || (1.0..=1e6).contains(rate);
     text.parse().ok().filter(is_usable).ok_or("write a number from 1 to 1000000, or 0 for no limit")
+}
+
+fn lease_seconds(text: &str) -> Result<u64, &'static str> {
+    match text.parse() {
+        Ok(0) => Ok(DEFAULT_LEASE_DURATION.as_secs()),
+        Ok(seconds @ 8..=3600) => Ok(seconds),
+        _ => Err("write a number from 8 to 3600"),
+    }
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {

@@ -2,8 +2,8 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Context as _;
 use futures::FutureExt;
 use outrigger_contract::{NodeIdentity, Provider};
 use tokio::sync::watch;
@@ -18,8 +18,8 @@ use crate::controllers::{Groups, Hold, Provisioner};
 use crate::events::Events;
 use crate::inputs::SharedInputs;
 use crate::node::{
-    BackendHealth, GuardedProvider, Leadership, LeaseGate, NodeRecord, NodeTemplate, Registration, ResolverFiles,
-    RootDir, StartupRetry, Tasks, facts, infallible, labels,
+    BackendHealth, Fleet, GuardedProvider, Leadership, LeaseGate, NodeRecord, NodeTemplate, Registration,
+    ResolverFiles, RootDir, StartupRetry, Tasks, facts, infallible, labels,
 };
 use crate::pods::{Dependencies, Extension, Synchronizer};
 use crate::server;
@@ -36,12 +36,12 @@ pub(super) struct RunningNode {
 
 pub(super) async fn start(
     options: NodeOptions,
+    fleet: Fleet,
     keeps_state: bool,
     open: impl FnOnce(&Setup) -> anyhow::Result<Arc<dyn Provider>>,
 ) -> anyhow::Result<RunningNode> {
     // All that can be wrong on this machine is found before the cluster hears of the node.
     let name = options.nodename.clone();
-    let members = options.node_names()?;
     let mut facts = options.facts().await?;
     let certificate = options.client_certificate()?;
     if let Some(certificate) = &certificate {
@@ -55,7 +55,7 @@ pub(super) async fn start(
         let validity = validity.inspect_err(|cause| tracing::warn!("--kubeconfig is not renewed: {cause}"));
         Some((validity.ok()?, certificate))
     });
-    let first = members.first().map_or(&name, |(first, _)| first);
+    let first = &fleet.first_name(&name).to_owned();
     let mut leadership = None;
     if options.leader_elect {
         let retry = StartupRetry::new(&server, options.startup_timeout, true);
@@ -73,7 +73,7 @@ pub(super) async fn start(
     setup.network.is_default = options.network.is_cluster_by_default();
     let provider = GuardedProvider::wrap(open(&setup)?);
     let pod_network = setup.network.is_taken.get_mut().then(|| network.pods.clone() as Arc<dyn Extension>);
-    options.check_backend(provider.name(), provider.is_simulated(), provider.is_linux_only())?;
+    options.check_backend(&fleet, provider.name(), provider.is_simulated(), provider.is_linux_only())?;
     let taint = options.taint(provider.name())?;
     let mut listeners = server::bind_for(&options.serving, callers).await?;
     let port = listeners.port();
@@ -117,27 +117,27 @@ pub(super) async fn start(
     let labels = async || labels::standard(&client, &name, options.os.name(), provider.is_simulated()).await;
     let mut labels = retry().run("read the API server's version", labels).await?;
     labels.extend(options.node_labels.iter().cloned());
-    let endpoint = network.endpoint(&facts.ips, port);
-    let template = |(name, number)| NodeTemplate {
-        name,
-        number,
+    let template = NodeTemplate {
         backend: provider.name().to_owned(),
-        labels: labels.clone(),
-        taint: taint.clone(),
-        endpoint: endpoint.clone(),
+        labels,
+        taint,
+        endpoint: network.endpoint(&facts.ips, port),
         annotations: network.annotations(),
-        reservation: reservation.clone(),
+        reservation,
         declared_features: crate::node::declared_features(&provider.support()),
     };
     let registration = Registration {
         client: client.clone(),
         metrics: metrics.clone(),
+        name: name.clone(),
+        template,
         lease: lease.clone(),
+        lease_duration: Duration::from_secs(options.node_lease_duration_seconds),
         owner: options.node_owner.clone(),
         health,
     };
-    let nodes = registration.register(members.into_iter().map(template), retry, &mut tasks).await?;
-    let registered = options.nodes.map_or(format!("node {name}"), |count| format!("the fleet {name} of {count} nodes"));
+    let registered = fleet.describe(&name);
+    let nodes = registration.register(fleet, retry, &mut tasks).await?;
     let listens = if options.network.gateway.is_some() { "no port".into() } else { format!("port {port}") };
     tracing::info!("{registered} is registered with the backend {}, and listens on {listens}", provider.name());
     network.open_tunnel(&mut tasks);
@@ -146,13 +146,13 @@ pub(super) async fn start(
     extensions.extend(pod_network);
 
     let node_ips = facts.ips.clone();
-    let names = nodes.iter().map(|node| node.name.clone()).collect();
-    let facts = facts::watch_allocatable(&mut tasks, nodes.first().context("no node was registered")?, facts);
+    let facts = facts::watch_allocatable(&mut tasks, nodes.get(first).as_deref(), facts);
     let dependencies = Dependencies {
         client: client.clone(),
         provider: provider.clone(),
         identity,
         ips: node_ips.clone(),
+        nodes: nodes.clone(),
         lease,
         inventory_failure,
         sources: Arc::new(SharedInputs::new(client.clone(), facts.subscribe(), options.pod_api_server.clone())),
@@ -164,11 +164,11 @@ pub(super) async fn start(
         namespace: options.namespace.clone(),
         workers: options.pod_sync_workers.into(),
     };
-    let pods = Synchronizer::new(dependencies, nodes);
+    let pods = Synchronizer::new(dependencies);
     tasks.spawn(pods.clone().run(&readiness));
     tasks.spawn(infallible(monitor.run(pods.lister(), events.clone(), name.as_str().into())));
     if options.provision_volumes {
-        tasks.spawn(infallible(Provisioner::run(client.clone(), provider.clone(), events, name.clone(), names)));
+        tasks.spawn(infallible(Provisioner::run(client.clone(), provider.clone(), events, name.clone(), nodes)));
     }
     tasks.spawn(listeners.serve(server::ServedNode {
         client,
