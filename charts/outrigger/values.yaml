@@ -24,10 +24,17 @@ podNamespace: ""
 # mock runs nothing, slurm runs jobs over ssh, remote runs pods in another cluster, and local runs containers inside the
 # node's own, privileged pod.
 provider: mock
-# The provider's settings. For mock, the entry of one node, such as {cpu: 64, pods: 1000}.
+# The provider's settings. For mock, the entry of one node, such as {cpu: 64, pods: 1000}, and beside it nodeGroups,
+# nodeScripts, podScripts and randomSeed.
 providerConfig: {}
 # For mock: a fleet of so many nodes, named NAME-0 and up. 0 is one node, named NAME.
 nodes: 0
+# For mock: serves the Nodes that match both selectors, or all that nobody holds, as kwok does.
+manageNodes:
+  # Such as kwok.x-k8s.io/node=fake.
+  annotationSelector: ""
+  labelSelector: ""
+  all: false
 # Runs a second replica, which takes over if the first fails. Not for local.
 leaderElect: false
 

@@ -112,7 +112,7 @@ mod tests {
         let mut options = AdoptionOptions::default();
         assert!(fleet("", &options).unwrap().is_single());
         (options.manage_nodes_with_annotation_selector, options.manage_nodes_with_label_selector) =
-            ("a".into(), "b".into());
+            (Some("a".into()), Some("b".into()));
         let Fleet { members, adopts, .. } = fleet("", &options).unwrap();
         let adopts = |labels| {
             adopts.as_ref().unwrap()(

@@ -43,6 +43,11 @@ fn check(name: &str, command: &Command, inherited: &[&str]) {
         let name = format!("{name} {}", inner.get_name());
         match inner.get_name() {
             "doctor" | "join" => check(&name, inner, &Vec::from_iter(rows.keys().copied())),
+            "dev" => check(
+                &name,
+                inner,
+                &Vec::from_iter(rows.keys().copied().filter(|it| it.starts_with("manage-") || *it == "cidr")),
+            ),
             "reset" => check(&name, inner, &Vec::from_iter(self::rows("outrigger status").into_keys())),
             "image" => inner.get_subcommands().for_each(|leaf| check("outrigger status", leaf, &[])),
             "token" => {

@@ -19,7 +19,7 @@ pub(crate) fn tests() -> Vec<Test> {
 
 async fn bench(flags: &[&str]) -> Result<String> {
     let tiny = "bench --runs=1 --starts=1 --pods=2 --log-lines=50 --mock-pods=4 --fleet-nodes=3 --fleet-pods=7 \
-                --image-mb=2 --settle=0.05 --idle=0.05";
+                --adopted-nodes=3 --image-mb=2 --settle=0.05 --idle=0.05";
     let options = Options::try_parse_from(tiny.split(' ').chain(flags.iter().copied()))?;
     let mut out = Vec::new();
     outrigger_bench::run(&options, &CancellationToken::new(), &mut out).await?;
@@ -35,7 +35,8 @@ fn row(report: &str, table: &str, label: &str) -> Vec<f64> {
 
 async fn runs_every_suite() -> Result<()> {
     let _permit = cluster_permit().await?;
-    let report = bench(&["--on=", "--suites=local first-start mock tracing fleet", "--binary", *BINARY]).await?;
+    let report =
+        bench(&["--on=", "--suites=local first-start mock tracing fleet adoption", "--binary", *BINARY]).await?;
     for (table, label) in [
         ("local", "Bound to Ready, host network"),
         ("local", "Reading the whole log"),
@@ -45,9 +46,11 @@ async fn runs_every_suite() -> Result<()> {
         ("mock", "API requests in a pod's life"),
         ("tracing", "Spans received per pod"),
         ("fleet", "Memory, holding the burst"),
+        ("fleet", "The same after reading all metrics, /pods and /stats/summary"),
     ] {
         assert!(row(&report, table, label)[0] > 0.0, "{table}, {label}: {report}");
     }
+    assert_eq!(row(&report, "adoption", "All Nodes Ready").len(), 3, "{report}");
     assert_eq!(row(&report, "mock", "Burst, all gone").len(), 3, "{report}");
     assert_eq!(row(&report, "mock", "Memory per pod after a relist").len(), 1, "{report}");
     assert_eq!(row(&report, "fleet", "Nodes that were ever not Ready"), [0.0, 0.0], "{report}");

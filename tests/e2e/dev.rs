@@ -13,6 +13,7 @@ pub(crate) fn tests() -> Vec<Test> {
     vec![
         test!(runs_the_example_and_leaves_nothing_after_ctrl_c),
         test!(passes_on_the_exit_code_of_its_command),
+        test!(starts_a_mixed_fleet_from_one_file),
         test!(names_a_missing_program),
     ]
 }
@@ -72,6 +73,19 @@ async fn passes_on_the_exit_code_of_its_command() -> Result<()> {
     dev.args(["--provider=mock", "--", "sh", "-c", "kubectl get nodes -o name; exit 7"]);
     let finished = Finished::of(&mut dev, b"").await?;
     assert_eq!((finished.code, finished.out.trim()), (Some(7), "node/outrigger"), "{}", finished.err);
+    assert!(is_empty(&temporary));
+    Ok(())
+}
+
+async fn starts_a_mixed_fleet_from_one_file() -> Result<()> {
+    let _permit = cluster_permit().await?;
+    let (temporary, file) = (scratch("tmp"), scratch("fleet").join("fleet.yaml"));
+    let groups = "nodeGroups: [{name: a, count: 2}, {name: b, count: 1}]";
+    fs::write(&file, format!("{groups}\nnodeScripts: [{{selector: outrigger/node-group=b, bootFailureRate: 1}}]"))?;
+    let script = "kubectl run p --image=any && kubectl wait --for=condition=Ready --timeout=2m pod/p && kubectl logs p";
+    let mut dev = piped_dev(&temporary);
+    dev.args(["--provider=mock", "--provider-config"]).arg(file).args(["--", "sh", "-c", script]);
+    assert!(Finished::of(&mut dev, b"").await?.success()?.ends_with("mock: p started\n"));
     assert!(is_empty(&temporary));
     Ok(())
 }

@@ -10,10 +10,19 @@
 {{ if (.Values.gateway | default dict).enabled }}true{{ end }}
 {{- end }}
 
-{{/* The names of all its Nodes, as a JSON list. */}}
+{{- define "outrigger.adoptsNodes" -}}
+{{ with .Values.manageNodes }}{{ if or .all .annotationSelector .labelSelector }}true{{ end }}{{ end }}
+{{- end }}
+
+{{/* The names of all its Nodes, as a JSON list. RBAC takes an empty one for any name. */}}
 {{- define "outrigger.nodeNames" -}}
 {{- $name := include "outrigger.nodeName" . }}
-{{- if .Values.nodes -}}
+{{- $groups := (.Values.providerConfig | default dict).nodeGroups }}
+{{- if include "outrigger.adoptsNodes" . -}}
+[]
+{{- else if $groups -}}
+["{{ $name }}"{{ range $group := $groups }}{{ range until (int .count) }}, {{ printf "%v-%d" $group.name . | quote }}{{ end }}{{ end }}]
+{{- else if .Values.nodes -}}
 [{{ range until (int .Values.nodes) }}{{ if . }}, {{ end }}"{{ $name }}-{{ . }}"{{ end }}]
 {{- else -}}
 ["{{ $name }}"]

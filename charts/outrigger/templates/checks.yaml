@@ -1,5 +1,8 @@
 {{- /* Values that do not go together. A schema could refuse them too, but could not say why. */}}
 {{- with .Values }}
+{{- if and (include "outrigger.adoptsNodes" $) (ne .provider "mock") }}
+{{- fail "manageNodes: only the provider mock adopts Nodes" }}
+{{- end }}
 {{- if and .nodes (ne .provider "mock") }}
 {{- fail "nodes: only the provider mock runs a fleet" }}
 {{- end }}

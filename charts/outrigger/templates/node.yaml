@@ -8,7 +8,11 @@
 {{- end }}
 {{- if $settings }}
 {{- if eq .Values.provider "mock" }}
-{{- $settings = dict $node $settings }}
+{{- $own := omit $settings "nodeGroups" "nodeScripts" "podScripts" "randomSeed" }}
+{{- $settings = pick $settings "nodeGroups" "nodeScripts" "podScripts" "randomSeed" }}
+{{- if $own }}
+{{- $settings = set $settings $node $own }}
+{{- end }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap
@@ -72,6 +76,17 @@ spec:
             {{- end }}
             {{- with .Values.nodes }}
             - --nodes={{ . }}
+            {{- end }}
+            {{- with .Values.manageNodes }}
+            {{- with .annotationSelector }}
+            - {{ print "--manage-nodes-with-annotation-selector=" . | quote }}
+            {{- end }}
+            {{- with .labelSelector }}
+            - {{ print "--manage-nodes-with-label-selector=" . | quote }}
+            {{- end }}
+            {{- if .all }}
+            - --manage-all-nodes
+            {{- end }}
             {{- end }}
             {{- if .Values.leaderElect }}
             - --leader-elect

@@ -17,7 +17,7 @@
 - {apiGroups: [""], resources: [nodes], verbs: [create]}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch], resourceNames: {{ $nodes }}}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch], resourceNames: {{ $nodes }}}
-{{- if .Values.nodes }}
+{{- if or .Values.nodes (include "outrigger.adoptsNodes" .) (.Values.providerConfig | default dict).nodeGroups }}
 # A fleet has one watch for all its Nodes.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 {{- end }}
@@ -56,7 +56,7 @@
 
 {{- define "outrigger.leaseRules" }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [{{ if .Values.leaderElect }}get, {{ end }}patch], resourceNames: {{ include "outrigger.nodeNames" . }}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [{{ if or .Values.leaderElect (include "outrigger.adoptsNodes" .) }}get, {{ end }}patch], resourceNames: {{ include "outrigger.nodeNames" . }}}
 {{- end }}
 
 {{- if include "outrigger.hasNode" . }}

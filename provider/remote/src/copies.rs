@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -113,7 +114,10 @@ pub(crate) struct PodCopies {
 
 /// Those of all the node's pods.
 #[derive(Default)]
-pub(crate) struct Copies(Mutex<HashMap<PodUid, PodCopies>>);
+pub(crate) struct Copies {
+    by_pod: Mutex<HashMap<PodUid, PodCopies>>,
+    last_write_succeeded: AtomicBool,
+}
 
 fn api(cluster: &Cluster, kind: Kind, namespace: &str) -> Api<DynamicObject> {
     let resource =
@@ -136,19 +140,23 @@ fn manifest(kind: Kind, metadata: ObjectMeta, content: &Content) -> serde_json::
 impl Copies {
     fn note(&self, id: &PodRef, namespace: &str, name: CopyName) {
         let new = || PodCopies { id: id.clone(), namespace: namespace.into(), names: BTreeSet::new() };
-        self.0.lock().entry(id.uid.clone()).or_insert_with(new).names.insert(name);
+        self.by_pod.lock().entry(id.uid.clone()).or_insert_with(new).names.insert(name);
+    }
+
+    pub(crate) fn are_accepted(&self) -> bool {
+        self.last_write_succeeded.load(Ordering::Relaxed)
     }
 
     pub(crate) fn of(&self, uid: &PodUid) -> Option<PodCopies> {
-        self.0.lock().get(uid).cloned()
+        self.by_pod.lock().get(uid).cloned()
     }
 
     pub(crate) fn restore(&self, copies: PodCopies) {
-        self.0.lock().insert(copies.id.uid.clone(), copies);
+        self.by_pod.lock().insert(copies.id.uid.clone(), copies);
     }
 
     pub(crate) fn pods(&self) -> Vec<PodRef> {
-        self.0.lock().values().map(|copies| copies.id.clone()).collect()
+        self.by_pod.lock().values().map(|copies| copies.id.clone()).collect()
     }
 
     /// Learns of those that an earlier process has made.
@@ -178,16 +186,18 @@ impl Copies {
             let patch = Patch::Apply(manifest(*kind, owner.metadata(name.clone(), id), content));
             api.patch_metadata(name, &options, &patch).await
         };
-        cluster.call(&format!("write the pod's {kind:?} {name}"), write).await.map(drop)
+        let outcome = cluster.call(&format!("write the pod's {kind:?} {name}"), write).await.map(drop);
+        self.last_write_succeeded.store(outcome.is_ok(), Ordering::Relaxed);
+        outcome
     }
 
     /// Deletes a copy, if it may exist.
     pub(crate) async fn delete(&self, cluster: &Cluster, uid: &PodUid, name: &CopyName) -> Result<()> {
-        let held = self.0.lock().get(uid).filter(|it| it.names.contains(name)).map(|it| it.namespace.clone());
+        let held = self.by_pod.lock().get(uid).filter(|it| it.names.contains(name)).map(|it| it.namespace.clone());
         let Some(namespace) = held else { return Ok(()) };
         let (api, options) = (api(cluster, name.0, &namespace), DeleteParams::default());
         unless_absent(cluster.call(&format!("delete the pod's {:?}", name.0), api.delete(&name.1, &options)).await)?;
-        let mut all = self.0.lock();
+        let mut all = self.by_pod.lock();
         if all.get_mut(uid).is_some_and(|copies| copies.names.remove(name) && copies.names.is_empty()) {
             all.remove(uid);
         }

@@ -301,3 +301,37 @@ async fn a_name_that_was_reused_while_the_node_was_down_leaves_an_orphan() {
     watch.list(&[new]);
     assert_eq!(watch.calls().await, ["add new", "synced", "orphan old"]);
 }
+
+fn on_late(uid: &str) -> Value {
+    let mut pod = pod(uid);
+    pod["spec"]["nodeName"] = "late".into();
+    pod
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_wait_for_their_node_and_then_come_once_in_order() {
+    let watch = Watch::synced(&[on_late("unlisted")]).await;
+    let at = |uid, version| with_metadata(on_late(uid), "resourceVersion", version);
+    watch.list(&[at("b", "3"), at("deleted", "4")]);
+    watch.send(Event::Apply, &at("a", "2"));
+    watch.send(Event::Apply, &at("b", "5"));
+    watch.send(Event::Delete, &on_late("deleted"));
+    assert_eq!(watch.calls().await, NOTHING);
+    *watch.pods.late.0.lock() = Served::Now;
+    watch.send(Event::Apply, &at("c", "6"));
+    assert_eq!(watch.calls().await, ["add a", "add b", "add c"]);
+    watch.pods.late.1.notify_one();
+    assert_eq!(watch.calls().await, NOTHING);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_becomes_ready_during_a_list_gets_each_pod_once() {
+    let watch = Watch::synced(&[on_late("a")]).await;
+    watch.begin_list(&[on_late("a")]);
+    assert_eq!(watch.calls().await, NOTHING);
+    *watch.pods.late.0.lock() = Served::Now;
+    watch.pods.late.1.notify_one();
+    assert_eq!(watch.calls().await, NOTHING);
+    watch.end_list();
+    assert_eq!(watch.calls().await, ["add a"]);
+}

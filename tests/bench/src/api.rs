@@ -54,6 +54,7 @@ pub(crate) struct Object<S> {
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Metadata {
     pub(crate) name: String,
+    pub(crate) uid: String,
     pub(crate) deletion_timestamp: Option<String>,
     resource_version: String,
 }
@@ -91,9 +92,13 @@ impl Api {
 
     /// Returns the new object's name.
     pub(crate) async fn create(&self, path: &str, object: &Value) -> Result<String> {
+        Ok(self.create_object(path, object).await?.name)
+    }
+
+    pub(crate) async fn create_object(&self, path: &str, object: &Value) -> Result<Metadata> {
         let reply = self.write(Method::POST, path, "application/json", object).await?;
         let reply = reply.with_context(|| format!("the cluster has no {path}"))?;
-        Ok(serde_json::from_slice::<Object<serde::de::IgnoredAny>>(&reply)?.metadata.name)
+        Ok(serde_json::from_slice::<Object<serde::de::IgnoredAny>>(&reply)?.metadata)
     }
 
     pub(crate) async fn patch(&self, path: &str, patch: &Value) -> Result<()> {

@@ -9,8 +9,8 @@ use crate::pods::{Namespace, Stage, Template};
 
 const NODE: &str = "nobody";
 /// As many as a node has in flight.
-const WRITERS: usize = 16;
-const TIME: &str = "2026-01-01T00:00:00Z";
+pub(crate) const WRITERS: usize = 16;
+pub(crate) const TIME: &str = "2026-01-01T00:00:00Z";
 
 pub(crate) async fn burst(namespace: &Namespace, pods: u32, image: &str) -> Result<Run> {
     let api = &namespace.api;

@@ -30,6 +30,8 @@ pub(crate) enum NodeKind<'a> {
     Mock,
     TracedMock(&'a SpanCounter),
     Fleet,
+    /// It registers no Node, so nothing is waited for.
+    Adopter,
     /// With its settings.
     Remote(&'a serde_json::Value),
     /// With its `workDir`.
@@ -93,7 +95,7 @@ impl<'a> Cluster<'a> {
                 format!("--audit-policy-file={}", folder.join("audit.json").display()),
                 format!("--audit-log-path={}", folder.join(AUDIT_LOG).display()),
             ],
-            controller_manager_flags: Vec::new(),
+            controller_manager_flags: vec![format!("--node-monitor-grace-period={}s", options.lease_seconds * 5 / 4)],
         })
         .await?;
         let namespace = Namespace::create(&Api::new(plane.client.clone(), options.patience)).await?;
@@ -140,6 +142,7 @@ impl<'a> Cluster<'a> {
                 "system:masters",
                 (0..options.fleet_nodes).map(|index| format!("{name}-{index}")).collect(),
             ),
+            NodeKind::Adopter => (name.clone(), "system:masters", Vec::new()),
             _ => (format!("system:node:{name}"), "system:nodes", vec![name.clone()]),
         };
         let ([port], _reserved) = ports::reserve()?;
@@ -152,7 +155,14 @@ impl<'a> Cluster<'a> {
             .flag("client-ca-file", &issuer.authority.pair.certificate)
             .flag("port", port.to_string())
             .args(["--node-ip=127.0.0.1", "--address=127.0.0.1"])
-            .args(matches!(kind, NodeKind::Fleet).then(|| format!("--nodes={}", options.fleet_nodes)));
+            .args(matches!(kind, NodeKind::Fleet).then(|| format!("--nodes={}", options.fleet_nodes)))
+            .args(
+                matches!(kind, NodeKind::Adopter)
+                    .then_some("--manage-nodes-with-annotation-selector=kwok.x-k8s.io/node=fake"),
+            );
+        if matches!(kind, NodeKind::Fleet | NodeKind::Adopter) {
+            launch = launch.flag("node-lease-duration-seconds", options.lease_seconds.to_string());
+        }
         let variables = match kind {
             NodeKind::TracedMock(counter) => vec![
                 ("OTEL_TRACES_EXPORTER", "otlp"),
@@ -168,7 +178,8 @@ impl<'a> Cluster<'a> {
         launch.env.extend(options.slurm_conf.iter().map(|path| ("SLURM_CONF".into(), path.into())));
         let (program, has_real_pods) = (launch.start().await?, matches!(kind, NodeKind::Local | NodeKind::Slurm(_)));
         let node = self.node.insert(Node { program, names, has_real_pods });
-        ControlPlane::node_ready(&self.plane.client, &node.names[0], &node.program).await
+        let Some(first) = node.names.first() else { return Ok(()) };
+        ControlPlane::node_ready(&self.plane.client, first, &node.program).await
     }
 
     /// Lets it flush its spans and exit.

@@ -13,15 +13,16 @@ use tokio::time::Instant;
 use crate::api::{self, Api, Change, Condition, Event};
 use crate::figures::{Figure, Run};
 
+pub(crate) const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+
 /// Runs `work` once the cluster's `nodes` are all Ready, and adds how their heartbeats fared meanwhile.
 pub(crate) async fn during(api: &Api, nodes: usize, work: impl Future<Output = Result<Run>>) -> Result<Run> {
     let record = Arc::new(Mutex::new(Record::default()));
-    let leases =
-        api.watch("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", |event: Event<IgnoredAny>| {
-            if event.change != Change::Deleted {
-                record.lock().note_renewal(event.object.metadata.name, Instant::now());
-            }
-        });
+    let leases = api.watch(LEASES, |event: Event<IgnoredAny>| {
+        if event.change != Change::Deleted {
+            record.lock().note_renewal(event.object.metadata.name, Instant::now());
+        }
+    });
     let conditions = api.watch("/api/v1/nodes", |event: Event<Status>| {
         let is_ready = event.object.status.is_some_and(|status| api::is_ready(&status.conditions));
         record.lock().note_readiness(event.object.metadata.name, is_ready && event.change != Change::Deleted);
@@ -48,9 +49,9 @@ pub(crate) async fn during(api: &Api, nodes: usize, work: impl Future<Output = R
 }
 
 #[derive(Deserialize)]
-struct Status {
+pub(crate) struct Status {
     #[serde(default)]
-    conditions: Vec<Condition>,
+    pub(crate) conditions: Vec<Condition>,
 }
 
 #[derive(Default)]

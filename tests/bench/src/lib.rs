@@ -8,6 +8,7 @@ mod chart;
 mod cluster;
 mod figures;
 mod first_start;
+mod fleet;
 mod heartbeats;
 mod machine;
 mod measure;

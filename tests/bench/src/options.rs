@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long, env = "PROCESSES", default_value = "")]
     processes: String,
     /// The suites to run on the throw-away cluster. `first-start` alone also runs on given nodes.
-    #[arg(long, env = "SUITES", default_value = "local first-start mock tracing fleet remote")]
+    #[arg(long, env = "SUITES", default_value = "local first-start mock tracing fleet adoption remote")]
     suites: String,
     /// The `outrigger` that the suites measure.
     #[arg(long, env = "BINARY")]
@@ -55,11 +55,17 @@ pub struct Options {
     #[arg(long, env = "MOCK_PODS", default_value_t = 2_000, value_parser = pod_count())]
     pub(crate) mock_pods: u32,
     /// Nodes in the fleet.
-    #[arg(long, env = "FLEET_NODES", default_value_t = 500, value_parser = value_parser!(u32).range(1..=10_000))]
+    #[arg(long, env = "FLEET_NODES", default_value_t = 2_000, value_parser = value_parser!(u32).range(1..=10_000))]
     pub(crate) fleet_nodes: u32,
     /// Pods in the larger burst on the fleet.
-    #[arg(long, env = "FLEET_PODS", default_value_t = 20_000, value_parser = pod_count())]
+    #[arg(long, env = "FLEET_PODS", default_value_t = 60_000, value_parser = pod_count())]
     pub(crate) fleet_pods: u32,
+    /// Nodes in the suite `adoption`.
+    #[arg(long, env = "ADOPTED_NODES", default_value_t = 1_000, value_parser = value_parser!(u32).range(1..=10_000))]
+    pub(crate) adopted_nodes: u32,
+    /// How long the leases of those two suites last. The node controller waits a quarter longer.
+    #[arg(long, env = "LEASE_SECONDS", default_value_t = 200, value_parser = value_parser!(u32).range(40..=3600))]
+    pub(crate) lease_seconds: u32,
     /// On a Slurm login host, a folder that the compute nodes share. The suite `slurm` needs it.
     #[arg(long, env = "SLURM_DIR")]
     pub(crate) slurm_dir: Option<PathBuf>,
@@ -87,6 +93,7 @@ pub(crate) enum Suite {
     Mock,
     Tracing,
     Fleet,
+    Adoption,
     Remote,
     Slurm,
 }
@@ -99,7 +106,7 @@ impl Options {
     pub(crate) fn suites(&self) -> Result<Vec<Suite>> {
         let unknown = |name| {
             anyhow!(
-                "SUITES: there is no suite {name:?}, only local, first-start, mock, tracing, fleet, remote and slurm"
+                "SUITES: there is no suite {name:?}, only local, first-start, mock, tracing, fleet, adoption, remote and slurm"
             )
         };
         let suites = words(&self.suites).map(|name| Suite::from_str(name, false).map_err(|_| unknown(name)));

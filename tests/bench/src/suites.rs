@@ -12,7 +12,7 @@ use crate::options::Suite;
 use crate::pods::Namespace;
 use crate::span_counter::SpanCounter;
 use crate::table::{Column, Table};
-use crate::{Options, after_cleanup, api_server_limit, heartbeats, network, unless_stopped};
+use crate::{Options, after_cleanup, api_server_limit, fleet, network, unless_stopped};
 
 /// Compares nodes of the user's cluster. They take turns, so that a busy spell does not fall on one alone.
 pub(crate) async fn given_nodes(options: &Options, stop: &CancellationToken) -> Result<Table> {
@@ -85,7 +85,10 @@ pub(crate) async fn own_nodes(
         tables.into_iter().try_for_each(&mut *publish)?;
     }
     if suites.contains(&Suite::Fleet) {
-        publish(fleet(options, stop).await.context("suite fleet")?)?;
+        publish(fleet::bursts(options, stop).await.context("suite fleet")?)?;
+    }
+    if suites.contains(&Suite::Adoption) {
+        publish(fleet::adoption(options, stop).await.context("suite adoption")?)?;
     }
     if suites.contains(&Suite::Remote) {
         publish(crate::remote::compare(options, stop).await.context("suite remote")?)?;
@@ -200,35 +203,6 @@ async fn relist(cluster: &mut Cluster<'_>, options: &Options) -> Result<Run> {
     let burst = target.burst(options.mock_pods).await?;
     cluster.force_relist().await?;
     Ok(target.memory_after_outage(&burst).await?.map(|kib| (Figure::MemoryAfterRelist, kib)).into_iter().collect())
-}
-
-/// Each size has a cluster of its own, which is thrown away with the pods in it.
-async fn fleet(options: &Options, stop: &CancellationToken) -> Result<Table> {
-    let (mut columns, mut versions) = (Vec::new(), String::new());
-    for pods in [options.mock_pods, options.fleet_pods] {
-        let mut column = Column::new(format!("{pods} pods"));
-        let run = async |cluster: &mut Cluster<'_>| {
-            cluster.start_node(NodeKind::Fleet).await?;
-            let target = cluster.target()?;
-            column
-                .add(heartbeats::during(&cluster.namespace.api, target.nodes.len(), fleet_burst(&target, pods)).await?);
-            cluster.versions().await
-        };
-        versions = cluster::with(options, stop, run).await?;
-        columns.insert(0, column);
-    }
-    let sizes = format!("{} mock nodes in one process. One run.", options.fleet_nodes);
-    Ok(Table { title: "fleet".into(), sizes, versions, columns })
-}
-
-async fn fleet_burst(target: &Target<'_>, pods: u32) -> Result<Run> {
-    let mut burst = target.burst(pods).await?;
-    target.hold(&mut burst).await?;
-    if let Some(processes) = &target.processes {
-        let usage = processes.usage()?;
-        burst.run.extend([(Figure::Memory, usage.memory_kib / 1024.0), (Figure::PeakMemory, usage.peak_kib / 1024.0)]);
-    }
-    Ok(burst.run)
 }
 
 fn sizes_of_everything(options: &Options) -> String {

@@ -14,6 +14,7 @@ pub(super) fn tests() -> Vec<Test> {
     vec![
         test!(a_mock_node_runs_the_pod_of_the_notes_and_goes_with_its_release),
         test!(a_fleet_goes_with_its_release),
+        test!(a_release_runs_groups_and_adopts_nodes),
         test!(a_slurm_node_logs_in_with_the_secret).needs_root("Slurm's daemons"),
         test!(a_local_node_runs_containers_inside_its_pod).needs_root("a privileged pod"),
     ]
@@ -135,6 +136,26 @@ async fn a_fleet_goes_with_its_release() -> Result<()> {
     assert_eq!([&node["status"]["capacity"]["cpu"], &node["metadata"]["labels"]["zone"]], ["7", "a"]);
     c.start_ready("p", c.spec([c.sh(IDLE)])).await?;
     assert!(c.logs("p", &[]).await?.contains("started"));
+    c.close().await?;
+    release.uninstall().await
+}
+
+async fn a_release_runs_groups_and_adopts_nodes() -> Result<()> {
+    let release = Release::prepare("charted-kwok", "restricted").await?;
+    let settings = json!({"nodeGroups": [{"name": "grouped", "count": 1}], "podScripts": [{"exitCode": 4}]});
+    release
+        .install(json!({"providerConfig": settings, "manageNodes": {"labelSelector": "for in (charted-kwok)"}}))
+        .await?;
+    until("the group's Node", async || release.nodes().await, |nodes| nodes == &["grouped-0"]).await?;
+    let c = case_on(release.cluster, "of-another").await?;
+    let labels = json!({"for": "charted-kwok", "kubernetes.io/hostname": "of-another"});
+    let taints = json!([{"key": "kwok.x-k8s.io/node", "effect": "NoSchedule"}]);
+    c.create_global("nodes", json!({"metadata": {"name": "of-another", "labels": labels}, "spec": {"taints": taints}}))
+        .await?;
+    let lines = c.output("p", c.spec([c.sh(IDLE)])).await?;
+    assert_eq!(lines.last().map(String::as_str), Some("mock: main exited with code 4"));
+    c.delete("pods/p").await?;
+    c.gone("p").await?;
     c.close().await?;
     release.uninstall().await
 }

@@ -7,7 +7,11 @@ use super::tenant;
 use crate::harness::*;
 
 pub(super) fn tests() -> Vec<Test> {
-    vec![test!(a_quota_gives_the_capacity_and_a_refusal_is_shown), test!(a_pod_that_cannot_be_scheduled_makes_room)]
+    vec![
+        test!(a_quota_gives_the_capacity_and_a_refusal_is_shown),
+        test!(a_refused_secret_is_shown_and_written_once_there_is_room),
+        test!(a_pod_that_cannot_be_scheduled_makes_room),
+    ]
 }
 
 fn message(object: &Value) -> &str {
@@ -69,6 +73,31 @@ async fn a_quota_gives_the_capacity_and_a_refusal_is_shown() -> Result<()> {
     })
     .await?;
     c.close().await?;
+    tenant.emptied().await
+}
+
+async fn a_refused_secret_is_shown_and_written_once_there_is_room() -> Result<()> {
+    let tenant = tenant().await?;
+    let node = tenant.node(shared().await?).start().await?;
+    node.case(async |c| {
+        c.start_ready("first", c.spec([c.sh(IDLE)])).await?;
+        tenant.far.create("resourcequotas", "q", json!({"spec": {"hard": {"secrets": "0"}}})).await?;
+        let secret = json!({"metadata": {"name": "s"}});
+        let refusal = async || Ok(format!("{:?}", tenant.far.post("secrets?dryRun=All", secret.clone()).await));
+        until("the quota to hold", refusal, |refusal| refusal.contains("exceeded quota")).await?;
+        // The second pod's Secret goes beside it. The third is not created, since that write has failed.
+        for name in ["second", "third"] {
+            c.start(name, c.spec([c.sh("test -s /var/run/secrets/kubernetes.io/serviceaccount/token")])).await?;
+            c.event(name, "RemoteRefused").await?;
+        }
+        assert_eq!(tenant.far.pods().await?.len(), 2);
+        tenant.far.delete("resourcequotas/q").await?;
+        for name in ["second", "third"] {
+            assert_eq!(c.ended(name).await?.phase(), "Succeeded");
+        }
+        Ok(())
+    })
+    .await?;
     tenant.emptied().await
 }
 

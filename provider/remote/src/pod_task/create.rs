@@ -102,16 +102,21 @@ impl PodTask {
         translate::admit(&pod, &cluster.settings)?;
         let Translation { mut spec, sources, .. } =
             translate::translate(&self.id.uid, &pod, &self.inputs.node(), &cluster.settings)?;
-        // The copies go first: a container would start without an optional one that is late.
+        // The copies go first: a container would start without an optional one that is late. It cannot start without
+        // the pod's own Secret, which so goes beside the pod, unless the pod would then wait there for a refused write.
+        let is_beside =
+            |name: &CopyName| *name == (Kind::Secret, self.name.clone()) && self.shared.copies.are_accepted();
         let copy = async {
             let contents = copies::fetch(&self.id.uid, &pod, &sources, &*self.inputs);
             let (contents, leading) = tokio::try_join!(contents, self.leading_variables(&pod))?;
             for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
                 prepend(&mut container.env, &container.env_from, &leading, &contents);
             }
-            self.write_copies(&contents).await
+            let (beside, first): (Vec<_>, _) =
+                contents.into_iter().partition(|(name, content)| content.is_ok() && is_beside(name));
+            self.write_copies(&first).await.map(|_| beside)
         };
-        self.traced(info_span!("remote.copy_inputs", otel.status_description = Empty), copy).await?;
+        let beside = self.traced(info_span!("remote.copy_inputs", otel.status_description = Empty), copy).await?;
 
         let mut metadata = self.owner.metadata(self.name.clone(), &self.id);
         metadata.finalizers = Some(vec![FINALIZER.into()]);
@@ -125,6 +130,8 @@ impl PodTask {
                 created => created.map(drop).map_err(refusal),
             }
         };
-        self.traced(info_span!("remote.create", otel.status_description = Empty), create).await
+        // A copy that fails now is written again, with a warning, once the pod has been seen.
+        let both = async { futures::join!(self.write_copies(&beside), create).1 };
+        self.traced(info_span!("remote.create", otel.status_description = Empty), both).await
     }
 }
