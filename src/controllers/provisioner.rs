@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 use futures::StreamExt;
@@ -20,7 +21,7 @@ use tracing::{Instrument, info_span};
 
 use crate::client::retry::Backoff;
 use crate::events::Events;
-use crate::node::NodeSet;
+use crate::node::{NodeSet, Served};
 use crate::telemetry::error_chain;
 use crate::{client, telemetry};
 
@@ -105,7 +106,7 @@ impl Provisioner {
     }
 
     fn needs_volume(&self, claim: &PersistentVolumeClaim) -> bool {
-        annotation(claim, SELECTED_NODE).is_some_and(|node| self.nodes.get(node).is_some())
+        annotation(claim, SELECTED_NODE).is_some_and(|node| self.nodes.served(node) != Served::Never)
             && annotation(claim, "volume.kubernetes.io/storage-provisioner") == Some(PROVISIONER)
             && claim.metadata.deletion_timestamp.is_none()
             && claim.spec.as_ref().is_some_and(|spec| spec.volume_name.as_deref().unwrap_or_default().is_empty())
@@ -118,6 +119,13 @@ impl Provisioner {
     }
 
     async fn provision(self: Arc<Self>, claim: PersistentVolumeClaim, due: watch::Receiver<()>) {
+        // Its Node may yet be adopted.
+        while self.nodes.served(annotation(&claim, SELECTED_NODE).unwrap_or_default()) != Served::Now {
+            if due.has_changed().is_err() {
+                return;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
         // Named after the claim, so that a retry finds the folder and the volume of the try before.
         let name = format!("pvc-{}", claim.uid().unwrap_or_default());
         let span = || info_span!(parent: None, "volume.provision", k8s.node.name = self.node, k8s.volume.name = name, otel.status_description = Empty);

@@ -18,6 +18,7 @@ use super::{BackendHealth, Reservation, Simulated};
 /// The release of the kubelet whose behaviour the node follows.
 const KUBELET_VERSION: &str = concat!("v1.34.3-outrigger-", env!("CARGO_PKG_VERSION"));
 pub(super) const REPORT_PERIOD: SignedDuration = SignedDuration::from_mins(5);
+pub(super) const GROUP: &str = "outrigger/node-group";
 const OS: &str = "kubernetes.io/os";
 const OUTAGE: &str = "BackendUnavailable";
 const NO_OUTAGE: &str = "BackendAvailable";
@@ -146,6 +147,11 @@ impl DesiredNode {
             Origin::Registered { group, .. } => group.as_deref(),
             Origin::Adopted { .. } => None,
         }
+    }
+
+    /// A group's names are short, so one may well be that of a real node.
+    pub(super) fn is_foreign(&self, current: &Node) -> bool {
+        self.group().is_some_and(|group| group.labels().get(GROUP) != current.labels().get(GROUP))
     }
 
     pub(super) fn taints(&self) -> impl Iterator<Item = &Taint> {

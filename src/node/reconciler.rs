@@ -7,14 +7,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
-use kube::core::Request;
+use kube::core::{Request, Status};
 use kube::{Api, Resource};
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::fleet::Script;
-use super::object::{DesiredNode, REPORT_PERIOD};
+use super::object::{DesiredNode, GROUP, REPORT_PERIOD};
 use super::{BackendHealth, NodeHandle, NodeSet, NodeSnapshot, Simulated};
 use crate::client;
 use crate::client::retry::Backoff;
@@ -101,6 +101,11 @@ impl NodeReconciler {
     pub(super) async fn register(&mut self, health: &BackendHealth) -> kube::Result<NodeSnapshot> {
         let name = self.desired.name.clone();
         let Some(mut node) = self.writer.api.get_opt(&name).await? else { return self.create(health).await };
+        if self.desired.is_foreign(&node) {
+            let message =
+                format!("a Node of that name exists without its group's label {GROUP}: change the name in nodeGroups");
+            return Err(kube::Error::Api(Status::failure(&message, "Invalid").with_code(422).boxed()));
+        }
         let taints = node.spec.as_ref().and_then(|spec| spec.taints.as_deref()).unwrap_or_default();
         for wanted in self.desired.taints().filter(|wanted| !taints.iter().any(|has| has.key == wanted.key)) {
             tracing::warn!(

@@ -75,7 +75,15 @@ subjects:
 enableServiceLinks: false
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 nodeSelector: {{ toJson .Values.nodeSelector }}
-affinity: {{ toJson .Values.affinity }}
+{{- $affinity := deepCopy (.Values.affinity | default dict) }}
+{{- if include "outrigger.adoptsNodes" . }}
+{{- /* Adopted Nodes lack the release's label, and run nothing. */}}
+{{- $real := list (dict "key" "kwok.x-k8s.io/node" "operator" "DoesNotExist") (dict "key" "type" "operator" "NotIn" "values" (list "kwok")) }}
+{{- range dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" list $affinity }}
+{{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $real) }}
+{{- end }}
+{{- end }}
+affinity: {{ toJson $affinity }}
 {{- with .Values.priorityClassName }}
 priorityClassName: {{ . | quote }}
 {{- end }}

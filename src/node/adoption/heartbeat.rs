@@ -5,10 +5,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use kube::ResourceExt;
 use tokio::time::Instant;
 
 use crate::node::lease::DEFAULT_DURATION;
 
+pub(super) const FAKE: &str = "kwok.x-k8s.io/node";
 const MAX_DURATION: Duration = Duration::from_secs(24 * 3600);
 
 /// Another program's latest sign of life, and how long that holds.
@@ -22,11 +24,21 @@ pub(super) fn ready_condition(node: &Node) -> Option<&NodeCondition> {
     node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
 }
 
+/// Whether a kubelet has held the Node, and nobody has said that it is fake. Its machine may only be cut off, so to
+/// report on its pods could end a Job that still runs, or let a StatefulSet's pod run twice.
+pub(super) fn is_real(node: &Node, lease: &Lease) -> bool {
+    let holder = lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_ref());
+    holder == node.metadata.name.as_ref()
+        && Heartbeat::of_kubelet(node).is_some()
+        && !node.annotations().contains_key(FAKE)
+}
+
 impl Heartbeat {
     pub(super) fn of_lease(lease: &Lease) -> Option<Self> {
         let spec = lease.spec.as_ref()?;
         let seconds = spec.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
-        let duration = seconds.map_or(DEFAULT_DURATION, Duration::from_secs).min(MAX_DURATION);
+        // A kubelet renews at its own pace, whatever duration it finds in the Lease.
+        let duration = Duration::from_secs(seconds.unwrap_or_default()).clamp(DEFAULT_DURATION, MAX_DURATION);
         Some(Self { at: spec.renew_time.as_ref()?.0, duration })
     }
 
@@ -81,6 +93,18 @@ mod tests {
     fn a_silent_holder_loses_it_between_half_its_lease_and_all_of_it() {
         assert_eq!([-3600, 0, 3600].map(|skew| free_at(skew, 100)), [120, 140, 140].map(Some));
         assert_eq!(free_at(0, -1000), Some(20));
+    }
+
+    #[test]
+    fn a_node_that_a_kubelet_has_held_is_real_however_long_ago() {
+        let is = |holder: &str, annotations| {
+            let ready = json!({"type": "Ready", "status": "Unknown", "lastHeartbeatTime": "2000-01-01T00:00:00Z"});
+            let status = json!({"nodeInfo": {"kubeletVersion": "v1.34.3"}, "conditions": [ready]});
+            let node = json!({"metadata": {"name": "n", "annotations": annotations}, "status": status});
+            let lease = json!({"spec": {"holderIdentity": holder}});
+            is_real(&serde_json::from_value(node).unwrap(), &serde_json::from_value(lease).unwrap())
+        };
+        assert_eq!([is("n", json!({})), is("kwok_1", json!({})), is("n", json!({FAKE: "fake"}))], [true, false, false]);
     }
 
     #[test]

@@ -67,7 +67,8 @@ impl Adopter {
         self.release(&name);
         if self.selected.len() >= MAX_NODES {
             if !std::mem::replace(&mut self.has_been_full, true) {
-                tracing::warn!("node {name} is not adopted, as one process takes at most {MAX_NODES}: run a second");
+                let remedy = "run several, each with its own --nodename and selector";
+                tracing::warn!("node {name} is not adopted, as one process takes at most {MAX_NODES}: {remedy}");
             }
             return;
         }

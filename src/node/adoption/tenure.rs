@@ -9,7 +9,7 @@ use kube::{Api, ResourceExt};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep};
 
-use super::heartbeat::{Heartbeat, Silence, ready_condition};
+use super::heartbeat::{FAKE, Heartbeat, Silence, is_real, ready_condition};
 use crate::client;
 use crate::client::retry::Backoff;
 use crate::node::NodeSnapshot;
@@ -20,7 +20,7 @@ use crate::node::reconciler::WatchedNode;
 const RENEWED: &str = "outrigger/renewed.v1";
 /// Apart from the renewals, which a burst of new Nodes must not delay.
 const IN_FLIGHT: usize = 8;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+const PAUSE_FOR_REAL: Duration = Duration::from_secs(30);
 
 /// This process. Of two with one fleet name, the one that started later takes the Leases, so a restart waits for none.
 pub(super) struct Holder {
@@ -40,6 +40,7 @@ pub(in crate::node) struct Tenure {
 enum Attempt {
     Acquired(Option<String>),
     HeldFor(Duration),
+    Real,
 }
 
 impl Holder {
@@ -84,6 +85,10 @@ impl Holder {
             let (pause, cause) = match attempt {
                 Ok(Attempt::Acquired(version)) => return Some((Tenure { holder: self.clone(), version }, node)),
                 Ok(Attempt::HeldFor(time)) => (time, Some("another program holds it".to_owned())),
+                Ok(Attempt::Real) => {
+                    let cause = format!("it is a kubelet's; if that is gone for good, annotate it with {FAKE}=fake");
+                    (PAUSE_FOR_REAL, Some(cause))
+                }
                 Err(error) => {
                     // A holder cannot renew during an outage either.
                     silence = Silence::default();
@@ -109,13 +114,14 @@ impl Holder {
         let lease = if may_have_lease { self.api.get_opt(&node.0.name_any()).await? } else { None };
         let other = match &lease {
             Some(lease) if self.may_keep(lease) => None,
+            Some(lease) if is_real(&node.0, lease) => return Ok(Attempt::Real),
             lease => lease.as_ref().and_then(Heartbeat::of_lease).or_else(|| Heartbeat::of_kubelet(&node.0)),
         };
         if let Some(other) = other {
             let left = silence.time_left(other, Instant::now(), Timestamp::now());
             if !left.is_zero() {
                 // Often enough to notice an outage of the API server.
-                return Ok(Attempt::HeldFor(left.min(other.duration / 8).max(SHORTEST_PAUSE)));
+                return Ok(Attempt::HeldFor(left.min(other.duration / 8)));
             }
         }
         let version = lease.and_then(|lease| lease.metadata.resource_version);

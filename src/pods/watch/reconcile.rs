@@ -233,10 +233,15 @@ impl<M: PodManager> Reconciler<M> {
     async fn add_in_order(&mut self, mut new: Vec<NewPod>, inventory: &[PodRef]) {
         let inventory: HashSet<&PodUid> = inventory.iter().map(|pod| &pod.uid).collect();
         let is_in_backend = |pod: &NewPod| inventory.contains(&pod.update.manifest.id().uid);
-        // Pods that have started keep their resources. The others get what is left, oldest first.
+        // Pods that have started keep their resources. The others get what is left, oldest first, after any resize.
         new.sort_by_key(|pod| {
             let has_started = is_in_backend(pod) || pod.history.any_container_started();
-            (!has_started, pod.history.created, pod.update.status_version.resource_version)
+            (
+                !has_started,
+                pod.history.has_resize_condition,
+                pod.history.created,
+                pod.update.status_version.resource_version,
+            )
         });
         for pod in new {
             let in_backend = if is_in_backend(&pod) { InBackend::Yes } else { InBackend::No };

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use kube::config::Kubeconfig;
 use outrigger_control_plane::ports::{self, Reservation};
 use outrigger_control_plane::{self as control_plane, ControlPlane, Launch, Program, answers};
 use rustix::process::Signal;
@@ -53,6 +54,7 @@ pub(crate) struct Cluster<'a> {
 struct Node {
     program: Program,
     names: Vec<String>,
+    port: u16,
     /// Whether its pods are processes, which outlive it.
     has_real_pods: bool,
 }
@@ -177,7 +179,7 @@ impl<'a> Cluster<'a> {
         launch.env = variables.into_iter().chain(direct).map(|(name, value)| (name.into(), value.into())).collect();
         launch.env.extend(options.slurm_conf.iter().map(|path| ("SLURM_CONF".into(), path.into())));
         let (program, has_real_pods) = (launch.start().await?, matches!(kind, NodeKind::Local | NodeKind::Slurm(_)));
-        let node = self.node.insert(Node { program, names, has_real_pods });
+        let node = self.node.insert(Node { program, names, port, has_real_pods });
         let Some(first) = node.names.first() else { return Ok(()) };
         ControlPlane::node_ready(&self.plane.client, first, &node.program).await
     }
@@ -198,6 +200,15 @@ impl<'a> Cluster<'a> {
         let processes = Some(Processes::of(vec![self.binary.to_string_lossy().into_owned()]));
         let nodes = self.node()?.names.clone();
         Ok(Target { options: self.options, namespace: &self.namespace, nodes, image: IMAGE, processes })
+    }
+
+    /// The API server would refuse to be a proxy for a node on loopback.
+    pub(crate) async fn kubelet_api(&self) -> Result<Api> {
+        let file = Kubeconfig::read_from(&self.plane.kubeconfig)?;
+        let mut config = kube::Config::from_custom_kubeconfig(file, &Default::default()).await?;
+        config.cluster_url = format!("https://127.0.0.1:{}", self.node()?.port).parse()?;
+        (config.accept_invalid_certs, config.proxy_url) = (true, None);
+        Ok(Api::new(config.try_into()?, self.options.patience))
     }
 
     /// Makes the node list its pods again, as it must when it has missed a write and the API server has restarted.

@@ -26,8 +26,10 @@ pub(crate) async fn bursts(options: &Options, stop: &CancellationToken) -> Resul
         let mut column = Column::new(format!("{pods} pods"));
         let run = async |cluster: &mut Cluster<'_>| {
             cluster.start_node(NodeKind::Fleet).await?;
-            let target = cluster.target()?;
-            column.add(heartbeats::during(&cluster.namespace.api, target.nodes.len(), burst(&target, pods)).await?);
+            let (target, kubelet) = (cluster.target()?, cluster.kubelet_api().await?);
+            column.add(
+                heartbeats::during(&cluster.namespace.api, target.nodes.len(), burst(&target, &kubelet, pods)).await?,
+            );
             cluster.versions().await
         };
         versions = cluster::with(options, stop, run).await?;
@@ -38,24 +40,23 @@ pub(crate) async fn bursts(options: &Options, stop: &CancellationToken) -> Resul
     Ok(Table { title: "fleet".into(), sizes, versions, columns })
 }
 
-async fn burst(target: &Target<'_>, pods: u32) -> Result<Run> {
+async fn burst(target: &Target<'_>, kubelet: &Api, pods: u32) -> Result<Run> {
     let mut burst = target.burst(pods).await?;
     target.hold(&mut burst).await?;
     let Some(processes) = &target.processes else { return Ok(burst.run) };
     let usage = processes.usage()?;
     burst.run.extend([(Figure::Memory, usage.memory_kib / 1024.0), (Figure::PeakMemory, usage.peak_kib / 1024.0)]);
 
-    let api = &target.namespace.api;
-    let count = async |node: &str, path: String, marker: &str| {
-        let text = api.get(&format!("/api/v1/nodes/{node}/proxy/{path}")).await?;
+    let count = async |path: String, marker: &str| {
+        let text = kubelet.get(&path).await?;
         anyhow::Ok(String::from_utf8_lossy(&text).matches(marker).count())
     };
-    let scrape = |node| count(node, format!("metrics/nodes/{node}/metrics/resource"), "\npod_cpu_usage_seconds_total");
-    let scrapes = stream::iter(&target.nodes).map(|node| scrape(node.as_str())).buffer_unordered(WRITERS);
+    let scrape = |node| count(format!("/metrics/nodes/{node}/metrics/resource"), "\npod_cpu_usage_seconds_total");
+    let scrapes = stream::iter(&target.nodes).map(scrape).buffer_unordered(WRITERS);
     let scraped = scrapes.try_fold(0, async |sum, pods| Ok(sum + pods)).await?;
     burst.run.insert(Figure::ScrapeCpu, processes.usage()?.cpu_seconds - usage.cpu_seconds);
-    let listed = count(&target.nodes[0], "pods".into(), r#""kind":"Pod","#).await?;
-    let summarized = count(&target.nodes[0], "stats/summary".into(), r#""podRef""#).await?;
+    let listed = count("/pods".into(), r#""kind":"Pod","#).await?;
+    let summarized = count("/stats/summary".into(), r#""podRef""#).await?;
     ensure!(
         [scraped, listed, summarized] == [pods as usize; 3],
         "the routes show {scraped}, {listed} and {summarized} pods"

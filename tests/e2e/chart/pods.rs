@@ -147,6 +147,8 @@ async fn a_release_runs_groups_and_adopts_nodes() -> Result<()> {
         .install(json!({"providerConfig": settings, "manageNodes": {"labelSelector": "for in (charted-kwok)"}}))
         .await?;
     until("the group's Node", async || release.nodes().await, |nodes| nodes == &["grouped-0"]).await?;
+    let affinity = release.kubectl(&["get", "deployment", release.name, "-o=jsonpath={..affinity}"]).await?;
+    assert!(affinity.contains("kwok.x-k8s.io/node") && affinity.contains("outrigger/release"), "{affinity}");
     let c = case_on(release.cluster, "of-another").await?;
     let labels = json!({"for": "charted-kwok", "kubernetes.io/hostname": "of-another"});
     let taints = json!([{"key": "kwok.x-k8s.io/node", "effect": "NoSchedule"}]);

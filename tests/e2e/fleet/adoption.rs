@@ -19,7 +19,7 @@ async fn adopter(cluster: &Cluster, flag: &str) -> Result<Node> {
     // The harness's own `--port` is replaced.
     let port = free_port();
     let node = node.flag(flag).flag(format!("--node-port={port}")).flag("--node-lease-duration-seconds=20");
-    let mut node = node.flag("--cidr=10.77.0.1/24").flag("--node-name=ignored").spawn().await?;
+    let mut node = node.flag("--cidr=10.200.0.1/24").flag("--node-name=ignored").spawn().await?;
     node.port = port;
     Ok(node)
 }
@@ -85,7 +85,7 @@ async fn an_autoscaler_scales_up_and_down() -> Result<()> {
     for pod in &pods {
         assert_eq!(c.log(pod.name(), "main").await?, "mock: main started\n");
         assert!(c.exec(pod.name(), "true").await?.starts_with("mock: ran"));
-        assert!(pod["status"]["podIP"].as_str().is_some_and(|ip| ip.starts_with("10.77.0.")), "{pod:?}");
+        assert!(pod["status"]["podIP"].as_str().is_some_and(|ip| ip.starts_with("10.200.0.")), "{pod:?}");
     }
     let pod = pods.iter().find(|pod| pod["spec"]["nodeName"] == "autoscaler").expect("two are on each").name();
     metrics_follow_the_pod(&c, pod).await?;
@@ -159,7 +159,8 @@ async fn a_node_is_served_only_while_nobody_else_renews_its_lease() -> Result<()
     // It registers, and renews its lease, as a kubelet does.
     let live = cluster.node(Backend::Mock).name("live").start().await?;
     let c = Case::open(live.target()).await?;
-    let spec = json!({"holderIdentity": "dead", "leaseDurationSeconds": 2, "renewTime": MicroTime(Timestamp::now())});
+    let spec =
+        json!({"holderIdentity": "kwok_1", "leaseDurationSeconds": 40, "renewTime": MicroTime(Timestamp::UNIX_EPOCH)});
     c.post(&lease_path(""), json!({"metadata": {"name": "dead"}, "spec": spec})).await?;
     c.post("/api/v1/nodes", json!({"metadata": {"name": "dead"}})).await?;
     let mock = adopter(&cluster, "--manage-all-nodes").await?;
@@ -180,9 +181,10 @@ async fn a_node_is_served_only_while_nobody_else_renews_its_lease() -> Result<()
     let path = "/metrics/nodes/dead/metrics/resource";
     let caller = mock.caller().with_certificate(&cluster.user("admin", "system:masters")?);
     until("its metrics to go", async || renew().await.and(caller.status(path).await), |status| *status == 404).await?;
-    caller.until_status(path, 200).await?;
 
-    renewals(&c, "live", 2).await?;
+    live.program.kill().await;
+    // Both are silent now, and only the one that no kubelet has held is taken.
+    caller.until_status(path, 200).await?;
     assert_eq!(c.get(&lease_path("live")).await?["spec"]["holderIdentity"], "live");
     assert_eq!(c.get(&node_path("live")).await?["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"], live.port);
     assert!(mock.program.log().contains("node live is not adopted"), "{}", mock.program.log());

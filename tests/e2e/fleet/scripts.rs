@@ -20,7 +20,21 @@ podScripts:
 ";
 
 pub(super) fn tests() -> Vec<Test> {
-    vec![test!(groups_boot_fail_and_come_back_as_their_file_says)]
+    vec![
+        test!(groups_boot_fail_and_come_back_as_their_file_says),
+        test!(a_group_takes_no_node_that_has_one_of_its_names),
+    ]
+}
+
+async fn a_group_takes_no_node_that_has_one_of_its_names() -> Result<()> {
+    let (cluster, file) = (shared().await?, scratch("groups").join("fleet.yaml"));
+    std::fs::write(&file, "nodeGroups: [{name: worker, count: 1}]")?;
+    let _real = cluster.node(Backend::Mock).name("worker-0").start().await?;
+    let fleet = cluster.node(Backend::Mock).flag(format!("--kubeconfig={}", cluster.kubeconfig.display()));
+    let fleet = fleet.flag(format!("--provider-config={}", file.display())).spawn().await?;
+    assert!(!within("the refusal", fleet.program.ended()).await?.success());
+    assert!(fleet.program.log().contains("change the name in nodeGroups"), "{}", fleet.program.log());
+    Ok(())
 }
 
 async fn groups_boot_fail_and_come_back_as_their_file_says() -> Result<()> {

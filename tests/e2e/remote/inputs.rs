@@ -7,7 +7,7 @@ use crate::harness::*;
 
 const TOKEN: &str = "cat /var/run/secrets/kubernetes.io/serviceaccount/token";
 
-async fn user_of(c: &Case, token: &str) -> Result<Value> {
+pub(super) async fn user_of(c: &Case, token: &str) -> Result<Value> {
     let review = c.post("/apis/authentication.k8s.io/v1/tokenreviews", json!({"spec": {"token": token}})).await?;
     Ok(review["status"]["user"]["username"].clone())
 }
@@ -57,7 +57,7 @@ pub(super) async fn check(c: &Case, tenant: &Tenant, node: &Node) -> Result<()> 
     let files = async || c.exec("p", "cd /v; grep . * | xargs").await;
     until("the changes", files, |files| files == "a:2 c:2 label:new\n").await?;
 
-    // A new process asks for a new token, and passes it on as it does one that it has renewed.
+    // A new process asks for a new token.
     node.program.kill().await;
     node.program.start().await?;
     let renewed = until("a new token", async || c.exec("p", TOKEN).await, |new| *new != token).await?;

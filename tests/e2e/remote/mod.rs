@@ -5,6 +5,8 @@ mod endings;
 mod inputs;
 mod refusals;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use outrigger::kit::Kit;
 use serde_json::json;
@@ -17,6 +19,7 @@ use crate::tracing::collector::{Collector, Protocol};
 
 pub(crate) fn tests() -> Vec<Test> {
     let own = vec![
+        test!(a_token_is_renewed_before_it_expires),
         test!(pods_of_one_cluster_run_in_another),
         test!(it_keeps_the_contract).needs_root("it reads containers' cgroups"),
         test!(the_doctor_tries_the_rights_and_the_settings),
@@ -38,6 +41,23 @@ async fn pods_of_one_cluster_run_in_another() -> Result<()> {
     node.case(async |c| {
         inputs::check(c, &tenant, &node).await.context("inputs")?;
         streams_and_traces(c, &collector).await.context("streams")
+    })
+    .await?;
+    tenant.emptied().await
+}
+
+/// It takes eight minutes, since no token lasts less than ten.
+async fn a_token_is_renewed_before_it_expires() -> Result<()> {
+    let tenant = tenant().await?;
+    let node = tenant.node(shared().await?).start().await?;
+    node.case(async |c| {
+        let token = json!({"serviceAccountToken": {"path": "token", "expirationSeconds": 600}});
+        let script =
+            "first=$(cat /v/token); while [ \"$(cat /v/token)\" = \"$first\" ]; do sleep 5; done; cat /v/token";
+        c.start("p", c.spec([c.sh(script).mounting()]).volume(json!({"projected": {"sources": [token]}}))).await?;
+        poll(Duration::from_secs(5), async || c.pod("p").await, Pod::has_ended, &mut String::new()).await;
+        assert!(inputs::user_of(c, &c.log("p", "main").await?).await?.is_string());
+        Ok(())
     })
     .await?;
     tenant.emptied().await
@@ -102,7 +122,7 @@ async fn streams_and_traces(c: &Case, collector: &Collector) -> Result<()> {
 async fn it_keeps_the_contract() -> Result<()> {
     let tenant = tenant().await?;
     let (client, settings) = (connect(&tenant.kubeconfig).await?, serde_json::from_value(tenant.settings())?);
-    let kit = Kit::new(format!("{REGISTRY}/busybox:1")).patience(std::time::Duration::from_secs(120));
+    let kit = Kit::new(format!("{REGISTRY}/busybox:1")).patience(Duration::from_secs(120));
     let findings = kit.check_provider(&outrigger_remote::Remote::new(client, settings, None)).await;
     assert!(findings.failed.is_empty() && findings.skipped.is_empty(), "{findings:#?}");
     tenant.emptied().await

@@ -3,8 +3,12 @@
 //! JSON escapes every control character, so each raw one can replace a common phrase. The compressed form is never
 //! stored or sent, so the phrases may change.
 
-/// Each phrase is replaced by the character whose code is its index.
-const PHRASES: [&str; 9] = [
+/// The character that replaces each phrase. Those left out can be white space between values.
+const CODES: [u8; PHRASES.len()] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 14, 15, 16];
+const PHRASES: [&str; 12] = [
+    r#""imagePullPolicy":"IfNotPresent","name":""#,
+    r#""restartPolicy":"Always","#,
+    r#""volumes":[{"name":"kube-api-access-"#,
     r#"{"apiVersion":"v1","kind":"Pod","metadata":{"#,
     r#""terminationMessagePath":"/dev/termination-log","terminationMessagePolicy":"File""#,
     r#"{"mountPath":"/var/run/secrets/kubernetes.io/serviceaccount","name":"kube-api-access-"#,
@@ -24,7 +28,7 @@ const PHRASES: [&str; 9] = [
 ];
 
 pub(crate) fn compress(mut json: String) -> Box<str> {
-    for (code, phrase) in (0u8..).zip(PHRASES) {
+    for (code, phrase) in CODES.into_iter().zip(PHRASES) {
         json = json.replace(phrase, char::from(code).encode_utf8(&mut [0]));
     }
     json.as_str().into()
@@ -33,8 +37,9 @@ pub(crate) fn compress(mut json: String) -> Box<str> {
 pub(crate) fn decompress(compressed: &str) -> String {
     let mut json = String::with_capacity(2 * compressed.len());
     let mut rest = compressed;
+    let phrase = |byte: u8| CODES.iter().position(|code| *code == byte).map(|index| PHRASES[index]);
     while let Some((at, phrase)) =
-        rest.bytes().enumerate().find_map(|(at, byte)| Some(at).zip(PHRASES.get(byte as usize)))
+        rest.bytes().enumerate().filter(|(_, byte)| *byte < b' ').find_map(|(at, byte)| Some(at).zip(phrase(byte)))
     {
         json.extend([&rest[..at], phrase]);
         rest = &rest[at + 1..];
@@ -63,13 +68,13 @@ mod tests {
         let mount = json!({"name": "kube-api-access-x", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"});
         let spec = json!({
             "containers": [{
-                "name": "main", "args": ["zażółć \u{0}\u{8}\t"], "volumeMounts": [mount],
+                "imagePullPolicy": "IfNotPresent", "name": "main", "args": ["zażółć \u{0}\u{8}\t"], "volumeMounts": [mount],
                 "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File",
             }],
             "volumes": [{"name": "kube-api-access-x", "projected": {"defaultMode": 420, "sources": sources}}],
             "tolerations": (["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"].map(toleration)),
             "dnsPolicy": "ClusterFirst", "enableServiceLinks": true, "preemptionPolicy": "PreemptLowerPriority",
-            "priority": 0, "schedulerName": "default-scheduler", "securityContext": {}, "serviceAccount": "default",
+            "priority": 0, "restartPolicy": "Always", "schedulerName": "default-scheduler", "securityContext": {}, "serviceAccount": "default",
             "serviceAccountName": "default", "terminationGracePeriodSeconds": 30,
         });
         let pod: Pod = serde_json::from_value(json!({"spec": spec})).unwrap();

@@ -59,8 +59,10 @@ pub(super) async fn start(
     let mut leadership = None;
     if options.leader_elect {
         let retry = StartupRetry::new(&server, options.startup_timeout, true);
+        // The Lease of the process's own name may be that of a Node to adopt.
+        let lease = if fleet.members.is_empty() { &format!("{name}.leader") } else { first };
         leadership = Some(tokio::select! {
-            acquired = Leadership::acquire(client.clone(), first, retry) => acquired?,
+            acquired = Leadership::acquire(client.clone(), lease, retry) => acquired?,
             error = server::serve_as_standby(&options.serving, &metrics) => return Err(error),
         });
     }
