@@ -15,7 +15,7 @@ use bytes::Bytes;
 use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::{Api, Client};
 use outrigger_contract::{
-    Data, Inputs, Manifest, NodeFacts, Result, Sensitive, ServiceAddress, TokenRequest, VolumeSource,
+    Data, Inputs, Manifest, NodeFacts, PodRef, Result, Sensitive, ServiceAddress, TokenRequest, VolumeSource,
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -61,6 +61,10 @@ struct PodCache {
 }
 
 impl PodInputs {
+    pub(crate) fn pod(&self) -> &PodRef {
+        self.manifest.id()
+    }
+
     pub(crate) fn new(shared: Arc<SharedInputs>, manifest: Manifest) -> Self {
         Self { shared, manifest, cache: Mutex::default() }
     }

@@ -74,7 +74,7 @@ pub(crate) struct PodHandle(pub(super) Arc<ManagedPod>);
 
 impl PodHandle {
     pub(crate) fn id(&self) -> &PodRef {
-        &self.0.id
+        self.0.id()
     }
 
     pub(crate) fn node(&self) -> &Arc<str> {

@@ -18,7 +18,6 @@ use crate::inputs::PodInputs;
 use crate::node::Served;
 
 pub(super) struct ManagedPod {
-    pub(super) id: PodRef,
     pub(super) sync: Arc<Synchronizer>,
     pub(super) node: Arc<ManagedNode>,
     this: Weak<Self>,
@@ -56,7 +55,6 @@ impl ManagedPod {
         });
         let event_pause = state.awaits_first_status().then(|| sync.deps.events.pause());
         let pod = Arc::new_cyclic(|this| Self {
-            id: state.manifest().id().clone(),
             sync: sync.clone(),
             node,
             this: this.clone(),
@@ -80,6 +78,10 @@ impl ManagedPod {
         pod.notify_extensions(object);
         pod.update(|locked| (locked.pod_worker_runs, locked.status_manager_runs) = (false, false));
         pod
+    }
+
+    pub(super) fn id(&self) -> &PodRef {
+        self.inputs.pod()
     }
 
     pub(super) fn node_name(&self) -> &Arc<str> {
@@ -133,7 +135,7 @@ impl ManagedPod {
 
     fn update_table(&self, state: &PodState) {
         if !state.object_exists() {
-            self.sync.pods.write().release_name(&self.id, self);
+            self.sync.pods.write().release_name(self.id(), self);
             if state.deletion_stage() == Some(DeletionStage::Gone) && state.is_torn_down() {
                 self.sync.remove(self);
             }
@@ -185,7 +187,7 @@ impl ManagedPod {
 
     /// Names the pod on a span that has its parent already.
     pub(super) fn identify(&self, span: Span) -> Span {
-        crate::telemetry::identify(span, &self.id, self.node_name())
+        crate::telemetry::identify(span, self.id(), self.node_name())
     }
 
     /// How an event names a container, such as `spec.containers{main}`.
@@ -223,14 +225,14 @@ impl Reporter for ManagedPod {
             return;
         }
         let field_path = event.container.as_deref().map(|container| self.field_path(container));
-        self.sync.deps.events.record(&self.id, Some(self.node_name().clone()), field_path, event);
+        self.sync.deps.events.record(self.id(), Some(self.node_name().clone()), field_path, event);
     }
 
     fn trace(&self, span: Span) -> Span {
-        self.with_lock(|locked| locked.spans.trace).start_child(span, &self.id, self.node_name())
+        self.with_lock(|locked| locked.spans.trace).start_child(span, self.id(), self.node_name())
     }
 
     fn trace_past(&self, span: PastSpan) {
-        self.with_lock(|locked| locked.spans.trace).export_child(span, &self.id, self.node_name());
+        self.with_lock(|locked| locked.spans.trace).export_child(span, self.id(), self.node_name());
     }
 }

@@ -142,19 +142,19 @@ impl Synchronizer {
     }
 
     fn insert(&self, pod: &Arc<ManagedPod>) {
-        self.pods.write().insert(&pod.id, pod.clone());
+        self.pods.write().insert(pod.id(), pod.clone());
         let mut nodes = self.nodes.lock();
         let (_, uids) = nodes.entry(pod.node.name.clone()).or_insert_with(|| (pod.node.clone(), HashSet::new()));
-        uids.insert(pod.id.uid.clone());
+        uids.insert(pod.id().uid.clone());
     }
 
     fn remove(&self, pod: &ManagedPod) {
         let mut nodes = self.nodes.lock();
-        if nodes.get_mut(&pod.node.name).is_some_and(|(_, uids)| uids.remove(&pod.id.uid) && uids.is_empty()) {
+        if nodes.get_mut(&pod.node.name).is_some_and(|(_, uids)| uids.remove(&pod.id().uid) && uids.is_empty()) {
             nodes.remove(&pod.node.name);
         }
         drop(nodes);
-        self.pods.write().remove(&pod.id.uid);
+        self.pods.write().remove(&pod.id().uid);
     }
 
     fn pods_on(&self, node: &str) -> Vec<Arc<ManagedPod>> {

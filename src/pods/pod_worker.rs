@@ -28,7 +28,7 @@ pub(super) async fn run(pod: Arc<ManagedPod>) {
         match action {
             BackendAction::Idle => return,
             BackendAction::WaitUntil(at) => wait_until(&pod.wake_pod_worker, at).await,
-            BackendAction::Acknowledge => match Box::pin(pod.sync.deps.provider.acknowledge(&pod.id.uid)).await {
+            BackendAction::Acknowledge => match Box::pin(pod.sync.deps.provider.acknowledge(&pod.id().uid)).await {
                 Ok(()) => pod.update(|locked| locked.state.handle_acknowledged()),
                 Err(error) => {
                     tracing::warn!("the backend's acknowledge failed: {error}");
@@ -96,7 +96,7 @@ async fn sync_pod(pod: &Arc<ManagedPod>, was_slow: &mut bool) -> Result<()> {
         }
         None if action == BackendAction::Remove => {
             let span = pod.identify(info_span!(parent: &parent, "provider.remove", otel.status_description = Empty));
-            let outcome = backend_calls::remove(sync, permit, &pod.id.uid, warn_slow).instrument(span).await;
+            let outcome = backend_calls::remove(sync, permit, &pod.id().uid, warn_slow).instrument(span).await;
             outcome.inspect(|()| pod.update(|locked| locked.state.handle_removed()))
         }
         None => Ok(()),

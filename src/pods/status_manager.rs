@@ -94,12 +94,12 @@ async fn write_status(pod: &ManagedPod) -> kube::Result<()> {
         Some((write, locked.spans.status(&locked.state, pod.node_name())))
     });
     let Some((write, parent)) = begun else { return Ok(()) };
-    let mut patch = status::patch(&pod.id.uid, &write.status);
+    let mut patch = status::patch(&pod.id().uid, &write.status);
     if write.was_resized {
         status::delete_absent_resize_conditions(&mut patch);
     }
     let patch = Patch::Strategic(patch);
-    let request = requests(pod).patch_subresource("status", &pod.id.name, &PatchParams::default(), &patch);
+    let request = requests(pod).patch_subresource("status", &pod.id().name, &PatchParams::default(), &patch);
     let span = pod.identify(info_span!(parent: &parent, "api.patch_status", otel.status_description = Empty));
     let outcome = send(pod, Operation::WriteStatus, request, &parent).instrument(span).await;
     pod.update(|locked| {
@@ -118,8 +118,9 @@ async fn delete(pod: &ManagedPod) -> kube::Result<()> {
         is_due.then(|| locked.spans.current(&locked.state, pod.node_name()))
     });
     let Some(parent) = parent else { return Ok(()) };
-    let this_pod = Preconditions { uid: Some(pod.id.uid.to_string()), resource_version: None };
-    let request = requests(pod).delete(&pod.id.name, &DeleteParams::default().grace_period(0).preconditions(this_pod));
+    let this_pod = Preconditions { uid: Some(pod.id().uid.to_string()), resource_version: None };
+    let request =
+        requests(pod).delete(&pod.id().name, &DeleteParams::default().grace_period(0).preconditions(this_pod));
     let span = pod.identify(info_span!(parent: &parent, "api.delete", otel.status_description = Empty));
     send(pod, Operation::Delete, request, &parent).instrument(span).await?;
     pod.update(|locked| locked.state.handle_deletion(DeletionStage::Accepted, Now::read()));
@@ -127,7 +128,7 @@ async fn delete(pod: &ManagedPod) -> kube::Result<()> {
 }
 
 fn requests(pod: &ManagedPod) -> Request {
-    Request::new(Pod::url_path(&(), Some(&pod.id.namespace)))
+    Request::new(Pod::url_path(&(), Some(&pod.id().namespace)))
 }
 
 /// `None` if the pod is gone, or another pod has its name now.
@@ -141,7 +142,7 @@ async fn send(
     request.headers_mut().insert(http::header::ACCEPT, http::HeaderValue::from_static(METADATA_ONLY));
     let error = match client::with_deadline(pod.sync.deps.client.request(request)).await {
         Ok(reply) => return Ok(Some(reply)),
-        Err(kube::Error::Api(status)) if is_gone(&status, &pod.id.name, operation) => return Ok(None),
+        Err(kube::Error::Api(status)) if is_gone(&status, &pod.id().name, operation) => return Ok(None),
         Err(error) => error,
     };
     let (name, message) = (operation.name(), client::explain(&error));

@@ -4,8 +4,14 @@
 //! stored or sent, so the phrases may change.
 
 /// The character that replaces each phrase. Those left out can be white space between values.
-const CODES: [u8; PHRASES.len()] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 14, 15, 16];
-const PHRASES: [&str; 12] = [
+const CODES: [u8; PHRASES.len()] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 14, 15, 16, 17, 18, 19, 20, 21, 22];
+const PHRASES: [&str; 18] = [
+    r#""creationTimestamp":""#,
+    r#"","namespace":""#,
+    r#""ownerReferences":[{"apiVersion":"apps/v1","blockOwnerDeletion":true,"controller":true,"kind":""#,
+    r#""},"spec":{"containers":[{""#,
+    r#""volumeMounts":["#,
+    r#"","readOnly":true}]"#,
     r#""imagePullPolicy":"IfNotPresent","name":""#,
     r#""restartPolicy":"Always","#,
     r#""volumes":[{"name":"kube-api-access-"#,
@@ -65,7 +71,7 @@ mod tests {
             {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
             {"downwardAPI": {"items": [namespace]}},
         ]);
-        let mount = json!({"name": "kube-api-access-x", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"});
+        let mount = json!({"name": "kube-api-access-x", "readOnly": true, "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"});
         let spec = json!({
             "containers": [{
                 "imagePullPolicy": "IfNotPresent", "name": "main", "args": ["zażółć \u{0}\u{8}\t"], "volumeMounts": [mount],
@@ -77,7 +83,12 @@ mod tests {
             "priority": 0, "restartPolicy": "Always", "schedulerName": "default-scheduler", "securityContext": {}, "serviceAccount": "default",
             "serviceAccountName": "default", "terminationGracePeriodSeconds": 30,
         });
-        let pod: Pod = serde_json::from_value(json!({"spec": spec})).unwrap();
+        let owner =
+            json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "controller": true, "blockOwnerDeletion": true});
+        let metadata = json!({
+            "name": "p", "namespace": "n", "uid": "u", "creationTimestamp": "2026-01-01T00:00:00Z", "ownerReferences": [owner],
+        });
+        let pod: Pod = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
         let text = serde_json::to_string(&pod).unwrap();
         let compressed = compress(text.clone());
         assert_eq!(compressed.bytes().filter(u8::is_ascii_control).count(), PHRASES.len(), "{compressed:?}");
