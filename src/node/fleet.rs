@@ -13,6 +13,7 @@ pub(crate) type Script = Arc<dyn Fn(&ObjectMeta, Timestamp) -> (Simulated, Optio
 
 /// The state of a node by its script. A node with none is always `Ready`.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(not(feature = "mock"), allow(dead_code))]
 pub(crate) enum Simulated {
     #[default]
     Ready,

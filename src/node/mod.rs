@@ -24,7 +24,9 @@ pub(crate) mod taint;
 pub(crate) use self::allocatable::Reservation;
 pub(crate) use self::backend_health::{BackendHealth, ThresholdPressure};
 pub(crate) use self::client_certificate::{ClientCertificate, pending_key};
-pub(crate) use self::fleet::{Fleet, Member, Selection, Simulated};
+#[cfg(feature = "mock")]
+pub(crate) use self::fleet::Selection;
+pub(crate) use self::fleet::{Fleet, Member, Simulated};
 pub(crate) use self::guarded_provider::GuardedProvider;
 pub(crate) use self::handle::{NodeHandle, NodeSet, NodeSnapshot, Served};
 pub(crate) use self::leader_election::Leadership;
