@@ -204,7 +204,7 @@ impl BackendName {
             }
             #[cfg(feature = "mock")]
             Self::Mock => {
-                let mock = outrigger_mock::Mock::new(&setup.settings()?, &setup.node_name)?;
+                let (_, mock) = super::mock::open(setup, None, &Default::default())?;
                 Ok(Arc::new(crate::Engine::new(mock)))
             }
             #[cfg(feature = "slurm")]

@@ -168,6 +168,10 @@ async fn each_fault_has_its_line_and_its_remedy() -> Result<()> {
     let node = cluster.node(Backend::Mock).flag("--node-labels=node-role.kubernetes.io/master=");
     let findings = Findings::of(node.setting("memory", json!("8GB"))).await?;
     findings.are(&[("FAIL Node", "node-role.kubernetes.io/master"), ("FAIL settings", "8GB")]);
+    let file = scratch("groups").join("fleet.yaml");
+    fs::write(&file, "nodeGroups: [{name: a, count: 1, memory: 8GB}]")?;
+    let node = cluster.node(Backend::Mock).flag(format!("--provider-config={}", file.display()));
+    Findings::of(node).await?.are(&[("FAIL settings", "nodeGroups[0].memory")]);
     Ok(())
 }
 

@@ -69,7 +69,12 @@ pub(crate) async fn run(options: DoctorOptions) -> anyhow::Result<ExitCode> {
 async fn run_checks(options: &DoctorOptions, report: &Report, is_stopping: &Cell<bool>) -> anyhow::Result<()> {
     let DoctorOptions { provider, node, .. } = options;
     let mut fleet = node.plain_fleet().unwrap_or_default();
-    let checked = check_flags(node, *provider).await.map(|checked| fleet = checked);
+    let mut flags = node.clone();
+    // The mock's settings are read with the flags, but a mistake in them has a line of its own.
+    flags
+        .provider_config
+        .take_if(|_| provider.is_simulated() && node.setup().is_ok_and(|setup| provider.open(&setup).is_err()));
+    let checked = check_flags(&flags, *provider).await.map(|checked| fleet = checked);
     report.record("flags", checked.map(|()| "go together".into()));
     let name = fleet.first_name(&node.nodename);
     let mut cluster_id = None;
